@@ -1,0 +1,1 @@
+"""The YAML files, installed as `rltrain.configs`."""

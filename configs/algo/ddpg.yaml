@@ -1,0 +1,5 @@
+# Lillicrap et al. (2016): TD3 with one critic, no delay and no target smoothing.
+name: ddpg
+critics: 1
+policy_delay: 1
+target_noise: 0.0

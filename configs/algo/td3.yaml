@@ -1,0 +1,2 @@
+# Fujimoto, van Hoof and Meger (2018). The values are in train.yaml.
+name: td3

@@ -1,0 +1,6 @@
+# The DDPG paper's settings; use with network=paper noise=ou.
+actor_lr: 1e-4
+critic_lr: 1e-3
+critic_weight_decay: 1e-2
+tau: 0.001
+batch_size: 64

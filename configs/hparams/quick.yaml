@@ -1,0 +1,5 @@
+# For small tasks that are learnt in thousands of steps; use with network=small.
+actor_lr: 3e-3
+critic_lr: 3e-3
+gamma: 0.98
+warmup_steps: 1_000

@@ -1,0 +1,1 @@
+# The TD3 author's current code. The values are in train.yaml.

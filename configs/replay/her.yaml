@@ -1,0 +1,3 @@
+# Hindsight experience replay (Andrychowicz et al., 2017), "future" strategy.
+name: her
+goals: 4

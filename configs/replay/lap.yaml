@@ -1,0 +1,3 @@
+# Loss-adjusted prioritised replay, as in TD7.
+name: lap
+alpha: 0.4

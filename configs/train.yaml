@@ -1,0 +1,83 @@
+# Every default value. A group's files hold only what they change; docs/configuration.md
+# explains each key. Later entries of this list win, and the command line wins over them all.
+defaults:
+  - _self_
+  - network: default
+  - hparams: default
+  - noise: gaussian
+  - replay: uniform
+  - algo: td3
+  - env: Pendulum-v1
+  - tune: null
+
+algo:
+  name: td3
+  critics: 2
+  policy_delay: 2
+  target_noise: 0.2
+  target_noise_clip: 0.5
+
+env:
+  id: ${hydra:runtime.choices.env}
+  kwargs: {}
+  max_episode_steps: null
+  wrappers: []
+  action_low: null
+  action_high: null
+  num_envs: 1
+  subprocess: false
+
+network:
+  hidden: [256, 256]
+  activation: relu
+  layer_norm: false
+  normalize_obs: false
+  actor: null
+  critic: null
+
+hparams:
+  gamma: 0.99
+  tau: 0.005
+  batch_size: 256
+  buffer_size: 1_000_000
+  actor_lr: 3e-4
+  critic_lr: 3e-4
+  actor_weight_decay: 0.0
+  critic_weight_decay: 0.0
+  warmup_steps: 25_000
+  update_every: 1
+  updates_per_step: 1
+  n_step: 1
+
+noise:
+  name: gaussian
+  sigma: 0.1
+  final_sigma: null
+  decay_steps: null
+
+replay:
+  name: uniform
+
+eval:
+  every: 5_000
+  episodes: 10
+  seed: 0
+  max_steps: 5_000
+  video: false
+
+checkpoint:
+  every: 50_000
+  replay_episode: true
+
+log:
+  every: 1_000
+
+steps: 1_000_000
+stop_at_return: null
+seed: 0
+device: auto
+precision: auto
+threads: 1
+cuda_graphs: true
+out: null
+jobs: 1

@@ -1,0 +1,1 @@
+"""Speed: tuned layers, flat parameters and CUDA graphs. Knows nothing of RL."""

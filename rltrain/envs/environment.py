@@ -1,0 +1,67 @@
+"""The user's environment as rltrain sees it."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.wrappers import TimeLimit
+
+from rltrain.envs import registry
+from rltrain.envs.actions import Actions
+from rltrain.envs.observations import Observations
+from rltrain.errors import BadInput, RunFailed
+from rltrain.settings import Env
+
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Environment:
+    def __init__(self, settings: Env, **extra_kwargs: Any) -> None:
+        self.env = registry.make(settings, **extra_kwargs)
+        try:
+            low, high = settings.action_low, settings.action_high
+            self.actions = Actions.of(self.env.action_space, low, high)
+            self.observations = Observations.of(self.env.observation_space)
+        except BadInput as error:
+            self.close()
+            raise BadInput(f"{settings.id}: {error}") from None
+        limits = [w._max_episode_steps for w in self.wrappers() if isinstance(w, TimeLimit)]
+        self.time_limit: int | None = min(limits, default=None)
+
+    def wrappers(self) -> Iterator[gym.Wrapper]:
+        env = self.env
+        while isinstance(env, gym.Wrapper):
+            yield env
+            env = env.env
+
+    def reset(self, seed: int) -> np.ndarray:
+        return self.observations.flatten(self.env.reset(seed=seed)[0])
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(self.actions.scale(action))
+        flat = self.observations.flatten(obs)
+        return flat, as_reward(reward), bool(terminated), bool(truncated), info or {}
+
+    def close(self) -> None:
+        self.env.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+
+
+
+def as_reward(value: Any, name: str = "the reward") -> float:
+    try:
+        reward = float(value if isinstance(value, float) else np.asarray(value).item())
+    except (TypeError, ValueError):
+        raise BadInput(f"{name} is {value!r}. Return one number.") from None
+    if math.isnan(reward) or abs(reward) > FLOAT32_MAX:
+        raise RunFailed(f"{name} is {reward}. Make the environment return finite rewards.")
+    return reward

@@ -1,0 +1,104 @@
+"""A goal environment's goals and reward function, on flat observations."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rltrain.envs.environment import Environment, as_reward
+from rltrain.envs.episodes import Step
+from rltrain.errors import BadInput
+
+KEYS = ("achieved_goal", "desired_goal")
+
+
+def has_goals(env: Environment) -> bool:
+    space = env.env.observation_space
+    return isinstance(space, gym.spaces.Dict) and all(key in space.spaces for key in KEYS)
+
+
+class Goals:
+    def __init__(self, env: Environment, warn: Callable[[str], None]) -> None:
+        if not has_goals(env) or not env.env.has_wrapper_attr("compute_reward"):
+            raise BadInput(
+                "replay=her needs a goal environment: a Dict observation with achieved_goal and "
+                "desired_goal, and compute_reward(achieved, desired, info). Use replay=uniform."
+            )
+        parts = {part.path: part for part in env.observations.parts}
+        achieved, desired = (parts.get((key,)) for key in KEYS)
+        arrays = gym.spaces.Box | gym.spaces.MultiBinary
+        if not (
+            achieved
+            and desired
+            and isinstance(achieved.space, arrays)
+            and isinstance(desired.space, arrays)
+            and achieved.space.shape == desired.space.shape
+        ):
+            raise BadInput(
+                "replay=her needs achieved_goal and desired_goal to be Box or MultiBinary spaces "
+                "of one shape. Convert them with env.wrappers."
+            )
+        self.achieved, self.desired, self.space = achieved.place, desired.place, achieved.space
+        self.compute_reward = env.env.get_wrapper_attr("compute_reward")
+        self.compute_terminated = None
+        if env.env.has_wrapper_attr("compute_terminated"):
+            self.compute_terminated = env.env.get_wrapper_attr("compute_terminated")
+        self.warn = warn
+        self.checked = False
+
+    def aim(self, obs: np.ndarray, at: np.ndarray) -> np.ndarray:
+        """`obs` with the goal that was achieved in `at`."""
+        aimed = obs.copy()
+        aimed[self.desired] = at[self.achieved]
+        return aimed
+
+    def outcome(self, next_obs: np.ndarray, step: Step) -> tuple[float, bool]:
+        """The reward and termination that `step` would have had with the goal in `next_obs`."""
+        reward = as_reward(self._call(self.compute_reward, next_obs, step), "compute_reward()")
+        if self.compute_terminated is None:
+            return reward, step.terminated
+        try:
+            return reward, bool(np.any(self._call(self.compute_terminated, next_obs, step)))
+        except NotImplementedError:  # left abstract by the environment
+            return reward, step.terminated
+
+    def check(self, step: Step) -> None:
+        """Warns if the first real step's reward is not what `compute_reward` gives for it."""
+        if not self.checked:
+            self.checked = True
+            reward, _ = self.outcome(step.next_obs, step)
+            if not math.isclose(reward, step.reward, rel_tol=1e-3, abs_tol=1e-4):
+                self.warn(
+                    f"compute_reward() gives {reward:g} for a step that was rewarded "
+                    f"{step.reward:g}, so relabelled and real rewards disagree. Make step() use "
+                    "compute_reward(), and remove wrappers that change the reward."
+                )
+
+    def _call(self, function: Callable[..., Any], obs: np.ndarray, step: Step) -> Any:
+        """One goal at a time: on a batch, a function written for one can be silently wrong."""
+        achieved, desired = (
+            obs[place].astype(self.space.dtype).reshape(self.space.shape)
+            for place in (self.achieved, self.desired)
+        )
+        info = _Info(step.info)
+        try:
+            result = function(achieved, desired, info)
+            if np.size(result) == 1:
+                return result
+        except (BadInput, NotImplementedError):
+            raise
+        except Exception:  # written for batches only; if not, both tracebacks are shown
+            return function(achieved[None], desired[None], np.array([info], object))
+        return function(achieved[None], desired[None], np.array([info], object))
+
+
+class _Info(dict):
+    def __missing__(self, key: Any) -> Any:
+        if not isinstance(key, str):
+            raise KeyError(key)  # taken for a batch of infos
+        raise BadInput(
+            f"compute_reward() reads info[{key!r}], which replay=her cannot pass. It keeps the "
+            "numbers, text, arrays, lists and dicts in the step's info: make it one of those."
+        )

@@ -1,0 +1,67 @@
+"""Builds the user's own actor or critic and checks that it keeps the contract."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from rltrain.errors import BadInput
+from rltrain.imports import instantiate
+
+ROWS = 64
+
+
+def custom_actor(
+    target: dict[str, Any],
+    obs_size: int,
+    action_size: int,
+    maker: Callable[..., nn.Module] | None = None,
+) -> nn.Module:
+    actor = _build(target, "network.actor", obs_size, action_size, maker)
+    # Large inputs show whether the output is bounded.
+    action = _probe(actor, torch.randn(ROWS, obs_size) * torch.logspace(0, 4, ROWS)[:, None])
+    if action.shape != (ROWS, action_size):
+        raise BadInput(
+            f"network.actor returns shape {list(action.shape)} for {ROWS} observations. "
+            f"Its forward(obs) must return [{ROWS}, {action_size}]."
+        )
+    if action.abs().max() > 1:
+        raise BadInput(
+            "network.actor returns actions outside [-1, 1]. End it with tanh; "
+            "rltrain scales the result to the environment's bounds."
+        )
+    return actor
+
+
+def custom_critic(target: dict[str, Any], obs_size: int, action_size: int) -> nn.Module:
+    critic = _build(target, "network.critic", obs_size, action_size, None)
+    value = _probe(critic, torch.randn(ROWS, obs_size), torch.zeros(ROWS, action_size))
+    if value.shape not in ((ROWS,), (ROWS, 1)):
+        raise BadInput(
+            f"network.critic returns shape {list(value.shape)} for {ROWS} rows. "
+            f"Its forward(obs, action) must return [{ROWS}] or [{ROWS}, 1]."
+        )
+    return critic
+
+
+def _build(
+    target: dict[str, Any],
+    key: str,
+    obs_size: int,
+    action_size: int,
+    maker: Callable[..., nn.Module] | None,
+) -> nn.Module:
+    network = instantiate(target, key, obs_size, action_size, maker=maker)
+    if not isinstance(network, nn.Module) or not any(p.requires_grad for p in network.parameters()):
+        raise BadInput(f"{key}: {target['_target_']} must be an nn.Module with weights to train.")
+    return network.eval()
+
+
+@torch.no_grad()
+def _probe(network: nn.Module, *inputs: torch.Tensor) -> torch.Tensor:
+    output = network(*inputs)
+    if not isinstance(output, torch.Tensor):
+        name = type(network).__name__
+        raise BadInput(f"{name}.forward returns a {type(output).__name__}. Return one tensor.")
+    return output

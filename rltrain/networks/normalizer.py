@@ -1,0 +1,55 @@
+"""Observation normalisation. It is part of the policy; the buffer keeps raw observations."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+CLIP = 10.0
+MIN_STD = 1e-8
+
+
+class Normalizer(nn.Module):
+    """Standardises its input. It changes only when `RunningMoments` tells it to."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("std", torch.ones(size))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return ((obs - self.mean) / self.std).clamp(-CLIP, CLIP)
+
+
+class RunningMoments:
+    """Keeps a normaliser up to date by Welford's method, in float64 on the host."""
+
+    def __init__(self, normalizer: Normalizer) -> None:
+        self.normalizer = normalizer
+        self.count = 0
+        self.mean = np.zeros(len(normalizer.mean))
+        self.squares = np.zeros(len(normalizer.mean))
+
+    def observe(self, obs: np.ndarray) -> None:
+        self.count += 1
+        delta = obs - self.mean
+        self.mean += delta / self.count
+        self.squares += delta * (obs - self.mean)
+        self._publish()
+
+    def _publish(self) -> None:
+        std = np.maximum(np.sqrt(self.squares / self.count), MIN_STD)
+        for buffer, value in ((self.normalizer.mean, self.mean), (self.normalizer.std, std)):
+            buffer.copy_(torch.from_numpy(value.astype(np.float32)), non_blocking=buffer.is_cuda)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self.count, "mean": self.mean, "squares": self.squares}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.count, self.mean, self.squares = state["count"], state["mean"], state["squares"]
+        if self.count:
+            self._publish()

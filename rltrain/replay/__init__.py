@@ -1,0 +1,1 @@
+"""Writers turn steps into rows, the buffer stores them, and a sampler picks them."""

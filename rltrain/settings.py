@@ -1,0 +1,223 @@
+"""The schema: every setting with its type and range. The default values are in configs/."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NamedTuple
+
+
+class Rule(NamedTuple):
+    text: str
+    holds: Callable[[Any], bool]
+
+
+Count = Annotated[int, Rule("at least 1", lambda n: n >= 1)]
+Whole = Annotated[int, Rule("at least 0", lambda n: n >= 0)]
+Positive = Annotated[float, Rule("above 0", lambda x: x > 0)]
+NonNegative = Annotated[float, Rule("at least 0", lambda x: x >= 0)]
+Fraction = Annotated[float, Rule("from 0 to 1", lambda x: 0 <= x <= 1)]
+Rate = Annotated[float, Rule("above 0 and at most 1", lambda x: 0 < x <= 1)]
+Activation = Literal["relu", "elu", "tanh", "silu", "gelu", "leaky_relu"]
+# A class and its keyword arguments: {"_target_": "module.Class", "width": 64}.
+Target = Annotated[
+    dict[str, Any],
+    Rule("a mapping with _target_: module.Class", lambda d: isinstance(d.get("_target_"), str)),
+]
+
+
+def _is_device(name: str) -> bool:
+    kind, colon, index = name.partition(":")
+    return kind == "cuda" and index.isdecimal() if colon else kind in ("auto", "cpu", "cuda", "mps")
+
+
+@dataclass(frozen=True)
+class _Algo:
+    critics: Count
+    policy_delay: Count
+    target_noise: NonNegative
+    target_noise_clip: NonNegative
+
+
+@dataclass(frozen=True)
+class TD3Algo(_Algo):
+    name: Literal["td3", "ddpg"]
+
+
+@dataclass(frozen=True)
+class TD7Algo(_Algo):
+    name: Literal["td7"]
+    embedding: Count
+    encoder_lr: Positive
+    critic_activation: Activation
+    target_every: Count
+    checkpoints: bool
+    checkpoint_episodes: Count
+    checkpoint_after: Whole
+    checkpoint_reset: Rate
+
+
+@dataclass(frozen=True)
+class Env:
+    id: str
+    kwargs: dict[str, Any]
+    max_episode_steps: Count | None
+    wrappers: list[str | Target]
+    action_low: float | list[Any] | None
+    action_high: float | list[Any] | None
+    num_envs: Count
+    subprocess: bool
+
+
+@dataclass(frozen=True)
+class Network:
+    hidden: Annotated[list[Count], Rule("one width or more, such as [256,256]", bool)]
+    activation: Activation
+    layer_norm: bool
+    normalize_obs: bool
+    actor: Target | None
+    critic: Target | None
+
+
+@dataclass(frozen=True)
+class Hparams:
+    gamma: Fraction
+    tau: Rate
+    batch_size: Count
+    buffer_size: Count
+    actor_lr: Positive
+    critic_lr: Positive
+    actor_weight_decay: NonNegative
+    critic_weight_decay: NonNegative
+    warmup_steps: Whole
+    update_every: Count
+    updates_per_step: Count
+    n_step: Count
+
+
+@dataclass(frozen=True)
+class _Noise:
+    sigma: NonNegative
+    final_sigma: NonNegative | None
+    decay_steps: Count | None
+
+
+@dataclass(frozen=True)
+class Noise(_Noise):
+    name: Literal["gaussian", "pink"]
+
+
+@dataclass(frozen=True)
+class OUNoise(_Noise):
+    name: Literal["ou"]
+    theta: Positive
+    dt: Positive
+
+
+@dataclass(frozen=True)
+class UniformReplay:
+    name: Literal["uniform"]
+
+
+@dataclass(frozen=True)
+class LAPReplay:
+    name: Literal["lap"]
+    alpha: Fraction
+
+
+@dataclass(frozen=True)
+class HERReplay:
+    name: Literal["her"]
+    goals: Count
+
+
+@dataclass(frozen=True)
+class Eval:
+    every: Count
+    episodes: Whole
+    seed: Whole
+    max_steps: Count
+    video: bool
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    every: Whole
+    replay_episode: bool
+
+
+@dataclass(frozen=True)
+class Log:
+    every: Count
+
+
+@dataclass(frozen=True)
+class Settings:
+    algo: TD3Algo | TD7Algo
+    env: Env
+    network: Network
+    hparams: Hparams
+    noise: Noise | OUNoise
+    replay: UniformReplay | LAPReplay | HERReplay
+    eval: Eval
+    checkpoint: Checkpoint
+    log: Log
+    steps: Count
+    stop_at_return: float | None
+    seed: Whole
+    device: Annotated[str, Rule("auto, cpu, cuda, cuda:N or mps", _is_device)]
+    precision: Literal["auto", "fp32", "bf16"]
+    threads: Count
+    cuda_graphs: bool
+    out: str | None
+    jobs: Count
+
+
+@dataclass(frozen=True)
+class EvalCommand:
+    policy: Literal["latest", "best"]
+    episodes: Count
+    seed: Whole
+    video: bool
+
+
+@dataclass(frozen=True)
+class ExportCommand:
+    policy: Literal["latest", "best"]
+    to: str | None
+
+
+@dataclass(frozen=True)
+class ReportCommand:
+    to: str | None
+
+
+# These say where and how a run is carried out, not which experiment it is.
+OPERATIONAL = (
+    "out",
+    "jobs",
+    "device",
+    "threads",
+    "cuda_graphs",
+    "env.subprocess",
+    "eval.video",
+    "checkpoint.every",
+    "checkpoint.replay_episode",
+    "log.every",
+)
+
+
+def dotted(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by the keys that the command line uses."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            flat |= dotted(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The old and new value of each key that differs."""
+    before, after = dotted(old), dotted(new)
+    pairs = {key: (before.get(key), after.get(key)) for key in before | after}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
