@@ -41,7 +41,9 @@ def missing_extra(what: str, extra: str) -> BadInput:
     except metadata.PackageNotFoundError:
         requirements = []
     packages = [r.split(";")[0] for r in requirements if r.endswith(f'extra == "{extra}"')]
-    message = f'{what} needs the {extra} extra. In a clone of rltrain, run: pip install ".[{extra}]"'
+    message = (
+        f'{what} needs the {extra} extra. In a clone of rltrain, run: pip install ".[{extra}]"'
+    )
     if packages:
         command = shlex.join([sys.executable, "-m", "pip", "install", *packages])
         message += f"\nor from any folder: {command}"

@@ -170,6 +170,13 @@ class Settings:
     out: str | None
     jobs: Count
 
+    @property
+    def capacity(self) -> int:
+        """The replay buffer's rows: no more than the run will fill."""
+        steps = -(-self.steps // self.env.num_envs) * self.env.num_envs
+        copies = 1 + self.replay.goals if self.replay.name == "her" else 1
+        return min(self.hparams.buffer_size, steps * copies)
+
 
 @dataclass(frozen=True)
 class EvalCommand:
@@ -204,6 +211,32 @@ OPERATIONAL = (
     "log.every",
 )
 
+# These may also change when a run is resumed. A name that ends in a dot stands for a group.
+ADJUSTABLE = (
+    *OPERATIONAL,
+    "steps",
+    "stop_at_return",
+    "precision",
+    "eval.",
+    "env.kwargs.",
+    "env.max_episode_steps",
+    "algo.policy_delay",
+    "algo.target_noise",
+    "algo.target_noise_clip",
+    "algo.encoder_lr",
+    "hparams.actor_lr",
+    "hparams.critic_lr",
+    "hparams.actor_weight_decay",
+    "hparams.critic_weight_decay",
+    "hparams.tau",
+    "hparams.batch_size",
+    "hparams.update_every",
+    "hparams.updates_per_step",
+    "noise.sigma",
+    "noise.final_sigma",
+    "noise.decay_steps",
+)
+
 
 def dotted(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings by the keys that the command line uses."""
@@ -216,8 +249,16 @@ def dotted(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """The old and new value of each key that differs."""
+def differences(
+    old: Mapping[str, Any], new: Mapping[str, Any], apart_from: tuple[str, ...] = ()
+) -> list[str]:
+    """Each key that differs, as "key: old -> new"."""
     before, after = dotted(old), dotted(new)
-    pairs = {key: (before.get(key), after.get(key)) for key in before | after}
-    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+    groups = tuple(name for name in apart_from if name.endswith("."))
+    return [
+        f"{key}: {before.get(key)} -> {after.get(key)}"
+        for key in before | after
+        if repr(before.get(key)) != repr(after.get(key))  # a NaN among the kwargs equals itself
+        and key not in apart_from
+        and not key.startswith(groups)
+    ]

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -107,6 +107,10 @@ class Target(nn.Module, Generic[Network]):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return self.network.forward(*inputs)
+
+    def train(self, mode: bool = True) -> Self:
+        """A target gives the same answer each time: no dropout, no batch statistics."""
+        return super().train(False)
 
     def follow(self, tau: float) -> None:
         """Moves the share `tau` of the way; 1 is an exact copy."""

@@ -24,6 +24,9 @@ class Phase(NamedTuple):
 class Agent(nn.Module, ABC):
     """A module, so that `state_dict()` holds every network, target and optimiser."""
 
+    METRICS: tuple[str, ...] = ("loss/critic", "loss/actor", "q/mean")
+    generator: torch.Generator
+
     @abstractmethod
     def behaviour(self) -> nn.Module:
         """The live network from observations to actions."""

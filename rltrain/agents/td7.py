@@ -16,6 +16,7 @@ from rltrain.settings import Hparams, TD7Algo
 
 
 class TD7(Agent):
+    METRICS = ("loss/encoder", *Agent.METRICS)
     seen_range: Tensor  # the lowest and highest TD target so far
     value_range: Tensor  # the range in force
 

@@ -54,9 +54,6 @@ class Environment:
         self.close()
 
 
-
-
-
 def as_reward(value: Any, name: str = "the reward") -> float:
     try:
         reward = float(value if isinstance(value, float) else np.asarray(value).item())

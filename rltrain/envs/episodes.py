@@ -78,6 +78,12 @@ class Episodes:
         return np.array_equal(self.obs, state["obs"]) and self.total == state["total"]
 
 
+def success(info: Mapping[str, Any]) -> bool | None:
+    """What an episode's last step says of its success, if anything."""
+    flag = info.get("is_success", info.get("success"))
+    return None if flag is None else bool(np.all(flag))
+
+
 LEFT_OUT = object()
 
 

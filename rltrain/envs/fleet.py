@@ -15,6 +15,7 @@ from rltrain.envs.environment import Environment
 from rltrain.envs.episodes import Episodes, Step
 from rltrain.errors import RltrainError, RunFailed
 from rltrain.settings import Env
+from rltrain.signals import STOPPING
 
 
 class Single:
@@ -108,9 +109,8 @@ class _Member(gym.Env):
     def __init__(self, settings: Env, seed: int, index: int, parent: int) -> None:
         if os.getpid() != parent:
             # A signal to the whole group must leave this process up for the last checkpoint.
-            for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
-                if hasattr(signal, name):
-                    signal.signal(getattr(signal, name), signal.SIG_IGN)
+            for number in STOPPING:
+                signal.signal(number, signal.SIG_IGN)
         env = Environment(settings)
         self.episodes = Episodes(env, seed, index)
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (env.observations.size,))

@@ -95,7 +95,10 @@ def _flatten_part(part: Part, value: Any) -> np.ndarray:
             f"{part.name} does not fit its space, {space} ({type(error).__name__}: {error}). "
             "Make observation_space and the returned observation agree."
         ) from None
-    if array.shape != space.shape and array.squeeze().shape != np.empty(space.shape).squeeze().shape:
+    if (
+        array.shape != space.shape
+        and array.squeeze().shape != np.empty(space.shape).squeeze().shape
+    ):
         raise BadInput(
             f"{part.name} has shape {array.shape}, but its space declares {space.shape}. "
             "Make observation_space and the returned observation agree."

@@ -73,7 +73,9 @@ class LAP(Uniform):
         chosen = torch.searchsorted(sums, draws[0] * sums[-1]).view(-1)
         for level, draw in ((self.groups, draws[1]), (self.blocks, draws[2])):
             sums = level.index_select(0, chosen).cumsum(1)
-            chosen = torch.searchsorted(sums, draw * sums[:, -1:]).view(-1).add_(chosen, alpha=FANOUT)
+            chosen = (
+                torch.searchsorted(sums, draw * sums[:, -1:]).view(-1).add_(chosen, alpha=FANOUT)
+            )
         return chosen.clamp_(max=self.size - 1)  # a GPU's parallel sums round unevenly
 
     @staticmethod

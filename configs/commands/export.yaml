@@ -1,0 +1,2 @@
+policy: latest
+to: null

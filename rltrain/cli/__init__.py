@@ -1,0 +1,1 @@
+"""Commands, messages and exit codes."""

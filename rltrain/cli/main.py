@@ -1,0 +1,39 @@
+"""Picks the command, and turns its errors into a message and an exit code."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import rltrain
+from rltrain.cli.help import PAGES
+from rltrain.errors import BadInput, RltrainError, suggest
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # a user's text may not fit the terminal's encoding
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        return _dispatch(arguments)
+    except RltrainError as error:
+        print(f"rltrain: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        print("rltrain: interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+
+
+def _dispatch(arguments: list[str]) -> int:
+    first = arguments[0] if arguments else "--help"
+    command = arguments.pop(0) if first in PAGES else "train"
+    if first in ("--help", "help") or {"-h", "--help"} & set(arguments):
+        print(PAGES[command])
+        return 0
+    if first == "--version":
+        print(f"rltrain {rltrain.__version__}")
+        return 0
+    if first not in PAGES and "=" not in first and first[:1] not in ("-", "~"):
+        raise BadInput(f"Unknown command {first}. {suggest(first, PAGES)} Settings are key=value.")
+    return import_module(f"rltrain.cli.{command}").main(arguments)

@@ -1,0 +1,1 @@
+"""From YAML and the command line to the frozen dataclasses in `rltrain.settings`."""

@@ -1,0 +1,65 @@
+"""Where Hydra finds configs: folders of YAML files, and one that answers for any environment."""
+
+from pathlib import Path
+
+import yaml
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.object_type import ObjectType
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rltrain.errors import BadInput
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# Inside the package once installed, beside it in a checkout.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+class YamlFolder(FileConfigSource):
+    """Hydra's file source, but it reads files saved on Windows and names the line of an error."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "yaml"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = Path(self.path, self._normalize_file_name(config_path))
+        try:
+            data = file.read_bytes()
+            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+            if not isinstance(yaml.compose(text), yaml.MappingNode | None):
+                raise ValueError("it must hold key: value lines")
+            config, header = OmegaConf.create(text), self._get_header_dict(text)
+        except yaml.MarkedYAMLError as error:
+            marks = [mark.line + 1 for mark in (error.problem_mark, error.context_mark) if mark]
+            context = f" {error.context} from line {marks[-1]}" if error.context else ""
+            raise BadInput(f"{file}, line {marks[0]}: {error.problem}{context}. Fix it.") from None
+        except UnicodeError:
+            raise BadInput(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+        except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
+            raise BadInput(f"{file} cannot be read: {error}") from None
+        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)
+
+
+class AnyEnvironment(ConfigSource):
+    """An empty config for each `env/<id>` that has no file. The id is checked when it is built."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "any-env"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(), {"package": None})
+
+    def available(self) -> bool:
+        return True
+
+    def is_group(self, config_path: str) -> bool:
+        return False
+
+    def is_config(self, config_path: str) -> bool:
+        return config_path.startswith("env/")
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        return []

@@ -1,0 +1,1 @@
+"""The run folder: its lock, settings, summary, curves and results."""

@@ -1,0 +1,36 @@
+"""eval.csv."""
+
+import csv
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from rltrain.errors import BadInput
+from rltrain.files import write_text
+
+
+class Row(NamedTuple):
+    step: int
+    return_mean: float
+    return_std: float
+    length_mean: float
+    success_rate: float | None  # None where the environment reports no success
+
+
+def write(path: Path, rows: Iterable[Row]) -> None:
+    lines = (",".join("" if v is None else str(v) for v in row) for row in (Row._fields, *rows))
+    write_text(path, "\n".join(lines) + "\n")
+
+
+def read(path: Path) -> list[Row]:
+    if not path.exists():
+        return []
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            _, *lines = csv.reader(file)
+        return [
+            Row(int(step), float(mean), float(std), float(length), float(wins) if wins else None)
+            for step, mean, std, length, wins in lines
+        ]
+    except (OSError, ValueError, csv.Error) as error:
+        raise BadInput(f"{path} is damaged ({error}). Restore it from a copy.") from None

@@ -1,0 +1,1 @@
+"""Builds the parts of a run and drives them. Start reading at loop.py."""

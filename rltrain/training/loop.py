@@ -1,0 +1,32 @@
+"""The interaction loop. It knows no algorithm."""
+
+from collections.abc import Callable
+
+from rltrain.training.run import Run
+
+
+def interact(run: Run, interrupted: Callable[[], bool]) -> bool:
+    """Trains until the run is done (True) or interrupted (False), and saves it either way.
+
+    What is due follows from the run's state alone, so a resumed run goes on where it stopped.
+    """
+    settings, collector, learner, schedule = run.settings, run.collector, run.learner, run.schedule
+    while not interrupted():
+        if schedule.owed and len(collector.buffer):
+            learner.update()
+            schedule.owed -= 1
+        elif run.is_due("log", settings.log.every):
+            run.log()
+        elif run.evaluator and run.is_due("evaluation", settings.eval.every):
+            run.evaluate(interrupted)
+        elif run.is_over():
+            run.save()
+            return True
+        elif run.is_due("checkpoint", settings.checkpoint.every):
+            run.save()
+        else:
+            steps, intended = collector.collect()
+            schedule.observe(steps, collector.steps)
+            run.observe(steps, intended)
+    run.save()
+    return False
