@@ -78,6 +78,6 @@ seed: 0
 device: auto
 precision: auto
 threads: 1
-cuda_graphs: true
+graphs: true
 out: null
 jobs: 1

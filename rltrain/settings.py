@@ -166,7 +166,7 @@ class Settings:
     device: Annotated[str, Rule("auto, cpu, cuda, cuda:N or mps", _is_device)]
     precision: Literal["auto", "fp32", "bf16"]
     threads: Count
-    cuda_graphs: bool
+    graphs: bool
     out: str | None
     jobs: Count
 
@@ -203,7 +203,7 @@ OPERATIONAL = (
     "jobs",
     "device",
     "threads",
-    "cuda_graphs",
+    "graphs",
     "env.subprocess",
     "eval.video",
     "checkpoint.every",

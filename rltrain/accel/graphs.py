@@ -1,14 +1,15 @@
-"""Replays a function of fixed shapes as a CUDA graph."""
+"""Records a function of fixed shapes once, checks the recording, and replays it."""
 
 import copy
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-Result = TypeVar("Result")
+Replay = Callable[[], None]
 
 
 class Stateful(Protocol):
@@ -20,60 +21,69 @@ class CaptureFailed(Exception):
     """The function cannot be captured, or its replay differs from running it."""
 
 
-def capture(
-    function: Callable[[], Result], owner: Stateful, generators: Sequence[torch.Generator]
-) -> Callable[[], Result]:
-    """A checked replay of `function`, which may change only `owner`'s state and leaves it as is.
-
-    Each replay overwrites and returns the same result tensors.
-    """
+def capture(function: Replay, owner: Stateful, generators: Sequence[torch.Generator]) -> Replay:
+    """`function` may change only `owner`'s state, which capturing leaves as it was."""
     start = copy.deepcopy(owner.state_dict())
     try:
-        expected = copy.deepcopy((function(), owner.state_dict()))
-        graph, result = _record(function, generators)
+        function()
+        expected = copy.deepcopy(owner.state_dict())
+        replay = _record(function, generators[0].device, generators)
         owner.load_state_dict(start)
-        graph.replay()
-        if not _close((result, owner.state_dict()), expected):
+        replay()
+        if not _close(owner.state_dict(), expected):
             raise CaptureFailed("a replayed update differs from the eager one")
     finally:
         owner.load_state_dict(start)
-
-    def replay() -> Result:
-        graph.replay()
-        return result
-
     return replay
 
 
 class Inference:
-    """A network from host array to host array, with both transfers inside one graph."""
+    """A network from host array to host array. On a GPU, both transfers are in the graph."""
 
     @torch.no_grad()
     def __init__(self, network: Callable[[Tensor], Tensor], example: Tensor) -> None:
         expected = network(example).cpu()
-        source, sink = example.cpu().pin_memory(), torch.empty_like(expected).pin_memory()
-        self.on_device = example  # kept here because the graph does not own it
+        source, sink = example.cpu(), torch.empty_like(expected)
+        self.stream = torch.cuda.current_stream() if example.is_cuda else None
+        if self.stream:
+            source, sink = source.pin_memory(), sink.pin_memory()
         self.inputs, self.outputs = source.numpy(), sink.numpy()
-        self.stream = torch.cuda.current_stream()
 
         def run() -> None:
-            sink.copy_(network(example.copy_(source, non_blocking=True)), non_blocking=True)
+            sink.copy_(network(source.to(example.device, non_blocking=True)), non_blocking=True)
 
-        self.graph, _ = _record(run, [])
+        self.replay = _record(run, example.device, [])
         sink.zero_()
         if not _close(torch.from_numpy(self(self.inputs)), expected):
             raise CaptureFailed("a replayed action differs from the eager one")
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         self.inputs[...] = x
-        self.graph.replay()
-        self.stream.synchronize()
+        self.replay()
+        if self.stream:
+            self.stream.synchronize()
         return self.outputs.copy()
 
 
-def _record(
-    function: Callable[[], Result], generators: Sequence[torch.Generator]
-) -> tuple[torch.cuda.CUDAGraph, Result]:
+def _record(function: Replay, device: torch.device, generators: Sequence[torch.Generator]) -> Replay:
+    try:
+        return _on_cuda(function, generators) if device.type == "cuda" else _on_cpu(function)
+    except (RuntimeError, AttributeError, ImportError, TypeError) as error:
+        # The last three would come from a torch whose private parts have moved.
+        raise CaptureFailed(str(error).partition("\n")[0]) from error
+
+
+def _on_cpu(function: Replay) -> Replay:
+    from rltrain.accel.cpu_graph import CpuGraph
+
+    graph = CpuGraph()
+    with graph:
+        function()
+    graph.compile()
+    return graph.replay
+
+
+def _on_cuda(function: Replay, generators: Sequence[torch.Generator]) -> Replay:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     try:
@@ -81,7 +91,8 @@ def _record(
             function()  # libraries set up their workspaces on first use of a stream
             # A host read is found here, where it is harmless; a capture that fails
             # half-way leaves torch's generators unusable.
-            torch.cuda.set_sync_debug_mode("error")
+            with warnings.catch_warnings(action="ignore"):
+                torch.cuda.set_sync_debug_mode("error")
             try:
                 function()
             finally:
@@ -89,12 +100,10 @@ def _record(
             for generator in generators:
                 graph.register_generator_state(generator)
             with torch.cuda.graph(graph, stream=stream):
-                result = function()
-    except RuntimeError as error:
-        raise CaptureFailed(str(error).splitlines()[0]) from error
+                function()
     finally:
         torch.cuda.current_stream().wait_stream(stream)
-    return graph, result
+    return graph.replay
 
 
 def _close(a: Any, b: Any) -> bool:

@@ -9,8 +9,6 @@ from torch import Tensor
 
 # Below this width, oneDNN's cost per call and bf16's casts outweigh the faster product.
 WIDE = 128
-# MKL is slow when the result has fewer columns than this, and fast on its transpose.
-NARROW = 32
 
 
 class Products:
@@ -29,15 +27,10 @@ class Products:
     def input_grad(self, grad: Tensor, weight: Tensor) -> Tensor:
         if weight.shape[0] == 1:
             return grad * weight
-        if weight.shape[1] < NARROW and grad.is_cpu:
-            return weight.t().mm(grad.t()).t()
         return grad.mm(weight)
 
     def add_weight_grad(self, total: Tensor, grad: Tensor, x: Tensor) -> None:
-        if x.shape[1] < NARROW and grad.is_cpu:
-            total.add_(x.t().mm(grad).t())
-        else:
-            total.addmm_(grad.t(), x)
+        total.addmm_(grad.t(), x)
 
     def add_bias_grad(self, total: Tensor, grad: Tensor) -> None:
         total.addmv_(grad.t(), _ones(grad.shape[0], grad.dtype, grad.device))

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from rltrain.accel.memory import keep_freed_memory
 from rltrain.accel.products import WIDE, Tuning, cpu_has_bf16, cpu_prefers_onednn
 from rltrain.errors import BadInput
 from rltrain.replay.buffer import row_size
@@ -28,6 +29,7 @@ class Hardware:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Sets torch's process-wide choices, and puts them back for a calling program."""
+        keep_freed_memory()
         threads = torch.get_num_threads()
         torch.set_num_threads(self.threads)
         try:

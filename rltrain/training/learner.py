@@ -1,4 +1,4 @@
-"""Runs the agent on its device: samples a batch and updates, eagerly or as a CUDA graph."""
+"""Runs the agent on its device: samples a batch and updates, eagerly or as a recorded graph."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from rltrain.accel.graphs import CaptureFailed, Inference, capture
+from rltrain.accel.graphs import CaptureFailed, Inference, Replay, capture
 from rltrain.accel.mlp import tuned
 from rltrain.agents.base import Agent, Phase
 from rltrain.errors import RunFailed
@@ -47,33 +47,38 @@ class Learner:
         self.updates = 0
         self.sums = {name: torch.zeros((), device=self.device) for name in agent.METRICS}
         self.counts = dict.fromkeys(agent.METRICS, 0)
-        self.use_graphs = settings.cuda_graphs and self.device.type == "cuda"
-        self.graphs: dict[Phase, Callable[[], list[str]]] = {}
+        # The user's Python may branch or count where no recording can see. On a GPU the gain is
+        # too large to give up, and such code fails to record or fails the check.
+        on_cpu = self.device.type == "cpu" and not self.has_users_network
+        self.use_graphs = settings.graphs and (on_cpu or self.device.type == "cuda")
+        self.graphs: dict[Phase, Replay] = {}
+        self.measured: dict[Phase, list[str]] = {}
         self.inference: Inference | None = None
 
     def update(self) -> None:
         phase = self.agent.phase(self.updates + 1)
         if self.use_graphs and phase not in self.graphs:
-            with self._mode(), self._or_eagerly():
+            with self.tuned, self._mode(), self._or_eagerly():
                 self.graphs[phase] = capture(partial(self._update, phase), self, self.generators)
-        with self._mode():
-            for name in self.graphs[phase]() if self.use_graphs else self._update(phase):
-                self.counts[name] += 1
+        with self.tuned, self._mode():
+            if self.use_graphs:
+                self.graphs[phase]()
+            else:
+                self._update(phase)
+        for name in self.measured[phase]:
+            self.counts[name] += 1
         self.updates += 1
         self.sampler.after_update(self.updates)
 
-    def _update(self, phase: Phase) -> list[str]:
+    def _update(self, phase: Phase) -> None:
         indices = self.sampler.sample(self.settings.hparams.batch_size)
         batch = self.buffer.gather(indices)
-        if self.settings.network.normalize_obs:
-            obs, next_obs = self.normalize(batch.obs), self.normalize(batch.next_obs)
-            batch = batch._replace(obs=obs, next_obs=next_obs)
-        with self.tuned:
-            metrics, td_error = self.agent.update(batch, phase)
+        obs, next_obs = self.normalize(batch.obs), self.normalize(batch.next_obs)
+        metrics, td_error = self.agent.update(batch._replace(obs=obs, next_obs=next_obs), phase)
         self.sampler.learned(indices, td_error)
         for name, value in metrics.items():
             self.sums[name].add_(value)
-        return list(metrics)
+        self.measured[phase] = list(metrics)
 
     def act(self, obs: np.ndarray) -> np.ndarray:
         """Noise-free actions, a row for each environment."""
@@ -127,7 +132,7 @@ class Learner:
         except CaptureFailed as error:
             self.use_graphs = False
             self.warn(
-                f"CUDA graphs cannot be used ({error}). Training goes on without, more slowly."
+                f"The update cannot be recorded as a graph ({error}). Training goes on without, more slowly."
             )
 
     def state_dict(self) -> dict[str, Any]:

@@ -143,7 +143,7 @@ class Run:
             "steps_per_second": self.clock.speed(),
             "seconds": round(self.clock.seconds, 3),
             "eval_seconds": self.results.seconds,
-            "cuda_graphs": self.learner.use_graphs,
+            "graphs": self.learner.use_graphs,
         }
 
     def state_dict(self) -> storage.State:

@@ -1,0 +1,162 @@
+"""What a CUDA graph is to the GPU: a function's operators, recorded once and replayed.
+
+A replay skips Python's modules, autograd, every view and every allocation.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Step = Callable[[], Any]
+aten = torch.ops.aten
+COPIES = (aten._to_copy, aten.clone)
+ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
+PLACEMENT = ("dtype", "layout", "device", "pin_memory")  # an `out` tensor says all this
+
+
+class _Place(NamedTuple):
+    """Where a tensor lay when it was recorded."""
+
+    storage: int
+    dtype: torch.dtype
+    geometry: tuple[Any, ...]
+
+
+class _Call(NamedTuple):
+    op: Any
+    args: list[Any]
+    kwargs: dict[str, Any]
+    new: list[_Place]  # the results, unless it works in place
+    touches: set[int]
+
+
+class CpuGraph(TorchDispatchMode):
+    """Records inside `with`. Tensors made there are scratch, so results must be written in place."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[_Call] = []
+        self.storages: dict[int, torch.UntypedStorage] = {}  # held, so no address is used twice
+        self.scratch: set[int] = set()
+        self.program: list[Step] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch imports its compiler, which takes seconds
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        touches: set[int] = set()
+        inputs = _map((args, kwargs or {}), Tensor, partial(self._place, touches))
+        result = op(*args, **(kwargs or {}))
+        results = result if isinstance(result, tuple | list) else [result]
+        if not all(item is None or isinstance(item, Tensor) for item in results):
+            raise RuntimeError(f"{op} reads a tensor on the host")
+        known = set(touches)
+        places = [item if item is None else self._place(touches, item) for item in results]
+        self.scratch |= touches - known
+        if touches != known and op.overloadpacket not in ALLOCATIONS:
+            self.calls.append(_Call(op, *inputs, places, touches))
+        elif op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
+            self.calls.append(_Call(op, *inputs, [], touches))
+        return result
+
+    def _place(self, touches: set[int], tensor: Tensor) -> _Place:
+        storage = tensor.untyped_storage()
+        self.storages[storage.data_ptr()] = storage
+        touches.add(storage.data_ptr())
+        geometry = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
+        return _Place(storage.data_ptr(), tensor.dtype, geometry)
+
+    @torch.inference_mode()
+    def compile(self) -> None:
+        """Scratch memory is reused as soon as it is dead, which keeps it in the cache."""
+        last_use = {address: i for i, call in enumerate(self.calls) for address in call.touches}
+        free: dict[int, list[torch.UntypedStorage]] = defaultdict(list)
+        homes, placed = self.storages, set()
+
+        def tensor(place: _Place) -> Tensor:
+            return torch.empty(0, dtype=place.dtype).set_(homes[place.storage], *place.geometry)
+
+        for i, call in enumerate(self.calls):
+            for address in call.touches & self.scratch - placed:
+                if spares := free[homes[address].nbytes()]:
+                    homes[address] = spares.pop()
+                placed.add(address)
+            self.program.append(_bind(call.op, *_map(call[1:4], _Place, tensor)))
+            for address in call.touches & self.scratch:
+                if last_use[address] == i:
+                    free[homes[address].nbytes()].append(homes[address])
+        self.calls, self.storages = [], {}
+
+    @torch.inference_mode()
+    def replay(self) -> None:
+        for step in self.program:
+            step()
+
+
+def _bind(op: Any, args: list[Any], kwargs: dict[str, Any], new: list[Any]) -> Step:
+    """Runs the call once, and returns the quickest way to run it again."""
+    *shortcuts, surest = _spellings(op, args, kwargs, new)
+    for step in shortcuts:
+        with suppress(TypeError):  # it does not take these arguments
+            step()
+            return step
+    surest()
+    return surest
+
+
+def _spellings(op: Any, args: list[Any], kwargs: dict[str, Any], new: list[Any]) -> Iterator[Step]:
+    """A tensor's methods and torch's functions cost half as much to call as an operator."""
+    name = op.overloadpacket.__name__
+    if not new:
+        if method := getattr(args[0], name, None):
+            yield partial(method, *args[1:], **kwargs)
+        yield partial(op, *args, **kwargs)
+        return
+    if op.overloadpacket in COPIES:
+        yield partial(new[0].copy_, args[0])
+    elif (variant := _out_variant(op)) and len(new) == 1:
+        *_, out = names = [argument.name for argument in variant._schema.arguments]
+        kept = {key: value for key, value in kwargs.items() if key in names}
+        if function := getattr(torch._C._VariableFunctions, name, None):
+            yield partial(function, *args, **kept, out=new[0])
+        yield partial(variant, *args, **kept, **{out: new[0]})
+
+    def compute_and_copy() -> None:
+        results = op(*args, **kwargs)
+        for home, result in zip(new, [results] if len(new) == 1 else results, strict=True):
+            if home is not None:
+                home.copy_(result)
+
+    yield compute_and_copy
+
+
+@cache
+def _out_variant(op: Any) -> Any:
+    """The overload that writes its results into given tensors, if there is one."""
+
+    def signature(overload: Any) -> list[tuple[str, str]]:
+        inputs = [a for a in overload._schema.arguments if not a.is_out and a.name not in PLACEMENT]
+        return [(argument.name, str(argument.type)) for argument in inputs]
+
+    for name in op.overloadpacket.overloads():
+        other = getattr(op.overloadpacket, name)
+        if any(a.is_out for a in other._schema.arguments) and signature(other) == signature(op):
+            return other
+    return None
+
+
+def _map(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: _map(item, kind, change) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [_map(item, kind, change) for item in value]
+    return value
