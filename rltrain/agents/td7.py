@@ -86,7 +86,8 @@ class TD7(Agent):
         with torch.no_grad():
             next_zs = self.encoder.zs(batch.next_obs)
         predicted = self.encoder.zsa(self.encoder.zs(batch.obs), batch.action)
-        return nn.functional.mse_loss(predicted, next_zs)
+        error = predicted - next_zs
+        return (error * error).mean()
 
     @torch.no_grad()
     def td_target(self, batch: Batch) -> Tensor:

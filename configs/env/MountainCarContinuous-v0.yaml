@@ -1,0 +1,9 @@
+# @package _global_
+defaults:
+  - override /network: small_normalized
+  - override /hparams: long_horizon
+  - override /noise: bold
+
+env:
+  id: MountainCarContinuous-v0
+steps: 50_000

@@ -1,0 +1,5 @@
+# For small tasks whose reward comes late: it travels back five steps at a time.
+actor_lr: 5e-4
+critic_lr: 1e-3
+n_step: 5
+warmup_steps: 2_000

@@ -1,0 +1,2 @@
+hidden: [64, 64]
+normalize_obs: true
