@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rltrain.errors import RunFailed
+from rltrain.errors import BadInput, RunFailed
 
 
 @contextmanager
@@ -35,6 +35,17 @@ def replacing(path: Path) -> Iterator[Path]:
             _sync(path.parent)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def make_folder(path: Path, key: str) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        if not os.access(path, os.W_OK):
+            raise PermissionError(0, "it is read-only")
+    except OSError as error:
+        raise BadInput(
+            f"Cannot write to {path}: {error.strerror}. Choose another {key}=."
+        ) from None
 
 
 def write_text(path: Path, text: str) -> None:

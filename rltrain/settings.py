@@ -249,6 +249,11 @@ def dotted(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def experiment(config: Mapping[str, Any]) -> str:
+    """The same text for any two configs that differ only in how they are carried out."""
+    return repr(sorted(item for item in dotted(config).items() if item[0] not in OPERATIONAL))
+
+
 def differences(
     old: Mapping[str, Any], new: Mapping[str, Any], apart_from: tuple[str, ...] = ()
 ) -> list[str]:

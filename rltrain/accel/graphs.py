@@ -65,7 +65,9 @@ class Inference:
         return self.outputs.copy()
 
 
-def _record(function: Replay, device: torch.device, generators: Sequence[torch.Generator]) -> Replay:
+def _record(
+    function: Replay, device: torch.device, generators: Sequence[torch.Generator]
+) -> Replay:
     try:
         return _on_cuda(function, generators) if device.type == "cuda" else _on_cpu(function)
     except (RuntimeError, AttributeError, ImportError, TypeError) as error:

@@ -8,6 +8,7 @@ from rltrain.cli.terminal import say
 from rltrain.config.commands import command_settings, run_settings
 from rltrain.errors import BadInput
 from rltrain.export import export, input_shape
+from rltrain.files import make_folder
 from rltrain.settings import ExportCommand
 
 
@@ -18,10 +19,7 @@ def main(arguments: list[str]) -> int:
     to = Path(options.to).expanduser() if options.to else file.with_suffix(".onnx")
     if to.suffix != ".onnx" or to.is_dir():
         raise BadInput(f"to={to} must name a file that ends in .onnx.")
-    try:
-        to.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise BadInput(f"Cannot make {to.parent}: {error.strerror}. Choose another to=.") from None
+    make_folder(to.parent, "to")
     error_size = export(policy, to)
     say(f"Wrote {to}; onnxruntime matches the policy to {error_size:.1g} of the action range.")
     say(f"  input   observation  float32 {['batch', *input_shape(policy)]}")

@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 
 import rltrain
@@ -12,11 +12,15 @@ from rltrain.errors import BadInput, RltrainError, suggest
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
+    return reporting_errors(lambda: _dispatch(arguments))
+
+
+def reporting_errors(command: Callable[[], int]) -> int:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a user's text may not fit the terminal's encoding
             stream.reconfigure(errors="backslashreplace")
     try:
-        return _dispatch(arguments)
+        return command()
     except RltrainError as error:
         print(f"rltrain: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return error.exit_code

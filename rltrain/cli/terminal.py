@@ -4,10 +4,12 @@ import os
 import shlex
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import timedelta
 from typing import Any, Self
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
@@ -73,6 +75,17 @@ def say(message: str, stream: Any = None) -> None:
         print(message, file=stream, flush=True)
     except OSError:  # a closed pipe or terminal must not end the run
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def show_table(
+    headings: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1
+) -> None:
+    """Never wraps or cuts a cell, so that a name can be copied."""
+    widths = [max(map(cell_len, column)) for column in zip(headings, *rows, strict=True)]
+    for row in (headings, ["-" * width for width in widths], *rows):
+        pads = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        cells = [c + pads[i] if i < text_columns else pads[i] + c for i, c in enumerate(row)]
+        say(("  " + "   ".join(cells)).rstrip())
 
 
 def progress_line(summary: Summary) -> str:

@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> int:
     if _is_sweep(config, request):
         from rltrain.cli.sweep.main import sweep
 
-        return sweep(request, composer)
+        return sweep(request, composer, config)
     return conclude(_train_one(config, request))
 
 

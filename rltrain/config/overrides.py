@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
@@ -11,9 +12,10 @@ from hydra.errors import HydraException
 from rltrain.errors import BadInput
 
 
-def read(argument: str) -> Override:
+def read(argument: str, loader: ConfigLoader | None = None) -> Override:
+    """`loader` lets glob(*) list a group's options."""
     try:
-        return OverridesParser.create().parse_overrides([argument])[0]
+        return OverridesParser.create(loader).parse_overrides([argument])[0]
     except HydraException as error:
         reason = str(error).split("\nSee http")[0].strip()
         raise BadInput(

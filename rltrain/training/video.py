@@ -4,16 +4,16 @@ MuJoCo picks its OpenGL library on import, and a renderer without a screen can a
 """
 
 import itertools
-import json
 import os
-import subprocess
 import sys
 import tempfile
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, TimeoutExpired
 from typing import Any
 
+from rltrain import processes
 from rltrain.envs.environment import Environment
 from rltrain.errors import BadInput, RltrainError, missing_extra
 from rltrain.files import replacing
@@ -39,7 +39,7 @@ def gif(settings: Settings, folder: RunFolder) -> bytes:
             file = Path(scratch, "episode.gif")
             _film_elsewhere(settings, policy, settings.eval.seed, file, GIF_SECONDS)
             return file.read_bytes()
-    except (OSError, subprocess.TimeoutExpired) as error:
+    except (OSError, TimeoutExpired) as error:
         raise BadInput(f"Filming failed with {type(error).__name__}.") from None
 
 
@@ -56,20 +56,20 @@ def _film_elsewhere(
         "seed": seed,
         "to": str(to),
     }
-    variables = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"} | dict(os.environ)
-    variables["PYTHONPATH"] = os.pathsep.join(sys.path)
     headless = sys.platform == "linux" and not {"MUJOCO_GL", "DISPLAY"} & os.environ.keys()
     for choice in [{"MUJOCO_GL": "egl"}, {"MUJOCO_GL": "osmesa"}] if headless else [{}]:
-        command = [sys.executable, "-m", __name__, json.dumps(order)]
-        result = subprocess.run(
-            command, env=variables | choice, capture_output=True, text=True, timeout=timeout
-        )
-        if result.returncode == 0:
+        variables = choice | {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
+        camera = processes.start(__name__, order, variables, stdout=DEVNULL, stderr=PIPE)
+        try:
+            complaint = camera.communicate(timeout=timeout)[1].strip()
+        finally:
+            camera.kill()
+        if camera.returncode == 0:
             return
-        if result.returncode == BadInput.exit_code:
-            raise BadInput(result.stdout.strip())
+        if camera.returncode == BadInput.exit_code:
+            raise BadInput(complaint)
     raise BadInput(
-        f"Rendering failed:\n{result.stderr.strip()}\nWithout a screen, MuJoCo needs EGL or OSMesa "
+        f"Rendering failed:\n{complaint}\nWithout a screen, MuJoCo needs EGL or OSMesa "
         "(on Debian: apt install libosmesa6), and Gymnasium's 2D environments need the video extra."
     )
 
@@ -110,7 +110,7 @@ def _film(env: dict[str, Any], actor: str, max_steps: int, policy: str, seed: in
 
 if __name__ == "__main__":
     try:
-        _film(**json.loads(sys.argv[1]))
+        _film(**processes.read_order())
     except RltrainError as error:
-        print(error)
+        print(error, file=sys.stderr)
         sys.exit(BadInput.exit_code)

@@ -1,0 +1,16 @@
+# @package _global_
+# What tune=td3 and tune=ddpg share. A value given on the command line is not searched.
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    direction: maximize
+    n_trials: 20
+    n_jobs: ${jobs}
+    sampler:
+      seed: 0
+    params:
+      hparams.actor_lr: tag(log, interval(1e-4, 1e-2))
+      hparams.critic_lr: tag(log, interval(1e-4, 1e-2))
+      hparams.tau: tag(log, interval(0.002, 0.05))
+      hparams.gamma: choice(0.95, 0.98, 0.99)
+      noise.sigma: interval(0.05, 0.5)

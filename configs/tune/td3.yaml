@@ -1,0 +1,13 @@
+# @package _global_
+# A search space for TD3: DDPG's, with the delay and the smoothing.
+defaults:
+  - search
+  - override /algo: td3
+  - override /hydra/sweeper: optuna
+  - _self_
+
+hydra:
+  sweeper:
+    params:
+      algo.policy_delay: choice(1, 2, 3)
+      algo.target_noise: interval(0.05, 0.4)
