@@ -5,4 +5,4 @@ defaults:
 
 env:
   id: FetchReach-v4
-steps: 20_000
+steps: 15_000

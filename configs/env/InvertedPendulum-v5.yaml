@@ -5,4 +5,4 @@ defaults:
 
 env:
   id: InvertedPendulum-v5
-steps: 40_000
+steps: 30_000

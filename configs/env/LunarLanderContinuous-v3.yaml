@@ -5,4 +5,4 @@ defaults:
 
 env:
   id: LunarLanderContinuous-v3
-steps: 200_000
+steps: 150_000

@@ -6,4 +6,4 @@ defaults:
 
 env:
   id: MountainCarContinuous-v0
-steps: 50_000
+steps: 30_000

@@ -1,13 +1,15 @@
 """Records a function of fixed shapes once, checks the recording, and replays it."""
 
 import copy
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from rltrain.accel.cuda_graph import cuda_graph
+from rltrain.accel.recording import Recording
 
 Replay = Callable[[], None]
 
@@ -21,13 +23,18 @@ class CaptureFailed(Exception):
     """The function cannot be captured, or its replay differs from running it."""
 
 
-def capture(function: Replay, owner: Stateful, generators: Sequence[torch.Generator]) -> Replay:
-    """`function` may change only `owner`'s state, which capturing leaves as it was."""
+def capture(
+    function: Replay, owner: Stateful, generators: Sequence[torch.Generator], opaque: bool = False
+) -> Replay:
+    """`function` may change only `owner`'s state, which capturing leaves as it was.
+
+    An `opaque` function may use operators that write where they do not say, so it keeps its order.
+    """
     start = copy.deepcopy(owner.state_dict())
     try:
         function()
         expected = copy.deepcopy(owner.state_dict())
-        replay = _record(function, generators[0].device, generators)
+        replay = _record(function, generators[0].device, generators, opaque)
         owner.load_state_dict(start)
         replay()
         if not _close(owner.state_dict(), expected):
@@ -52,7 +59,7 @@ class Inference:
         def run() -> None:
             sink.copy_(network(source.to(example.device, non_blocking=True)), non_blocking=True)
 
-        self.replay = _record(run, example.device, [])
+        self.replay = _record(run, example.device, [], opaque=True)
         sink.zero_()
         if not _close(torch.from_numpy(self(self.inputs)), expected):
             raise CaptureFailed("a replayed action differs from the eager one")
@@ -66,46 +73,29 @@ class Inference:
 
 
 def _record(
-    function: Replay, device: torch.device, generators: Sequence[torch.Generator]
+    function: Replay, device: torch.device, generators: Sequence[torch.Generator], opaque: bool
 ) -> Replay:
     try:
-        return _on_cuda(function, generators) if device.type == "cuda" else _on_cpu(function)
+        if device.type == "cuda":
+            return cuda_graph(function, generators, in_branches=not opaque)
+        return _cpu_graph(function)
     except (RuntimeError, AttributeError, ImportError, TypeError) as error:
         # The last three would come from a torch whose private parts have moved.
         raise CaptureFailed(str(error).partition("\n")[0]) from error
 
 
-def _on_cpu(function: Replay) -> Replay:
-    from rltrain.accel.cpu_graph import CpuGraph
-
-    graph = CpuGraph()
-    with graph:
+def _cpu_graph(function: Replay) -> Replay:
+    with Recording() as recording:
         function()
-    graph.compile()
-    return graph.replay
+    with torch.inference_mode():
+        steps = recording.steps(reuse_memory=True)
 
+    @torch.inference_mode()
+    def replay() -> None:
+        for step in steps:
+            step()
 
-def _on_cuda(function: Replay, generators: Sequence[torch.Generator]) -> Replay:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    try:
-        with torch.cuda.stream(stream):
-            function()  # libraries set up their workspaces on first use of a stream
-            # A host read is found here, where it is harmless; a capture that fails
-            # half-way leaves torch's generators unusable.
-            with warnings.catch_warnings(action="ignore"):
-                torch.cuda.set_sync_debug_mode("error")
-            try:
-                function()
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-            for generator in generators:
-                graph.register_generator_state(generator)
-            with torch.cuda.graph(graph, stream=stream):
-                function()
-    finally:
-        torch.cuda.current_stream().wait_stream(stream)
-    return graph.replay
+    return replay
 
 
 def _close(a: Any, b: Any) -> bool:

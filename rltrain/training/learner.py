@@ -59,7 +59,8 @@ class Learner:
         phase = self.agent.phase(self.updates + 1)
         if self.use_graphs and phase not in self.graphs:
             with self.tuned, self._mode(), self._or_eagerly():
-                self.graphs[phase] = capture(partial(self._update, phase), self, self.generators)
+                update = partial(self._update, phase)
+                self.graphs[phase] = capture(update, self, self.generators, self.has_users_network)
         with self.tuned, self._mode():
             if self.use_graphs:
                 self.graphs[phase]()

@@ -1,6 +1,6 @@
-"""What a CUDA graph is to the GPU: a function's operators, recorded once and replayed.
+"""Records the operators that a function calls, so that they can be run again without it.
 
-A replay skips Python's modules, autograd, every view and every allocation.
+That skips Python's modules, autograd, every view and nearly every allocation.
 """
 
 from collections import defaultdict
@@ -26,78 +26,94 @@ class _Place(NamedTuple):
     storage: int
     dtype: torch.dtype
     geometry: tuple[Any, ...]
+    start: int  # addresses
+    end: int
 
 
 class _Call(NamedTuple):
     op: Any
     args: list[Any]
     kwargs: dict[str, Any]
-    new: list[_Place]  # the results, unless it works in place
-    touches: set[int]
+    new: list[_Place | None]  # the results, unless it works in place
+    uses: list[_Place]
+    writes: list[_Place]
 
 
-class CpuGraph(TorchDispatchMode):
-    """Records inside `with`. Tensors made there are scratch, so results must be written in place."""
+class Recording(TorchDispatchMode):
+    """Records inside `with`. Tensors made there are scratch: write results in place."""
 
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[_Call] = []
         self.storages: dict[int, torch.UntypedStorage] = {}  # held, so no address is used twice
         self.scratch: set[int] = set()
-        self.program: list[Step] = []
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or torch imports its compiler, which takes seconds
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        touches: set[int] = set()
-        inputs = _map((args, kwargs or {}), Tensor, partial(self._place, touches))
+        uses: list[_Place] = []
+        inputs, options = _map((args, kwargs or {}), Tensor, partial(self._place, uses))
         result = op(*args, **(kwargs or {}))
         results = result if isinstance(result, tuple | list) else [result]
         if not all(item is None or isinstance(item, Tensor) for item in results):
             raise RuntimeError(f"{op} reads a tensor on the host")
-        known = set(touches)
-        places = [item if item is None else self._place(touches, item) for item in results]
-        self.scratch |= touches - known
-        if touches != known and op.overloadpacket not in ALLOCATIONS:
-            self.calls.append(_Call(op, *inputs, places, touches))
+        made: list[_Place] = []
+        new = _map(results, Tensor, partial(self._place, made))
+        if fresh := {place.storage for place in made} - {place.storage for place in uses}:
+            self.scratch |= fresh
+            if op.overloadpacket not in ALLOCATIONS:
+                self.calls.append(_Call(op, inputs, options, new, uses + made, made))
         elif op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
-            self.calls.append(_Call(op, *inputs, [], touches))
+            # An operator that returns nothing, as fused Adam does, may write to any argument.
+            self.calls.append(_Call(op, inputs, options, [], uses, made or uses))
         return result
 
-    def _place(self, touches: set[int], tensor: Tensor) -> _Place:
-        storage = tensor.untyped_storage()
+    def _place(self, seen: list[_Place], tensor: Tensor) -> _Place:
+        storage, shape, strides = tensor.untyped_storage(), tuple(tensor.shape), tensor.stride()
         self.storages[storage.data_ptr()] = storage
-        touches.add(storage.data_ptr())
-        geometry = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
-        return _Place(storage.data_ptr(), tensor.dtype, geometry)
+        reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        span = (tensor.data_ptr(), tensor.data_ptr() + reach * tensor.element_size())
+        geometry = (tensor.storage_offset(), shape, strides)
+        seen.append(_Place(storage.data_ptr(), tensor.dtype, geometry, *span))
+        return seen[-1]
 
-    @torch.inference_mode()
-    def compile(self) -> None:
-        """Scratch memory is reused as soon as it is dead, which keeps it in the cache."""
-        last_use = {address: i for i, call in enumerate(self.calls) for address in call.touches}
+    def steps(self, reuse_memory: bool) -> list[Step]:
+        """Runs each once. Reusing dead scratch memory keeps it in the cache, but fixes the order."""
+        last_use = {place.storage: i for i, call in enumerate(self.calls) for place in call.uses}
         free: dict[int, list[torch.UntypedStorage]] = defaultdict(list)
-        homes, placed = self.storages, set()
+        homes, placed, steps = dict(self.storages), set(), []
 
         def tensor(place: _Place) -> Tensor:
-            return torch.empty(0, dtype=place.dtype).set_(homes[place.storage], *place.geometry)
+            home = homes[place.storage]
+            return torch.empty(0, dtype=place.dtype, device=home.device).set_(home, *place.geometry)
 
         for i, call in enumerate(self.calls):
-            for address in call.touches & self.scratch - placed:
+            scratch = {place.storage for place in call.uses} & self.scratch
+            for address in scratch - placed:
                 if spares := free[homes[address].nbytes()]:
                     homes[address] = spares.pop()
                 placed.add(address)
-            self.program.append(_bind(call.op, *_map(call[1:4], _Place, tensor)))
-            for address in call.touches & self.scratch:
-                if last_use[address] == i:
+            steps.append(_bind(call.op, *_map(call[1:4], _Place, tensor)))
+            for address in scratch:
+                if reuse_memory and last_use[address] == i:
                     free[homes[address].nbytes()].append(homes[address])
-        self.calls, self.storages = [], {}
+        return steps
 
-    @torch.inference_mode()
-    def replay(self) -> None:
-        for step in self.program:
-            step()
+    def dependencies(self) -> list[set[int]]:
+        """For each step, the earlier ones that it must follow."""
+        history: dict[int, list[tuple[int, _Place, bool]]] = defaultdict(list)
+        needs: list[set[int]] = [set() for _ in self.calls]
+        for i, call in enumerate(self.calls):
+            for place in call.uses:
+                writes = place in call.writes
+                for j, other, wrote in history[place.storage]:
+                    overlap = place.start < other.end and other.start < place.end
+                    if j < i and (writes or wrote) and overlap:
+                        needs[i].add(j)
+                history[place.storage].append((i, place, writes))
+        return needs
 
 
 def _bind(op: Any, args: list[Any], kwargs: dict[str, Any], new: list[Any]) -> Step:

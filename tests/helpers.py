@@ -1,0 +1,157 @@
+"""Short ways to compose, train and look at tiny runs."""
+
+import os
+import subprocess
+import sys
+import time
+from functools import cache
+from pathlib import Path
+from unittest import mock
+
+import torch
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+from rltrain import storage
+from rltrain.config.checks import validate
+from rltrain.config.compose import Composer, resolve
+from rltrain.signals import StopRequest
+from rltrain.training import build, hardware, session
+from rltrain.training.collector import Collector
+
+ROOT = Path(__file__).parents[1]
+TINY = [
+    "env=toy_envs:toy/Aim-v0",
+    "network.hidden=[16,16]",
+    "hparams.batch_size=16",
+    "hparams.warmup_steps=40",
+    "steps=120",
+    "eval.every=50",
+    "eval.episodes=2",
+    "log.every=25",
+    "device=cpu",
+]
+LEARN = [
+    "network.hidden=[32,32]",
+    "hparams.batch_size=64",
+    "hparams.actor_lr=3e-3",
+    "hparams.critic_lr=5e-3",
+    "hparams.gamma=0.5",
+    "hparams.tau=0.1",
+    "hparams.warmup_steps=300",
+    "steps=1000",
+    "eval.every=1000",
+    "eval.episodes=10",
+]
+OWN_NETWORKS = [
+    "network.actor._target_=toy_networks.Actor",
+    "network.critic._target_=toy_networks.Critic",
+]
+
+
+def toy(name):
+    return f"env=toy_envs:toy/{name}-v0"
+
+
+def tiny(*overrides):
+    """The later of two values for a key wins."""
+    return list({o.partition("=")[0]: o for o in [*TINY, *overrides]}.values())
+
+
+@cache
+def settings(*overrides):
+    return validate(resolve(Composer().compose(tiny(*overrides))))
+
+
+class Recorder:
+    """A display that keeps what it is told."""
+
+    def __init__(self):
+        self.said, self.warnings = [], []
+        self.say, self.warn = self.said.append, self.warnings.append
+
+    def start(self, settings, summary):
+        pass
+
+    def progress(self, summary):
+        pass
+
+
+def train(folder, *overrides, stop_at=None, resume=False):
+    """Returns the summary and the warnings. `stop_at` acts as SIGTERM during that step."""
+    display, collect, reached = Recorder(), Collector.collect, []
+
+    def counted(self):
+        result = collect(self)
+        if stop_at is not None and self.steps >= stop_at:
+            reached.append(self.steps)
+        return result
+
+    with (
+        mock.patch.object(Collector, "collect", counted),
+        mock.patch.object(StopRequest, "__call__", lambda _: bool(reached)),
+    ):
+        summary = session.train(settings(*overrides), Path(folder), display, resume)
+    return summary | {"warnings": display.warnings}
+
+
+def filled_learner(*overrides, obs_size=3, action_size=2, tuning=None):
+    chosen = settings(*overrides)
+    machine = hardware.choose(chosen)
+    machine = hardware.Hardware(machine.device, tuning or machine.tuning, 1)
+    learner = build.learner(chosen, obs_size, action_size, machine, warn=fail)
+    rows = torch.rand(learner.buffer.rows.shape, generator=torch.Generator().manual_seed(0))
+    learner.buffer.load_state_dict({"added": len(rows), "rows": rows})
+    for index in range(len(rows)):
+        learner.sampler.added(index, index + 1)
+    return learner
+
+
+def fail(message):
+    raise AssertionError(message)
+
+
+def checkpoint(folder):
+    return storage.load(Path(folder) / "checkpoint.safetensors", "checkpoint")
+
+
+def weights(folder):
+    """Every network, target and optimiser, as bytes."""
+    return {k: v.numpy().tobytes() for k, v in checkpoint(folder)["learner"]["agent"].items()}
+
+
+def curves(folder):
+    """Every scalar in the event files, in the order written and with nothing purged."""
+    points = {}
+    for file in sorted(Path(folder).glob("events.*")):
+        for event in LegacyEventFileLoader(str(file)).Load():
+            for value in event.summary.value:
+                if value.HasField("simple_value"):
+                    points.setdefault(value.tag, []).append((event.step, value.simple_value))
+    return points
+
+
+def outcome(folder):
+    """All that an exact resume must reproduce."""
+    files = [
+        (folder / name).read_bytes()
+        for name in ("eval.csv", "policy.safetensors", "best.safetensors")
+    ]
+    return weights(folder), files, {k: v for k, v in curves(folder).items() if k[:5] != "time/"}
+
+
+def start(*arguments, prefix=(), **options):
+    """The command line in a process of its own."""
+    paths = [str(ROOT), str(ROOT / "tests"), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    command = [*prefix, sys.executable, "-P", "-m", "rltrain", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, env=variables, **pipes, **options)
+
+
+def wait_for(condition, process=None):
+    deadline = time.monotonic() + 200  # only so that a broken test ends
+    while not (result := condition()):
+        assert process is None or process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result
