@@ -1,4 +1,4 @@
-"""Small environments with known answers, and ones written the awkward ways that users write them."""
+"""Small environments with known answers, and ones written as awkwardly as users write them."""
 
 import os
 import signal

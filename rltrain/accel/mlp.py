@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextvars import ContextVar
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -64,18 +65,24 @@ class MLP(nn.Module):
         super().__init__()
         linears = [nn.Linear(n_in, n_out) for n_in, n_out in pairwise(sizes)]
         norms = [nn.LayerNorm(size) for size in sizes[1:-1] if layer_norm]
-        self.linears, self.norms = nn.ModuleList(linears), nn.ModuleList(norms)
-        last = len(linears) - 1
-        self.layers = [
+        self.linears: Any = nn.ModuleList(linears)
+        self.norms: Any = nn.ModuleList(norms)
+        self.activation, self.raw_input = activation, raw_input
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        """Listed on first use, since moving to a device may replace the parameters."""
+        last = len(self.linears) - 1
+        return [
             Layer(
                 linear.weight,
                 linear.bias,
-                norms[i] if i < len(norms) else None,
-                activation if i < last else None,
+                self.norms[i] if i < len(self.norms) else None,
+                self.activation if i < last else None,
                 min(linear.weight.shape),
-                hidden=i < last and (i > 0 or not raw_input),
+                hidden=i < last and (i > 0 or not self.raw_input),
             )
-            for i, linear in enumerate(linears)
+            for i, linear in enumerate(self.linears)
         ]
 
     def forward(self, x: Tensor) -> Tensor:

@@ -80,7 +80,7 @@ class Recording(TorchDispatchMode):
         return seen[-1]
 
     def steps(self, reuse_memory: bool) -> list[Step]:
-        """Runs each once. Reusing dead scratch memory keeps it in the cache, but fixes the order."""
+        """Runs each once. Reusing dead scratch memory keeps it cached, but fixes the order."""
         last_use = {place.storage: i for i, call in enumerate(self.calls) for place in call.uses}
         free: dict[int, list[torch.UntypedStorage]] = defaultdict(list)
         homes, placed, steps = dict(self.storages), set(), []

@@ -31,7 +31,7 @@ def _conflicts(s: Settings) -> Iterator[str]:
     if (s.noise.final_sigma is None) != (s.noise.decay_steps is None):
         yield "A noise decay needs both noise.final_sigma and noise.decay_steps. Set the other."
     if s.noise.name == "ou" and s.noise.theta * s.noise.dt >= 2:
-        yield "noise=ou grows without bound unless noise.theta times noise.dt is below 2. Lower one."
+        yield "noise=ou explodes unless noise.theta times noise.dt is below 2. Lower one."
     if not s.eval.episodes and s.stop_at_return is not None:
         yield "stop_at_return needs evaluation. Set eval.episodes above 0."
     if not s.eval.episodes and s.eval.video:

@@ -58,7 +58,10 @@ def _verdict(ranked: Sequence[Group]) -> str:
         rivals = others[0].label if len(others) == 1 else "every other setting"
         return f"{leader.label} wins: it beats {rivals} by more than noise."
     named = ", ".join(close[:3]) + (f" and {len(close) - 3} more" if len(close) > 3 else "")
-    return f"No clear winner: {leader.label} scores highest, but its lead over {named} is within noise."
+    return (
+        f"No clear winner: {leader.label} scores highest, "
+        f"but its lead over {named} is within noise."
+    )
 
 
 def across(comparisons: Sequence[Comparison]) -> Iterator[tuple[str, str, Estimate]]:

@@ -132,9 +132,7 @@ class Learner:
             yield
         except CaptureFailed as error:
             self.use_graphs = False
-            self.warn(
-                f"The update cannot be recorded as a graph ({error}). Training goes on without, more slowly."
-            )
+            self.warn(f"Training eagerly, which is slower: a graph cannot be recorded ({error}).")
 
     def state_dict(self) -> dict[str, Any]:
         return {

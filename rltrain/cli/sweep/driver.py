@@ -1,6 +1,6 @@
 """The process that hands a sweep to Hydra's launcher or tuner.
 
-It has a session of its own, so that Ctrl-C reaches the command alone and not the launcher's workers.
+It has a session of its own, so that Ctrl-C reaches the command but not the launcher's workers.
 """
 
 from pathlib import Path

@@ -49,7 +49,8 @@ class Study:
         free = (*OPERATIONAL, *self.keys, *(f"{key}." for key in self.keys))
         if held and (changes := differences(held[0].read_config(), asdict(self.settings), free)):
             raise BadInput(
-                f"{out} holds a study with other settings ({'; '.join(changes)}). Choose another out=."
+                f"{out} holds a study with other settings ({'; '.join(changes)}). "
+                "Choose another out=."
             )
         return sum(trial.read_summary().get("status") in ("finished", "failed") for trial in held)
 
@@ -61,7 +62,8 @@ class Study:
         best = max(done, key=lambda trial: objective(trial) or 0.0)
         config, score = best.read_config(), number(objective(best) or 0.0)
         say(
-            f"\nBest of {len(done)}: {best.path.name}, {score} over its last {LAST_EVALUATIONS} evaluations"
+            f"\nBest of {len(done)}: {best.path.name}, "
+            f"{score} over its last {LAST_EVALUATIONS} evaluations"
         )
         for key, value in dotted(config).items():
             if key in self.keys or key.partition(".")[0] in self.keys:
@@ -86,7 +88,7 @@ def _ends(argument: str) -> list[str]:
 
 
 def tune(config: DictConfig, context: HydraContext, job: Job, **order: Any) -> None:
-    """The driver's side. A batch at a time, so that a stop leaves no untried trials in the study."""
+    """The driver's side. A batch at a time, so that a stop leaves no untried trials behind."""
     import optuna
 
     sweeper = config.hydra.sweeper

@@ -1,0 +1,70 @@
+import copy
+
+import pytest
+import torch
+
+from rltrain.accel import products
+from rltrain.accel.activations import ACTIVATIONS
+from rltrain.accel.flat import Adam
+from rltrain.accel.mlp import MLP, tuned
+from rltrain.accel.products import Tuning
+
+
+def gradients(mlp, x, tuning):
+    mlp, x = copy.deepcopy(mlp), x.clone().requires_grad_()
+    with tuned(tuning):
+        y = mlp(x)
+        y.sin().sum().backward()
+    return [y.detach(), x.grad, *(p.grad for p in mlp.parameters())]
+
+
+@pytest.mark.parametrize("layer_norm", [False, True])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("sizes", [[3, 1], [5, 7, 2], [9, 128, 130, 128, 1]], ids=str)
+def test_tuned_paths_agree_with_plain_autograd(sizes, activation, layer_norm):
+    torch.manual_seed(0)
+    mlp, x = MLP(sizes, activation, layer_norm), torch.randn(33, sizes[0])
+    expected = gradients(mlp, x, None)
+    cases = [
+        (Tuning(), 1e-5),
+        (Tuning(onednn=products._has_onednn()), 1e-5),
+        (Tuning(bf16=True), 0.2),
+    ]
+    for tuning, tolerance in cases:
+        for ours, theirs in zip(gradients(mlp, x, tuning), expected, strict=True):
+            assert ours.dtype == torch.float32
+            assert (ours - theirs).norm() <= tolerance * theirs.norm() + 1e-5, tuning
+
+
+def test_bf16_leaves_large_values_their_detail():
+    torch.manual_seed(0)
+    mlp = MLP([2, 128, 128, 1], "relu")
+    mlp.linears[-1].bias.data.fill_(1000.3)
+    x = torch.randn(64, 2)
+    exact = mlp(x)
+    with tuned(Tuning(bf16=True)):
+        assert 0 < (mlp(x) - exact).abs().max() < 0.01  # in bf16 it would move in steps of 4
+
+
+def test_adam_without_the_fused_operator_takes_the_same_steps():
+    torch.manual_seed(0)
+    networks = [MLP([3, 8, 2], "tanh").double()]
+    networks.append(copy.deepcopy(networks[0]))
+    fused, unfused = (Adam(network, 0.01, 0.1) for network in networks)
+    unfused.fused = False
+    for x in torch.randn(6, 4, 3).double():
+        for network, adam in zip(networks, (fused, unfused), strict=True):
+            adam.minimize(network(x).square().mean())
+    torch.testing.assert_close(fused.vector, unfused.vector)
+
+
+def test_denormals_are_flushed_in_an_update_and_only_there():
+    tiny = torch.tensor([1e-38])
+    with tuned(Tuning()):
+        assert tiny * 0.01 == 0
+    assert tiny * 0.01 > 0
+
+
+def test_a_missing_private_operator_selects_the_plain_products(monkeypatch):
+    monkeypatch.setattr(products, "_has_onednn", lambda: False)
+    assert not products.cpu_prefers_onednn() and not products.cpu_has_bf16()

@@ -1,0 +1,129 @@
+"""The algorithms stated a second time, plainly: nn.Linear, torch.optim.Adam and autograd."""
+
+import copy
+
+import torch
+from torch import nn
+
+ACTIVATIONS = {"relu": nn.ReLU, "elu": nn.ELU, "tanh": nn.Tanh, "silu": nn.SiLU}
+
+
+def plain(mlp, activation, layer_norm):
+    """An nn.Sequential that starts from the weights of one of rltrain's MLPs."""
+    layers = []
+    for linear in mlp.linears:
+        if layers:
+            layers += [nn.LayerNorm(linear.in_features)] * layer_norm + [ACTIVATIONS[activation]()]
+        layers.append(nn.Linear(linear.in_features, linear.out_features).double())
+        layers[-1].load_state_dict(linear.state_dict())
+    return nn.Sequential(*layers).double()
+
+
+def join(*tensors):
+    return torch.cat(tensors, dim=1)
+
+
+def descend(optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+class Reference:
+    def __init__(self, agent, settings):
+        self.algo, self.h, self.lap = settings.algo, settings.hparams, settings.replay.name == "lap"
+        self.generator = agent.generator.clone_state()
+        self.build(agent, settings.network)
+        self.target_actor, self.target_critics = copy.deepcopy((self.actor, self.critics))
+        self.actor_optimizer = torch.optim.Adam(
+            self.actor.parameters(), self.h.actor_lr, weight_decay=self.h.actor_weight_decay
+        )
+        self.critic_optimizer = torch.optim.Adam(
+            self.critics.parameters(), self.h.critic_lr, weight_decay=self.h.critic_weight_decay
+        )
+        self.updates = 0
+
+    def smooth(self, action):
+        noise = torch.randn(action.shape, dtype=action.dtype, generator=self.generator)
+        limit = self.algo.target_noise_clip
+        return (action + (noise * self.algo.target_noise).clamp(-limit, limit)).clamp(-1, 1)
+
+    def train_critics(self, values, target):
+        loss = 0
+        for value in values:
+            error = (value - target).abs()
+            loss += (torch.where(error < 1, error**2 / 2, error) if self.lap else error**2).mean()
+        descend(self.critic_optimizer, loss)
+        self.critic_grads = [p.grad.clone() for p in self.critics.parameters()]
+        self.updates += 1
+        return loss
+
+
+class TD3(Reference):
+    def build(self, agent, network):
+        shape = (network.activation, network.layer_norm)
+        self.actor = nn.Sequential(plain(agent.actor.mlp, *shape), nn.Tanh())
+        self.critics = nn.ModuleList(plain(critic.mlp, *shape) for critic in agent.critics)
+
+    def update(self, obs, action, reward, next_obs, discount):
+        with torch.no_grad():
+            after = join(next_obs, self.smooth(self.target_actor(next_obs)))
+            value = join(*(critic(after) for critic in self.target_critics)).min(1, keepdim=True)[0]
+        target = reward[:, None] + discount[:, None] * value
+        loss = self.train_critics([critic(join(obs, action)) for critic in self.critics], target)
+        if self.updates % self.algo.policy_delay == 0:
+            descend(self.actor_optimizer, -self.critics[0](join(obs, self.actor(obs))).mean())
+            live = [*self.actor.parameters(), *self.critics.parameters()]
+            slow = [*self.target_actor.parameters(), *self.target_critics.parameters()]
+            for source, copy_ in zip(live, slow, strict=True):
+                copy_.data = self.h.tau * source.data + (1 - self.h.tau) * copy_.data
+        return loss
+
+
+def norm(x):
+    return x / x.abs().mean(1, keepdim=True).clamp(min=1e-8)
+
+
+class TD7(Reference):
+    def build(self, agent, network):
+        def pair(first, second, activation):
+            return nn.ModuleList(plain(mlp, activation, False) for mlp in (first, second))
+
+        self.encoder = pair(agent.encoder.zs.mlp, agent.encoder.mlp, "elu")
+        self.actor = pair(agent.actor.linear, agent.actor.mlp, "relu")
+        self.critics = nn.ModuleList(pair(c.linear, c.mlp, "elu") for c in agent.critics)
+        self.fixed, self.fixed_target = copy.deepcopy(self.encoder), copy.deepcopy(self.encoder)
+        self.encoder_optimizer = torch.optim.Adam(self.encoder.parameters(), self.algo.encoder_lr)
+        self.seen, self.range = [], (0, 0)
+
+    @staticmethod
+    def act(actor, encoder, obs):
+        return actor[1](join(norm(actor[0](obs)), norm(encoder[0](obs)))).tanh()
+
+    @staticmethod
+    def values(critics, encoder, obs, action):
+        zs = norm(encoder[0](obs))
+        zsa = encoder[1](join(zs, action))
+        return [rest(join(norm(first(join(obs, action))), zsa, zs)) for first, rest in critics]
+
+    def update(self, obs, action, reward, next_obs, discount):
+        predicted = self.encoder[1](join(norm(self.encoder[0](obs)), action))
+        actual = norm(self.encoder[0](next_obs)).detach()
+        descend(self.encoder_optimizer, nn.functional.mse_loss(predicted, actual))
+        with torch.no_grad():
+            after = self.smooth(self.act(self.target_actor, self.fixed_target, next_obs))
+            value = torch.minimum(
+                *self.values(self.target_critics, self.fixed_target, next_obs, after)
+            )
+        target = reward[:, None] + discount[:, None] * value.clamp(*self.range)
+        self.seen += target.flatten().tolist()
+        loss = self.train_critics(self.values(self.critics, self.fixed, obs, action), target)
+        if self.updates % self.algo.policy_delay == 0:
+            chosen = self.act(self.actor, self.fixed, obs)
+            values = self.values(self.critics, self.fixed, obs, chosen)
+            descend(self.actor_optimizer, -join(*values).mean())
+        if self.updates % self.algo.target_every == 0:
+            self.target_actor, self.target_critics = copy.deepcopy((self.actor, self.critics))
+            self.fixed_target, self.fixed = self.fixed, copy.deepcopy(self.encoder)
+            self.range = (min(self.seen), max(self.seen))
+        return loss

@@ -1,0 +1,65 @@
+"""The agents against the plain reference, in float64."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from agents import reference
+from helpers import settings
+
+from rltrain.accel.mlp import tuned
+from rltrain.accel.products import Tuning
+from rltrain.replay.buffer import Batch
+from rltrain.replay.samplers import LAP, Uniform
+from rltrain.training import build
+
+BRISK = ("hparams.actor_lr=0.02", "hparams.critic_lr=0.01")
+VARIANTS = [
+    ("algo=td3",),
+    ("algo=ddpg",),
+    (
+        "algo.policy_delay=3",
+        "algo.critics=3",
+        "algo.target_noise=0.9",
+        "algo.target_noise_clip=1.1",
+    ),
+    ("network.layer_norm=true", "network.activation=silu", "network.hidden=[7,9,5]", "replay=lap"),
+    ("hparams.actor_weight_decay=0.1", "hparams.critic_weight_decay=0.3", "hparams.tau=0.4"),
+    ("algo=td7", "algo.target_every=3", "algo.embedding=6"),
+]
+
+
+def same(ours, theirs):
+    ours, theirs = (torch.cat([t.flatten() for t in tensors]) for tensors in (ours, theirs))
+    torch.testing.assert_close(ours, theirs, rtol=1e-7, atol=1e-9)
+
+
+def in_order(network):
+    """An MLP lists its linear layers, then its norms; nn.Sequential alternates them."""
+    kinds = (torch.nn.Linear, torch.nn.LayerNorm)
+    return [p for k in kinds for m in network.modules() if isinstance(m, k) for p in m.parameters()]
+
+
+@pytest.mark.parametrize("path", ["plain", "tuned"])
+@pytest.mark.parametrize("variant", VARIANTS, ids=" ".join)
+def test_updates_equal_the_reference(variant, path):
+    chosen, rng = settings(*BRISK, *variant), torch.Generator().manual_seed(1)
+    loss = (LAP if chosen.replay.name == "lap" else Uniform).error_loss
+    agent = build.agent(chosen, 4, 3, loss, to=torch.zeros(0, dtype=torch.float64))
+    plain = (reference.TD7 if chosen.algo.name == "td7" else reference.TD3)(agent, chosen)
+    names = ["actor", "critics", "target_actor", "target_critics"]
+    names += ["encoder"] * (chosen.algo.name == "td7")
+
+    for update in range(1, 14):
+        shapes = [(5, 4), (5, 3), (5,), (5, 4), (5,)]
+        *fields, chance = (torch.randn(s, dtype=torch.float64, generator=rng) for s in shapes)
+        batch = Batch(*fields, discount=0.9 * (chance > -0.5).double())
+        with tuned(Tuning()) if path == "tuned" else nullcontext():
+            metrics, _ = agent.update(batch, agent.phase(update))
+        same([metrics["loss/critic"]], [plain.update(*batch).detach()])
+        for name in names:
+            same(in_order(getattr(agent, name)), in_order(getattr(plain, name)))
+        grads = dict(zip(plain.critics.parameters(), plain.critic_grads, strict=True))
+        same([p.grad for p in in_order(agent.critics)], [grads[p] for p in in_order(plain.critics)])
+        if update >= chosen.algo.policy_delay:
+            same([p.grad for p in in_order(agent.actor)], [p.grad for p in in_order(plain.actor)])

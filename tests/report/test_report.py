@@ -1,0 +1,101 @@
+import csv
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import settings
+
+from rltrain.report.statistics import chance_of_beating, iqm
+from rltrain.runs import evaluations
+from rltrain.runs.folder import RunFolder
+
+
+def made_up_runs(name, scores, *overrides, status="finished"):
+    for seed, score in enumerate(scores):
+        folder = RunFolder(Path("runs", f"{name}-{seed}"))
+        folder.path.mkdir(parents=True)
+        folder.write_config(asdict(settings(*overrides)) | {"seed": seed})
+        folder.write_summary(
+            {"status": status, "steps": 20, "error": "<b>boom", "eval_seconds": [1, 2 + seed]}
+        )
+        evaluations.write(folder.evaluations, [(10, 0, 0, 5, None), (20, score, 0, 5, None)])
+
+
+def table():
+    with Path("runs/report.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_iqm_by_hand():
+    assert iqm(np.array([100.0, 1, 5, 2, 4, 3, -50, 6])).value == (2 + 3 + 4 + 5) / 4
+    # Two seeds resample to 0, 5 or 10, with chances of a quarter, a half and a quarter.
+    assert iqm(np.array([0.0, 10])) == (5, 0, 10)
+    # Five zeros and a one: the middle four hold a one with chance 26%, two with 6.2%, three with 0.9%.
+    assert iqm(np.array([0.0, 0, 0, 0, 0, 1])) == (0, 0, 0.5)
+
+
+def test_the_chance_of_beating_by_hand():
+    a, b = np.array([1.0, 3, 5]), np.array([3.0, 2])
+    assert chance_of_beating([a], [b]).value == pytest.approx((0 + 1.5 + 2) / 6)
+    far = chance_of_beating(
+        [a, a + 1e6], [b, b]
+    )  # environments count equally, whatever their scale
+    assert far.value == pytest.approx((3.5 / 6 + 1) / 2)
+
+
+@pytest.mark.parametrize(
+    ("td3", "ddpg", "verdict"),
+    [
+        ([6, 7, 8, 9, 10], [1, 2, 3, 4, 5], "algo=td3 wins"),
+        ([1, 3, 5, 7, 9], [2, 4, 6, 8, 10], "within noise"),
+        ([5, 5, 5, 5, 5], [5, 5, 5, 5, 5], "within noise"),
+        ([100, 101, 102], [1, 2, 3], "Too few seeds"),
+        ([100], [1], "Too few seeds"),
+    ],
+)
+def test_verdicts(cli, td3, ddpg, verdict):
+    made_up_runs("a", td3, "algo=td3")
+    made_up_runs("b", ddpg, "algo=ddpg")
+    assert verdict in cli("report", "runs").out
+    assert {row["setting"] for row in table()} == {"algo=td3", "algo=ddpg"}
+    assert Path("runs/report.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_environments_are_never_pooled(cli):
+    for name, task in (("a", "env.kwargs.scale=1"), ("b", "env.kwargs.scale=100")):
+        made_up_runs(name, [len(task), len(task)], task)
+        made_up_runs(name + "2", [0, 0], task, "hparams.tau=0.5")
+    assert "P(tau=0.005 beats tau=0.5) = 1.00" in cli("report", "runs").out
+    assert [(row["environment"].split()[1], row["iqm"]) for row in table()][::2] == [
+        ("scale=1", "18.0"),
+        ("scale=100", "20.0"),
+    ]
+
+
+def test_no_run_is_dropped_in_silence_or_counted_twice(cli):
+    made_up_runs("good", [1, 3])
+    made_up_runs("twin", [50], "threads=2")
+    made_up_runs("failed", [99], status="failed")
+    made_up_runs("live", [99], status="running")
+    made_up_runs("torn", [99], "hparams.tau=0.5")
+    Path("runs/torn-0/eval.csv").write_text("step\n1,2")
+    out = cli("report", "runs", "runs/good-0").out
+    for text in (
+        "twin-0: duplicate",
+        "failed-0: failed",
+        "live-0: unfinished",
+        "torn-0: unreadable",
+    ):
+        assert text in out
+    assert (table()[0]["seeds"], table()[0]["iqm"], table()[0]["left_out"]) == ("2", "2.0", "3")
+
+
+def test_the_users_text_stays_text(cli):
+    made_up_runs("a", [1, 2], r"env.id='=1+<script>$\bad{$'")
+    made_up_runs("b", [1], status="failed")
+    assert cli("report", "runs").code == 0
+    page = Path("runs/report.html").read_text()
+    assert "<script>" not in page and "<b>" not in page and "&lt;script&gt;" in page
+    assert "http" not in page.replace(page.split("base64,")[1].split('"')[0], "")
+    assert table()[0]["environment"].startswith("'=1+")

@@ -1,0 +1,270 @@
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+from itertools import combinations, product
+from pathlib import Path
+
+import numpy as np
+import pytest
+import toy_networks
+from helpers import (
+    OWN_NETWORKS,
+    ROOT,
+    checkpoint,
+    curves,
+    outcome,
+    start,
+    tiny,
+    toy,
+    train,
+    wait_for,
+    weights,
+)
+
+import rltrain
+from rltrain import storage
+from rltrain.errors import BadInput
+from rltrain.signals import StopRequest
+from rltrain.training.learner import Learner
+
+RICH = ("noise=ou", "network.normalize_obs=true", "hparams.n_step=3", "hparams.buffer_size=60")
+
+
+@pytest.mark.parametrize("stop_at", [1, 23, 40, 41, 50, 73, 119])
+def test_a_resumed_run_equals_an_unbroken_one(stop_at, tmp_path):
+    train("whole", *RICH)
+    assert train("first", *RICH, stop_at=stop_at)["status"] == "stopped"
+    shutil.move("first", "moved")
+    assert train("moved", *RICH)["warnings"] == []
+    assert outcome(tmp_path / "moved") == outcome(tmp_path / "whole")
+
+
+FEATURES = {
+    "algo": ["algo=td3", "algo=ddpg", "algo=td7 algo.embedding=8 algo.target_every=9"],
+    "replay": ["replay=uniform", "replay=lap", "replay=her"],
+    "noise": ["noise=gaussian", "noise=ou", "noise=pink"],
+    "n_step": ["", "hparams.n_step=3"],
+    "envs": ["", "env.num_envs=2", "env.num_envs=2 env.subprocess=true"],
+    "network": ["", "network.normalize_obs=true network.layer_norm=true", " ".join(OWN_NETWORKS)],
+    "precision": ["", "precision=bf16"],
+}
+REFUSED = [("td7", "_target_"), ("=her", "n_step"), ("bf16", "_target_")]
+
+
+def pairwise():
+    """Few combinations that together hold every workable pair of features."""
+    options = [
+        c
+        for c in product(*FEATURES.values())
+        if not any(a in str(c) and b in str(c) for a, b in REFUSED)
+    ]
+    pairs = {c: set(combinations(enumerate(c), 2)) for c in options}
+    missing = set().union(*pairs.values())
+    while missing:
+        best = max(options, key=lambda c: len(pairs[c] & missing))
+        missing -= pairs[best]
+        needs = " algo.checkpoints=false" * ("td7" in best[0] and bool(best[4]))
+        yield " ".join(filter(None, best)) + needs
+
+
+@pytest.mark.parametrize("features", list(pairwise()))
+def test_features_resume_exactly_and_export_in_pairs(features, tmp_path, cli):
+    overrides = (
+        toy("Reach"),
+        "hparams.buffer_size=90",
+        "hparams.warmup_steps=6",
+        *features.split(),
+    )
+    train("whole", *overrides)
+    for stop_at in (34, 80, None):
+        train("broken", *overrides, stop_at=stop_at)
+    assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
+    pytest.importorskip("onnxruntime")
+    assert cli("export", "broken").code == 0
+
+
+def test_after_a_crash_nothing_doubles_back(tmp_path, monkeypatch):
+    train("whole", "checkpoint.every=45")
+    update = Learner.update
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Learner, "update", lambda self: (update(self), 1 / (self.updates - 70)))
+        train("crashed", "checkpoint.every=45")
+    assert (
+        checkpoint("crashed")["collector"]["steps"] == 90 < curves("crashed")["eval/return"][-1][0]
+    )
+    train("crashed", "checkpoint.every=45")
+    assert outcome(tmp_path / "crashed") == outcome(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("replay", ["replay=uniform", "replay=lap"])
+def test_extending_a_finished_run_equals_a_longer_one(cli, tmp_path, replay):
+    train("long", "steps=1100", "eval.every=500", replay)
+    train("short", "steps=1000", "eval.every=500", replay)
+    result = cli("resume", "short", "steps=1.1e3")
+    assert "steps: 1000 -> 1100" in result.out
+    assert outcome(tmp_path / "short") == outcome(tmp_path / "long")
+
+
+@pytest.mark.parametrize(
+    "overrides", [(toy("Unrepeatable"),), ("checkpoint.replay_episode=false",)]
+)
+def test_an_episode_that_cannot_be_replayed_is_replaced_and_that_is_said(overrides):
+    train("run", *overrides, "hparams.n_step=3", stop_at=55)
+    summary = train("run", *overrides, "hparams.n_step=3")
+    assert "not exact" in summary["warnings"][0] and summary["updates"] == 80
+    assert checkpoint("run")["collector"]["buffer"]["added"] == 118  # two wait for their third step
+
+
+def test_overrides_take_effect(cli):
+    for name in ("same", "changed"):
+        train(name, stop_at=60)
+    cli("resume", "same")
+    assert "hparams.actor_lr: 0.0003 -> 0.1" in cli("resume", "changed", "hparams.actor_lr=0.1").out
+    assert weights("same") != weights("changed")
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "network.hidden=[8]",
+        "seed=3",
+        "algo=ddpg",
+        "env=Pendulum-v1",
+        "hparams.gamma=0.5",
+        "steps=10",
+        "out=x",
+    ],
+)
+def test_overrides_that_cannot_apply_are_refused_by_name(cli, tmp_path, override):
+    train("run", stop_at=60)
+    before = {file: file.read_bytes() for file in (tmp_path / "run").iterdir()}
+    result = cli("resume", "run", override)
+    assert result.code == 2 and override.partition("=")[0] in result.err
+    assert {file: file.read_bytes() for file in (tmp_path / "run").iterdir()} == before
+
+
+def test_repeating_a_finished_command_does_nothing_and_other_settings_are_refused(cli, tmp_path):
+    cli(*tiny("out=run"))
+    before = (tmp_path / "run/summary.json").read_bytes()
+    assert "finished already" in cli(*tiny("out=run")).out
+    refused = cli(*tiny("out=run", "seed=1"))
+    assert refused.code == 2 and "seed: 0 -> 1" in refused.err
+    assert (tmp_path / "run/summary.json").read_bytes() == before
+
+
+def gated(tmp_path, *overrides, **options):
+    """A live run, held mid-episode until the gate is removed."""
+    (tmp_path / "gate").touch()
+    arguments = (toy("Gated"), f"env.kwargs.gate={tmp_path / 'gate'}", *overrides)
+    process = start(*tiny(*arguments, "out=run"), **options)
+    wait_for(lambda: list(tmp_path.glob("waiting-*")), process)
+    return process, arguments
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_saves_the_run_and_a_second_process_is_refused(number, tmp_path, cli):
+    envs = ("env.num_envs=2", "env.subprocess=true", "steps=200") * (number == signal.SIGINT)
+    process, arguments = gated(tmp_path, *envs, start_new_session=True)
+    second = cli("resume", "run")
+    assert second.code == 2 and "in use" in second.err
+    os.killpg(process.pid, number)  # as a terminal or a scheduler does
+    output = process.communicate()[0]
+    assert process.returncode == 128 + number and "rltrain resume run" in output, output
+    (tmp_path / "gate").unlink()
+    assert cli("resume", "run").code == 0
+    train("whole", *arguments)
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
+
+
+def test_a_second_ctrl_c_leaves_at_once():
+    with StopRequest() as stop:
+        signal.raise_signal(signal.SIGINT)
+        assert stop()
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+
+
+def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path, cli):
+    overrides = ("steps=3000", "hparams.warmup_steps=2950", "eval.episodes=0", "log.every=1000")
+    train("run", *overrides, stop_at=100)
+    limit = (tmp_path / "run/checkpoint.safetensors").stat().st_size + 5000
+    process = start(
+        "resume",
+        "run",
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
+    )
+    output = process.communicate()[0]
+    assert process.returncode == 1 and "Cannot write" in output and "Traceback" not in output
+    assert checkpoint("run")["collector"]["steps"] == 100 and not list(
+        tmp_path.glob("run/.*partial")
+    )
+    assert cli("resume", "run").code == 0
+    train("whole", *overrides)
+    assert weights("run") == weights("whole")
+
+
+DAMAGE = {
+    "truncated": lambda data: data[: len(data) // 2],
+    "empty": lambda data: b"",
+    "one bit": lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:],
+    "newer": lambda data: data.replace(rb"format\": 1", rb"format\": 2"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_file_is_named(damage, tmp_path, cli):
+    train("run", stop_at=60)
+    for name, command in (("checkpoint.safetensors", "resume"), ("policy.safetensors", "eval")):
+        file = tmp_path / "run" / name
+        file.write_bytes(DAMAGE[damage](file.read_bytes()))
+        result = cli(command, "run")
+        assert result.code == 2 and name in result.err
+        assert ("Upgrade" in result.err) == (damage == "newer")
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "summary.json", "checkpoint.safetensors"])
+def test_other_lost_or_newer_files_are_named(name, tmp_path, cli):
+    train("run", stop_at=60)
+    file = tmp_path / "run" / name
+    if name.endswith("safetensors"):
+        file.unlink()
+    else:
+        file.write_text(
+            file.read_text().replace("format 1", "format 2").replace('t": 1,', 't": 2,')
+        )
+    result = cli("resume", "run")
+    assert result.code == 2 and name in result.err
+
+
+def test_load_policy_never_imports_what_a_file_names(tmp_path):
+    train("run", *OWN_NETWORKS)
+    state = storage.load(tmp_path / "run/policy.safetensors", "policy")
+    state["network"]["actor"]["_target_"] = "planted.Actor"
+    storage.save(tmp_path / "other.safetensors", "policy", state)
+    (tmp_path / "planted.py").write_text("raise SystemExit('imported')")
+    with pytest.raises(BadInput, match="actor=YourActor"):
+        rltrain.load_policy("other.safetensors")
+    assert rltrain.load_policy("other.safetensors", actor=toy_networks.Actor)([0.1]).shape == (1,)
+
+
+@pytest.mark.parametrize("name", ["td3", "td7"])
+def test_a_stored_run_of_format_1_still_opens(name, cli):
+    shutil.copytree(ROOT / "tests/stored/format-1" / name, "run")
+    expected = json.loads((ROOT / "tests/stored/format-1/actions.json").read_text())[name]
+    for file in ("policy", "best"):
+        action = rltrain.load_policy(f"run/{file}.safetensors")([0.6, 0.8, -1.0])
+        np.testing.assert_allclose(action, expected[file], atol=1e-5)
+    rows = (Path("run/eval.csv")).read_text()
+    assert "Resuming at step 65" in cli("resume", "run").out
+    assert Path("run/eval.csv").read_text().startswith(rows) and cli("report", "run").code == 0
+
+
+def test_killing_a_run_at_random_moments_changes_nothing():
+    pytest.importorskip("mujoco")
+    command = [sys.executable, ROOT / "scripts/kill-check", "--kills", "3"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
