@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from contextvars import ContextVar
-from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -68,10 +67,14 @@ class MLP(nn.Module):
         self.linears: Any = nn.ModuleList(linears)
         self.norms: Any = nn.ModuleList(norms)
         self.activation, self.raw_input = activation, raw_input
+        self.layers = self._list_layers()
 
-    @cached_property
-    def layers(self) -> list[Layer]:
-        """Listed on first use, since moving to a device may replace the parameters."""
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs)
+        self.layers = self._list_layers()  # moving to a device may replace the parameters
+        return self
+
+    def _list_layers(self) -> list[Layer]:
         last = len(self.linears) - 1
         return [
             Layer(

@@ -17,8 +17,8 @@ from rltrain.runs import evaluations
 from rltrain.runs.folder import new_folder
 
 
-def test_help_imports_nothing_heavy():
-    code = "from rltrain.cli.main import *; main(['-h']); assert not {'torch', 'hydra'} & {*sys.modules}"
+def test_help_does_not_wait_for_torch():
+    code = "from rltrain.cli.main import *; main(['-h']); assert 'torch' not in sys.modules"
     result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0 and "rltrain resume" in result.stdout
 

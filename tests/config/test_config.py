@@ -73,7 +73,13 @@ def test_whole_numbers(text):
     assert steps == 10**6 and type(steps) is int
 
 
-ARM = "# @package _global_\ndefaults:\n  - override /network: paper\nenv:\n  id: Hopper-v5\nsteps: 2e3\n"
+ARM = """# @package _global_
+defaults:
+  - override /network: paper
+env:
+  id: Hopper-v5
+steps: 2e3
+"""
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

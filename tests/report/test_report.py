@@ -31,7 +31,7 @@ def test_iqm_by_hand():
     assert iqm(np.array([100.0, 1, 5, 2, 4, 3, -50, 6])).value == (2 + 3 + 4 + 5) / 4
     # Two seeds resample to 0, 5 or 10, with chances of a quarter, a half and a quarter.
     assert iqm(np.array([0.0, 10])) == (5, 0, 10)
-    # Five zeros and a one: the middle four hold a one with chance 26%, two with 6.2%, three with 0.9%.
+    # Resampled, the middle four of these hold at least two ones with chance 6.2%, three with 0.9%.
     assert iqm(np.array([0.0, 0, 0, 0, 0, 1])) == (0, 0, 0.5)
 
 
