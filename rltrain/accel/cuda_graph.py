@@ -6,6 +6,7 @@ An update is a hundred tiny kernels. One after another, they leave most of a GPU
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import torch
 
@@ -64,7 +65,8 @@ def assign_lanes(dependencies: Sequence[set[int]], count: int) -> list[tuple[int
 def _run(
     steps: Sequence[Step], plan: Sequence[tuple[int, list[int]]], lanes: list[torch.cuda.Stream]
 ) -> None:
-    main, done = torch.cuda.current_stream(), []
+    main = torch.cuda.current_stream()
+    done: list[Any] = []  # an event for each step
     for lane in lanes:
         lane.wait_stream(main)
     for step, (index, waits) in zip(steps, plan, strict=True):

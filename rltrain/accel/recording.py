@@ -83,7 +83,8 @@ class Recording(TorchDispatchMode):
         """Runs each once. Reusing dead scratch memory keeps it cached, but fixes the order."""
         last_use = {place.storage: i for i, call in enumerate(self.calls) for place in call.uses}
         free: dict[int, list[torch.UntypedStorage]] = defaultdict(list)
-        homes, placed, steps = dict(self.storages), set(), []
+        placed: set[int] = set()
+        homes, steps = dict(self.storages), []
 
         def tensor(place: _Place) -> Tensor:
             home = homes[place.storage]

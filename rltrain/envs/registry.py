@@ -25,7 +25,7 @@ def make(settings: Env, **extra_kwargs: Any) -> gym.Env:
     spec = find_spec(settings.id)
     kwargs = settings.kwargs | extra_kwargs
     try:
-        creator = spec.entry_point
+        creator: Any = spec.entry_point
         if isinstance(creator, str):
             imports.import_module(creator.split(":")[0], "env")
             creator = load_env_creator(creator)

@@ -40,7 +40,8 @@ class Evaluator:
     def episode(
         self, policy: Policy, seed: int, watch: Callable[[], None] | None = None
     ) -> Episode:
-        observations, actions, rewards = [self.env.reset(seed)], [], []
+        observations, actions = [self.env.reset(seed)], []
+        rewards: list[float] = []
         terminated = truncated = False
         while True:
             actions.append(policy.act(observations[-1]))

@@ -1,7 +1,6 @@
 """Plans a sweep, starts its driver, and ends with an answer."""
 
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +23,7 @@ from rltrain.runs.folder import RunFolder, locked, new_folder
 from rltrain.settings import Settings
 from rltrain.signals import StopRequest
 
+DRIVER = "rltrain.cli.sweep.driver"
 LOG = "sweep.log"
 
 
@@ -105,10 +105,7 @@ def _drive(
     mailbox = Mailbox(Path(tempfile.mkdtemp(prefix=".launch-", dir=out.absolute())))
     order |= asdict(request) | {"out": str(out.absolute()), "mailbox": str(mailbox.path)}
     with (out / LOG).open("a") as log:
-        streams = {"stdout": log, "stderr": subprocess.STDOUT}
-        driver = processes.start(
-            "rltrain.cli.sweep.driver", order, start_new_session=True, **streams
-        )
+        driver = processes.start(DRIVER, order, start_new_session=True, stdout=log, stderr=log)
     ended = watch(driver, mailbox, out, total, stop)
     if driver.returncode:
         reason = (out / LOG).read_text(errors="replace").strip().rpartition("\n")[2]
