@@ -37,6 +37,11 @@ def replacing(path: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """A shell leaves the ~ in out=~/runs alone. Unlike Path's, this expansion never raises."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
 def make_folder(path: Path, key: str) -> None:
     try:
         path.mkdir(parents=True, exist_ok=True)

@@ -4,6 +4,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -60,7 +61,7 @@ def instantiate(
     target: Mapping[str, Any], key: str, *args: Any, maker: Callable[..., Any] | None = None
 ) -> Any:
     """Calls `target["_target_"]`, or `maker` in its place, with the other keys as keywords."""
-    kwargs = {name: value for name, value in target.items() if name != "_target_"}
+    kwargs = {name: deepcopy(value) for name, value in target.items() if name != "_target_"}
     maker = maker or locate(target["_target_"], key)
     check_arguments(maker, key, len(args), kwargs)
     return maker(*args, **kwargs)

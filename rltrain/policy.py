@@ -4,7 +4,6 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import asdict
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from rltrain import storage
 from rltrain.envs.actions import Actions
 from rltrain.envs.observations import Observations
 from rltrain.errors import BadInput, RunFailed
+from rltrain.files import user_path
 from rltrain.networks.actor_critic import Actor
 from rltrain.networks.custom import custom_actor
 from rltrain.networks.embedded import EmbeddedActor, EncodedActor, StateEncoder
@@ -86,7 +86,7 @@ def load_policy(path: str | PathLike[str], actor: ActorClass | None = None) -> P
     The result maps one raw observation to one action. If the run used `network.actor`,
     pass that class as `actor`.
     """
-    file = Path(path).expanduser()
+    file = user_path(path)
     if file.is_dir():
         file /= FILES["latest"]
     state = storage.load(file, "policy")

@@ -49,7 +49,7 @@ class TD7Algo(_Algo):
     encoder_lr: Positive
     critic_activation: Activation
     target_every: Count
-    checkpoints: bool
+    policy_checkpoints: bool
     checkpoint_episodes: Count
     checkpoint_after: Whole
     checkpoint_reset: Rate
@@ -165,7 +165,7 @@ class Settings:
     seed: Whole
     device: Annotated[str, Rule("auto, cpu, cuda, cuda:N or mps", _is_device)]
     precision: Literal["auto", "fp32", "bf16"]
-    threads: Count
+    threads: Annotated[int, Rule("from 1 to 1024", lambda n: 1 <= n <= 1024)]
     graphs: bool
     out: str | None
     jobs: Count

@@ -103,6 +103,13 @@ class Endless(Aim):
     pass
 
 
+class Greedy(Aim):
+    """Takes its options apart, and one has the name of an argument of gym.make."""
+
+    def __init__(self, options, max_episode_steps):
+        super().__init__(scale=options.pop("scale", 1) * max_episode_steps)
+
+
 class Robot(Aim):
     busy = False
 
@@ -187,6 +194,8 @@ class Faulty(Aim):
                 os.kill(os.getpid(), signal.SIGKILL)
             obs = obs + np.inf if self.fault == "observation" else obs
             reward = {"reward": np.nan, "huge": 3e38}.get(self.fault, reward)
+            if self.fault == "unpicklable":
+                raise ValueError("stuck valve", lambda: None)
             assert self.fault != "bug", "the user's own mistake"
         return obs, reward, *rest
 

@@ -9,7 +9,7 @@ algo:
   encoder_lr: 3e-4
   critic_activation: elu
   target_every: 250
-  checkpoints: true
+  policy_checkpoints: true
   checkpoint_episodes: 20
   checkpoint_after: 750_000
   checkpoint_reset: 0.9

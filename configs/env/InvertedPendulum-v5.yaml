@@ -5,4 +5,7 @@ defaults:
 
 env:
   id: InvertedPendulum-v5
-steps: 30_000
+steps: 50_000
+stop_at_return: 1000  # trained on past this, the return often collapses for a while
+eval:
+  episodes: 20

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from rltrain.config.overrides import take_path
 from rltrain.errors import BadInput
+from rltrain.files import user_path
 from rltrain.runs.folder import RunFolder
 
 
@@ -46,17 +47,17 @@ def train_request(arguments: Sequence[str]) -> Request:
     if (flags.package or flags.resolve) and not flags.cfg:
         parser.error("--package and --resolve go with --cfg job")
     folders, name = flags.config_dir, flags.config_name
-    if (file := Path(name).expanduser()).is_file() and file.suffix == ".yaml":
+    if (file := user_path(name)).is_file() and file.suffix == ".yaml":
         folders, name = [str(file.parent), *folders], file.stem
     out, overrides = take_path(flags.overrides, "out")
-    folders = [str(Path(folder).expanduser()) for folder in folders]
+    folders = [str(user_path(folder)) for folder in folders]
     return Request(overrides, out, folders, name, flags.multirun, flags.cfg, flags.package)
 
 
 def split_paths(arguments: Sequence[str]) -> tuple[list[Path], list[str]]:
     """The paths and the key=value pairs. A folder's name may hold an equals sign."""
     paths = [a for a in arguments if Path(a).exists() or not ("=" in a or a[:4] == "~env")]
-    return [Path(path).expanduser() for path in paths], [a for a in arguments if a not in paths]
+    return [user_path(path) for path in paths], [a for a in arguments if a not in paths]
 
 
 def split_run(command: str, arguments: Sequence[str]) -> tuple[RunFolder, list[str]]:

@@ -1,14 +1,12 @@
 """rltrain export."""
 
-from pathlib import Path
-
 from rltrain.cli.arguments import split_run
 from rltrain.cli.eval import open_policy
 from rltrain.cli.terminal import say
 from rltrain.config.commands import command_settings, run_settings
 from rltrain.errors import BadInput
 from rltrain.export import export, input_shape
-from rltrain.files import make_folder
+from rltrain.files import make_folder, user_path
 from rltrain.settings import ExportCommand
 
 
@@ -16,7 +14,7 @@ def main(arguments: list[str]) -> int:
     folder, pairs = split_run("export", arguments)
     options = command_settings("export", ExportCommand, pairs)
     file, policy = open_policy(folder, run_settings(folder), options.policy)
-    to = Path(options.to).expanduser() if options.to else file.with_suffix(".onnx")
+    to = user_path(options.to) if options.to else file.with_suffix(".onnx")
     if to.suffix != ".onnx" or to.is_dir():
         raise BadInput(f"to={to} must name a file that ends in .onnx.")
     make_folder(to.parent, "to")

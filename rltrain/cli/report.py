@@ -7,7 +7,7 @@ from rltrain.cli.arguments import split_paths
 from rltrain.cli.terminal import say, show_table
 from rltrain.config.commands import command_settings
 from rltrain.errors import BadInput
-from rltrain.files import make_folder, replacing, write_text
+from rltrain.files import make_folder, replacing, user_path, write_text
 from rltrain.report import pages
 from rltrain.report.comparison import compare
 from rltrain.report.groups import collect
@@ -20,7 +20,7 @@ def main(arguments: list[str]) -> int:
     options = command_settings("report", ReportCommand, pairs)
     if not folders:
         raise BadInput("Give the folders that hold the runs: rltrain report FOLDER...")
-    report(folders, to=Path(options.to).expanduser() if options.to else folders[0])
+    report(folders, to=user_path(options.to) if options.to else folders[0])
     return 0
 
 

@@ -16,6 +16,7 @@ from rltrain.cli.terminal import Terminal, conclude
 from rltrain.config.checks import validate
 from rltrain.config.compose import Composer, resolve
 from rltrain.errors import BadInput, suggest
+from rltrain.files import user_path
 from rltrain.runs import config_file
 from rltrain.runs.folder import Summary, new_folder
 from rltrain.settings import Settings
@@ -71,7 +72,7 @@ def _train_one(config: DictConfig, request: Request) -> Summary:
     if settings.jobs > 1:
         raise BadInput("jobs= sets how many runs of a sweep go at a time. Add -m, or drop it.")
     if out := request.out or settings.out:
-        return run(settings, Path(out).expanduser())
+        return run(settings, user_path(out))
     folder = new_folder(f"{settings.algo.name}_{settings.env.id.rpartition(':')[2]}")
     try:
         return run(settings, folder)

@@ -21,10 +21,10 @@ def _conflicts(s: Settings) -> Iterator[str]:
             yield "algo=td7 copies its targets and has no hparams.tau. Set algo.target_every."
         if s.network.actor or s.network.critic:
             yield "algo=td7 cannot use network.actor or network.critic. Use algo=td3."
-        if s.algo.checkpoints and s.env.num_envs > 1:
+        if s.algo.policy_checkpoints and s.env.num_envs > 1:
             yield (
                 "algo=td7 judges its policy checkpoints on whole episodes, which env.num_envs "
-                "above 1 would mix. Add algo.checkpoints=false."
+                "above 1 would mix. Add algo.policy_checkpoints=false."
             )
     if s.replay.name == "her" and s.hparams.n_step > 1:
         yield "replay=her relabels single steps, so it cannot use hparams.n_step. Set it to 1."

@@ -1,6 +1,5 @@
 """Composes the YAML files and the command line with Hydra."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,13 +21,14 @@ from rltrain.config import overrides
 from rltrain.config.sources import CONFIGS, AnyEnvironment, YamlFolder
 from rltrain.errors import BadInput, missing_extra, suggest
 
+GROUPS = ("algo", "env", "network", "hparams", "noise", "replay")
 PLUGIN_EXTRAS = {"submitit": "slurm", "launcher/ray": "ray", "optuna": "tune"}
 
 
 class Composer:
     def __init__(self, folders: Sequence[str] = (), name: str = "train") -> None:
         """The user's `folders` are searched first, so their files replace those shipped."""
-        self.name = name
+        self.folders, self.name = folders, name
         if version.getbase() is None:
             version.setbase("1.3")
         setup_globals()
@@ -48,7 +48,15 @@ class Composer:
         prepared = []
         for argument in arguments:
             override = overrides.read(argument)
-            is_group = self.loader.repository.group_exists(override.key_or_group)
+            key = override.key_or_group
+            if key in ("algo.name", "noise.name", "replay.name") or (
+                key in GROUPS and override.is_add()
+            ):
+                group, option = key.partition(".")[0], argument.partition("=")[2]
+                raise BadInput(
+                    f"{argument} would not load that option's values. Write {group}={option}."
+                )
+            is_group = self.loader.repository.group_exists(key)
             plain = not (is_group or override.is_hydra_override() or override.is_delete())
             prepared.append(f"++{argument.lstrip('+')}" if plain else argument)
         return prepared
@@ -56,7 +64,21 @@ class Composer:
     def compose(self, arguments: Sequence[str], sweep: bool = False) -> DictConfig:
         mode = RunMode.MULTIRUN if sweep else RunMode.RUN
         with self._explaining():
-            return self.loader.load_configuration(self.name, self.prepare(arguments), mode)
+            config = self.loader.load_configuration(self.name, self.prepare(arguments), mode)
+            self._check_env(config)
+        return config
+
+    def _check_env(self, config: DictConfig) -> None:
+        """Another id under a shipped environment's file would keep that one's tuning."""
+        choice, env = config.hydra.runtime.choices.get("env"), config.get("env")
+        if not isinstance(env, DictConfig) or OmegaConf.is_interpolation(env, "id") or not choice:
+            return
+        is_users = any(Path(folder, "env", f"{choice}.yaml").exists() for folder in self.folders)
+        if not is_users and env.get("id") != choice:
+            raise BadInput(
+                f"env.id is {env.get('id')}, but the settings are those of env={choice}. Choose it "
+                "as an option instead: env=ID, or `- override env: ID` in your file's defaults."
+            )
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -74,13 +96,18 @@ class Composer:
                 f"For your own, write {wanted}.yaml in a folder and add --config-dir FOLDER."
             ) from None
         except (HydraException, OmegaConfBaseException, ValueError, AssertionError) as error:
+            if group := next((g for g in GROUPS if f"override '{g}'. No match" in str(error)), ""):
+                raise BadInput(
+                    f"{self.name}.yaml has its {group} filled in, so {group}= cannot swap it. "
+                    f"Set single keys, as in {group}.KEY=VALUE."
+                ) from None
             cause = f"\n{error.__cause__}" if error.__cause__ else ""
             raise BadInput(f"The settings cannot be composed: {error}{cause}") from None
 
 
 def _installed(plugin: str) -> bool:
     name = plugin.rpartition("/")[2]
-    return any(re.search(f"hydra_{name}_", c) for c in Plugins.instance().class_name_to_class)
+    return any(f"hydra_{name}_" in c for c in Plugins.instance().class_name_to_class)
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:

@@ -23,6 +23,12 @@ class YamlFolder(FileConfigSource):
     def scheme() -> str:
         return "yaml"
 
+    def is_config(self, config_path: str) -> bool:
+        found = super().is_config(config_path)
+        if not found and (other := Path(self.path, f"{config_path}.yml")).is_file():
+            raise BadInput(f"Hydra does not read {other}. Rename it to end in .yaml.")
+        return found
+
     def load_config(self, config_path: str) -> ConfigResult:
         file = Path(self.path, self._normalize_file_name(config_path))
         try:

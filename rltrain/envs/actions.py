@@ -57,6 +57,10 @@ class Actions:
         return cls(*(np.array(actions[bound], actions["type"]) for bound in ("low", "high")))
 
 
+def is_unbounded(space: Any) -> bool:
+    return float(np.abs([space.low, space.high]).max()) >= UNBOUNDED
+
+
 def _bound(space: spaces.Box, own: np.ndarray, given: Any, key: str) -> np.ndarray:
     if given is None:
         return own

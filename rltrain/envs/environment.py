@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.wrappers import TimeLimit
 
 from rltrain.envs import registry
-from rltrain.envs.actions import Actions
+from rltrain.envs.actions import Actions, is_unbounded
 from rltrain.envs.observations import Observations
 from rltrain.errors import BadInput, RunFailed
 from rltrain.settings import Env
@@ -27,6 +27,11 @@ class Environment:
         except BadInput as error:
             self.close()
             raise BadInput(f"{settings.id}: {error}") from None
+        inner = self.env.unwrapped
+        if inner.action_space is self.env.action_space and is_unbounded(inner.action_space):
+            # Code that scales by its own range would divide by infinity.
+            given = self.actions
+            inner.action_space = gym.spaces.Box(given.low, given.high, dtype=given.low.dtype.type)
         limits = [w._max_episode_steps for w in self.wrappers() if isinstance(w, TimeLimit)]
         self.time_limit: int | None = min(limits, default=None)
 

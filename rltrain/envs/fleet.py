@@ -2,6 +2,7 @@
 
 import os
 import signal
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -107,7 +108,8 @@ class _Member(gym.Env):
     """Episodes as a Gymnasium environment. Its steps, and rltrain's errors, travel in `info`."""
 
     def __init__(self, settings: Env, seed: int, index: int, parent: int) -> None:
-        if os.getpid() != parent:
+        self.in_subprocess = os.getpid() != parent
+        if self.in_subprocess:
             # A signal to the whole group must leave this process up for the last checkpoint.
             for number in STOPPING:
                 signal.signal(number, signal.SIG_IGN)
@@ -118,30 +120,34 @@ class _Member(gym.Env):
         self.episodes.obs = np.zeros(env.observations.size, np.float32)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        result = _attempt(self.episodes.start)
+        result = self._attempt(self.episodes.start)
         return self.episodes.obs, {"result": result}
 
     def step(self, action: np.ndarray) -> Any:
-        result = _attempt(self.episodes.advance, action)
+        result = self._attempt(self.episodes.advance, action)
         return self.episodes.obs, 0.0, False, False, {"result": result}
 
     def state_dict(self) -> dict[str, Any]:
         return self.episodes.state_dict()
 
     def restore(self, states: list[dict[str, Any]], replay: bool) -> tuple[np.ndarray, Any]:
-        result = _attempt(self.episodes.restore, states[self.episodes.index], replay)
+        result = self._attempt(self.episodes.restore, states[self.episodes.index], replay)
         return self.episodes.obs, result
 
     def close(self) -> None:
         self.episodes.env.close()
 
-
-def _attempt(function: Callable[..., Any], *args: Any) -> list[Any]:
-    """The result or the error, in a list, which the vector API passes on untouched."""
-    try:
-        return [function(*args)]
-    except RltrainError as error:
-        return [error]
+    def _attempt(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+        """The result or the error, in a list, which the vector API passes on untouched."""
+        try:
+            return [function(*args)]
+        except RltrainError as error:
+            return [error]
+        except Exception:
+            if not self.in_subprocess:
+                raise
+            # As text: Gymnasium waits for ever for an exception that cannot be pickled.
+            return [RunFailed(f"your code raised:\n{traceback.format_exc()}")]
 
 
 def _results(attempts: Any) -> list[Any]:

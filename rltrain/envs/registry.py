@@ -1,5 +1,6 @@
 """Finds an environment by its id and builds it with its time limit and wrappers."""
 
+import copy
 import importlib
 from typing import Any
 
@@ -22,17 +23,18 @@ SUITES = (
 
 
 def make(settings: Env, **extra_kwargs: Any) -> gym.Env:
-    spec = find_spec(settings.id)
-    kwargs = settings.kwargs | extra_kwargs
+    # In the spec, the kwargs cannot clash with gym.make's own. Each instance may edit its copy.
+    spec = copy.copy(find_spec(settings.id))
+    spec.kwargs = spec.kwargs | copy.deepcopy(settings.kwargs) | extra_kwargs
     try:
         creator: Any = spec.entry_point
         if isinstance(creator, str):
             imports.import_module(creator.split(":")[0], "env")
             creator = load_env_creator(creator)
         if creator is not None:
-            imports.check_arguments(creator, "env.kwargs", 0, spec.kwargs | kwargs)
+            imports.check_arguments(creator, "env.kwargs", 0, spec.kwargs)
         # The time limit goes on after ApiCheck, which must see the environment's own results.
-        env = gym.make(spec, max_episode_steps=-1, disable_env_checker=True, **kwargs)
+        env = gym.make(spec, max_episode_steps=-1, disable_env_checker=True)
     except gym.error.DependencyNotInstalled as error:
         for extra in ("mujoco", "box2d"):
             if extra in str(error).lower():
@@ -58,9 +60,6 @@ def find_spec(env_id: str) -> EnvSpec:
         _import_suite(name)
     if name in gym.registry:
         return gym.registry[name]
-    versions = [spec for spec in gym.registry.values() if spec.id == f"{name}-v{spec.version}"]
-    if versions:
-        return max(versions, key=lambda spec: spec.version or 0)
     raise BadInput(
         f"Unknown environment {name}. {suggest(name, gym.registry)}\n"
         "For your own, name the module that registers it: env=my_module:My-v0."

@@ -1,7 +1,8 @@
 """Ranks the groups of one environment, and says in words what the seeds can support."""
 
+import math
 from collections.abc import Iterator, Sequence
-from itertools import combinations
+from itertools import combinations, count
 from typing import NamedTuple
 
 from rltrain.report.groups import Group
@@ -42,12 +43,14 @@ def _verdict(ranked: Sequence[Group]) -> str:
     if len(ranked) < 2:
         return "There is one setting, so nothing to compare." if ranked else "No run has a score."
     leader, *others = ranked
-    if (fewest := min(len(group.curves) for group in ranked)) < FEWEST_SEEDS:
+    level = 0.05 / len(others)  # the more rivals, the likelier a fluke
+    # With fewer, even a clean sweep could not pass the test.
+    needed = next(n for n in count(FEWEST_SEEDS) if 2 / math.comb(2 * n, n) < level)
+    if (fewest := min(len(group.curves) for group in ranked)) < needed:
         return (
             f"Too few seeds to tell: {leader.label} scores highest, but a setting has only "
-            f"{fewest}. Run at least {FEWEST_SEEDS} of each."
+            f"{fewest}. Run at least {needed} of each."
         )
-    level = 0.05 / len(others)  # the more rivals, the likelier a fluke
     close = [
         group.label
         for group in others

@@ -54,6 +54,8 @@ def collect(folders: Sequence[Path]) -> tuple[dict[str, list[Group]], list[LeftO
                 raise BadInput(f"It never started; see {folder.log.name}.")
             config = folder.read_config()
             seed = config.pop("seed")
+            if changes := folder.read_summary().get("changes"):
+                config["changed"] = "; ".join(changes)  # it is not a run of its last settings
             kept = {k: v for k, v in dotted(config).items() if k not in OPERATIONAL}
             _add(groups.setdefault(experiment(config), Group(kept)), folder, seed)
         except BadInput as error:

@@ -41,7 +41,8 @@ def _share_of_wins(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def p_value(a: np.ndarray, b: np.ndarray) -> float:
     """Two-sided Mann-Whitney. With few seeds a bootstrap interval is too narrow to decide on."""
-    return float(stats.mannwhitneyu(a, b).pvalue)
+    method = "exact" if max(len(a), len(b)) <= 20 and len({*a} & {*b}) == 0 else "auto"
+    return float(stats.mannwhitneyu(a, b, method=method).pvalue)
 
 
 def _bootstrap(samples: Sequence[np.ndarray], statistic: Callable[..., np.ndarray]) -> Estimate:

@@ -103,7 +103,7 @@ def collector(
 
 
 def schedule(settings: Settings, learner: Learner) -> Schedule:
-    if settings.algo.name == "td7" and settings.algo.checkpoints:
+    if settings.algo.name == "td7" and settings.algo.policy_checkpoints:
         return PolicyCheckpoints(settings.hparams, learner.controller, settings.algo)
     return Schedule(settings.hparams, learner.controller)
 

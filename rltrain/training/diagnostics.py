@@ -43,6 +43,13 @@ class Diagnostics:
         self.once("stuck", self._stuck(means.get("actor/offset", 0.0), recent_return))
         self.once("scale", self._unequal_scales())
 
+    def check_end(self) -> None:
+        if not self.collector.learner.updates and "warmup" not in self.given:
+            self.warn(
+                "The run made no updates. Raise steps above hparams.warmup_steps plus "
+                "hparams.update_every, and for TD7 plus a whole episode."
+            )
+
     def _setup_faults(self) -> Iterator[tuple[str, str]]:
         steps, warmup = self.settings.steps, self.settings.hparams.warmup_steps
         if steps <= warmup:

@@ -17,13 +17,13 @@ def interact(run: Run, interrupted: Callable[[], bool]) -> bool:
             schedule.owed -= 1
         elif run.is_due("log", settings.log.every):
             run.log()
+        elif run.needs_saving():  # before evaluation, which runs the user's code
+            run.save()
         elif run.evaluator and run.is_due("evaluation", settings.eval.every):
             run.evaluate(interrupted)
         elif run.is_over():
-            run.save()
+            run.finish()
             return True
-        elif run.is_due("checkpoint", settings.checkpoint.every):
-            run.save()
         else:
             steps, intended = collector.collect()
             schedule.observe(steps, collector.steps)

@@ -24,6 +24,7 @@ from rltrain.training.status import Display, Status
 
 # In the order of loading: the collector may store steps, which the learner's sampler must see.
 PARTS = ("learner", "collector", "schedule", "monitor", "clock", "diagnostics", "results", "board")
+LONGEST_UNSAVED = 600  # seconds; a slow simulator may take hours for checkpoint.every steps
 
 
 class Run:
@@ -69,6 +70,7 @@ class Run:
         )
         self.diagnostics.check_setup()
         self.clock.restart()
+        self.saved_seconds = self.clock.seconds
 
     def is_over(self) -> bool:
         goal, score = self.settings.stop_at_return, self.results.last_return
@@ -79,6 +81,11 @@ class Run:
         """Every so many steps (never, for 0), and once more at the end."""
         last, steps = self.done_at[task], self.collector.steps
         return steps > last and (self.is_over() or (every > 0 and steps // every > last // every))
+
+    def needs_saving(self) -> bool:
+        every = self.settings.checkpoint.every
+        is_slow = every > 0 and self.clock.seconds > self.saved_seconds + LONGEST_UNSAVED
+        return self.is_due("checkpoint", 1 if is_slow else every)
 
     def observe(self, steps: list[Step], intended: np.ndarray | None) -> None:
         self.monitor.observe(steps, intended)
@@ -130,7 +137,11 @@ class Run:
         self.results.keep("latest", self.policy)
         self.done_at["checkpoint"] = self.steps
         storage.save(self.folder.checkpoint, "checkpoint", self.state_dict())
-        self.status.checkpoint_step = self.steps
+        self.status.checkpoint_step, self.saved_seconds = self.steps, self.clock.seconds
+
+    def finish(self) -> None:
+        self.save()
+        self.diagnostics.check_end()
 
     def figures(self) -> dict[str, Any]:
         return {

@@ -30,6 +30,8 @@ def train(
 
         run = Run(settings, folder, display, stack, slot)
         _start_or_load(run, display)
+        if not is_new:
+            _record_changes(run, display)
         # Set up after the simulator, which may install handlers of its own.
         stop = stack.enter_context(StopRequest())
         try:
@@ -37,11 +39,11 @@ def train(
             display.start(settings, run.status.summary("running") | {"folder": str(path)})
             finished = interact(run, stop)
         except BaseException as error:
-            if isinstance(error, BadInput) and is_new and run.steps <= settings.env.num_envs:
+            if isinstance(error, RltrainError) and run.steps:
+                error.args = (f"Step {run.steps:,}: {error}",)
+            if is_new and run.steps <= settings.env.num_envs:
                 folder.clear()
                 raise
-            if isinstance(error, RltrainError):
-                error.args = (f"Step {run.steps:,}: {error}",)
             status = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
             text = str(error) if isinstance(error, RltrainError) else repr(error)
             with suppress(RunFailed):  # the disk may be full
@@ -68,9 +70,20 @@ def _already_finished(
         return summary
     if summary.get("checkpoint_step") is not None and not folder.checkpoint.exists():
         raise BadInput(f"{folder.checkpoint} is missing. Restore it, or start a new run.")
+    return None
+
+
+def _record_changes(run: Run, display: Display) -> None:
+    saved, wanted = run.folder.read_config(), asdict(run.settings)
+    changes = differences(saved, wanted, (*OPERATIONAL, "steps", "stop_at_return"))
+    at_goal = run.is_over() and run.steps < run.settings.steps
+    if (changes and run.is_over()) or (at_goal and run.settings.steps > saved["steps"]):
+        remedy = "stop_at_return=null" if at_goal else "more steps="
+        raise BadInput(f"The run is over, so these settings would train nothing. Add {remedy}.")
     for change in differences(saved, wanted, ("out", "jobs")):
         display.say(f"Changed {change}")
-    return None
+    if run.steps:
+        run.status.changes += [f"{change} at step {run.steps}" for change in changes]
 
 
 def _refuse_fixed(saved: storage.State, settings: Settings) -> None:
@@ -83,6 +96,10 @@ def _refuse_fixed(saved: storage.State, settings: Settings) -> None:
 
 def _start_or_load(run: Run, display: Display) -> None:
     if not run.folder.checkpoint.exists():
+        if run.folder.holds_run():
+            display.warn(
+                "This run ended before its first checkpoint, so it starts again from step 0."
+            )
         try:
             return run.collector.fleet.start()
         except RunFailed as error:

@@ -32,6 +32,7 @@ class Status:
     ) -> None:
         self.folder, self.display, self.figures = folder, display, figures
         self.checkpoint_step: int | None = None
+        self.changes: list[str] = folder.read_summary().get("changes", [])  # made on resuming
         self.facts = {
             "device": str(hardware.device),
             "precision": hardware.precision,
@@ -40,7 +41,7 @@ class Status:
         self.next_show = self.next_write = 0.0
 
     def summary(self, status: str, error: str | None = None) -> Summary:
-        own = {"checkpoint_step": self.checkpoint_step, "error": error}
+        own = {"checkpoint_step": self.checkpoint_step, "changes": self.changes, "error": error}
         return {"status": status} | self.figures() | own | self.facts
 
     def write(self, status: str, error: str | None = None) -> Summary:

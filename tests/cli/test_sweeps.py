@@ -57,6 +57,8 @@ def test_an_interrupted_sweep_resumes_and_takes_new_values(tmp_path, cli):
     train("alone", *common, "seed=1")
     assert outcome(tmp_path / "alone") == outcome(tmp_path / "sweep/seed-1")
     assert "0 to run, 4 finished" in cli("-m", *wider).out
+    assert cli("-m", *tiny(*common, "seed=range(1)", "steps=130", "out=sweep")).code == 0
+    assert "Resuming at step 120" in Path("sweep/seed-0/train.log").read_text()
     assert "other settings" in cli("-m", *tiny("seed=0,1", "out=sweep")).err
 
 

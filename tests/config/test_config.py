@@ -137,3 +137,14 @@ def test_a_runs_config_repeats_it(cli, tmp_path, flags):
 def test_the_manual_lists_exactly_the_schemas_keys():
     page = (ROOT / "docs/configuration.md").read_text().partition("## Keys")[2]
     assert set(re.findall(r"^\| `([\w.]+)` \|", page, re.M)) == dict(keys(Settings)).keys()
+
+
+def test_files_that_would_be_passed_over_in_silence_are_refused(cli):
+    write("mine/env/Hopper-v5.yml", "kwargs: {}")
+    write("mine/main.yaml", "defaults: [train, _self_]\nenv: {id: Walker2d-v5}")
+    write("mine/right.yaml", "defaults: [train, _self_, override env: Walker2d-v5]")
+    write("mine/flat.yaml", cli("--cfg", "job").out)
+    assert "Rename" in cli("-cd", "mine", "env=Hopper-v5").err
+    assert "override env: ID" in cli("-cn", "mine/main.yaml").err
+    assert compose(folders=["mine"], name="right") == compose("env=Walker2d-v5")
+    assert "algo.KEY=VALUE" in cli("-cn", "mine/flat.yaml", "algo=ddpg").err

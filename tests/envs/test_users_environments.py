@@ -62,12 +62,20 @@ def test_an_environment_with_one_instance(cli):
 def test_given_bounds_make_an_unbounded_space_usable():
     env = Environment(settings(toy("Boundless"), "env.action_high=[1,1,4]").env)
     assert env.actions.scale(np.zeros(3)).tolist() == [0, 0, 2]
-    assert (
-        Environment(
-            settings(toy("Vast"), "env.action_low=-2", "env.action_high=2").env
-        ).actions.radius
-        == 2
-    )
+    for name in ("Boundless", "Vast"):
+        summary = train(name, toy(name), "env.action_low=0", "env.action_high=1")
+        assert -20 < summary["eval_return"] < 0
+
+
+def test_every_instance_gets_the_kwargs_whole():
+    chosen = settings(toy("Greedy"), "env.kwargs={options:{scale:2},max_episode_steps:3}")
+    assert [Environment(chosen.env).env.unwrapped.scale for _ in range(2)] == [6, 6]
+
+
+def test_a_run_that_fails_on_its_first_step_frees_its_folder(cli):
+    with pytest.raises(TypeError):
+        cli(*tiny("env.kwargs.scale=oops", "out=run"))
+    assert cli(*tiny("out=run")).code == 0
 
 
 def test_kwargs_time_limit_and_wrappers_reach_the_environment():
@@ -110,10 +118,18 @@ def test_an_error_in_the_users_code_keeps_its_traceback(cli):
         cli(*tiny(toy("Faulty"), "env.kwargs.fault=bug", "env.kwargs.at=5"))
 
 
-def test_a_worker_that_dies_is_an_error_not_a_hang(cli):
-    crash = ("env.kwargs.fault=crash", "env.kwargs.at=5", "env.num_envs=2", "env.subprocess=true")
+@pytest.mark.parametrize(
+    ("fault", "says"), [("crash", "process died"), ("unpicklable", "Traceback")]
+)
+def test_a_worker_that_fails_is_an_error_not_a_hang(cli, fault, says):
+    crash = (
+        f"env.kwargs.fault={fault}",
+        "env.kwargs.at=5",
+        "env.num_envs=2",
+        "env.subprocess=true",
+    )
     result = cli(*tiny(toy("Faulty"), *crash))
-    assert result.code == 1 and "process died" in result.err
+    assert result.code == 1 and says in result.err
 
 
 def test_subprocesses_change_nothing(tmp_path):

@@ -11,13 +11,19 @@ from rltrain.runs import evaluations
 from rltrain.runs.folder import RunFolder
 
 
-def made_up_runs(name, scores, *overrides, status="finished"):
+def made_up_runs(name, scores, *overrides, status="finished", changes=()):
     for seed, score in enumerate(scores):
         folder = RunFolder(Path("runs", f"{name}-{seed}"))
         folder.path.mkdir(parents=True)
         folder.write_config(asdict(settings(*overrides)) | {"seed": seed})
         folder.write_summary(
-            {"status": status, "steps": 20, "error": "<b>boom", "eval_seconds": [1, 2 + seed]}
+            {
+                "status": status,
+                "steps": 20,
+                "error": "<b>boom",
+                "changes": changes,
+                "eval_seconds": [1, 2 + seed],
+            }
         )
         evaluations.write(folder.evaluations, [(10, 0, 0, 5, None), (20, score, 0, 5, None)])
 
@@ -92,10 +98,30 @@ def test_no_run_is_dropped_in_silence_or_counted_twice(cli):
 
 
 def test_the_users_text_stays_text(cli):
-    made_up_runs("a", [1, 2], r"env.id='=1+<script>$\bad{$'")
+    made_up_runs("a", [1, 2])
+    for folder in map(RunFolder, Path("runs").iterdir()):
+        config = folder.read_config()
+        config["env"]["id"] = r"=1+<script>$\bad{$"
+        folder.write_config(config)
     made_up_runs("b", [1], status="failed")
     assert cli("report", "runs").code == 0
     page = Path("runs/report.html").read_text()
     assert "<script>" not in page and "<b>" not in page and "&lt;script&gt;" in page
     assert "http" not in page.replace(page.split("base64,")[1].split('"')[0], "")
     assert table()[0]["environment"].startswith("'=1+")
+
+
+@pytest.mark.parametrize(
+    ("seeds", "verdict"), [(5, "at least 6 of each"), (6, "every other setting")]
+)
+def test_many_rivals_need_more_seeds(cli, seeds, verdict):
+    for i in range(8):
+        made_up_runs(f"r{i}", [100 * i + s for s in range(seeds)], f"hparams.n_step={i + 1}")
+    assert verdict in cli("report", "runs").out
+
+
+def test_a_run_changed_on_resuming_is_a_group_of_its_own(cli):
+    made_up_runs("a", [1])
+    made_up_runs("b", [2], changes=["hparams.tau: 1 -> 0.005 at step 10"])
+    cli("report", "runs")
+    assert [row["setting"][:19] for row in table()] == ["changed=hparams.tau", "td3"]

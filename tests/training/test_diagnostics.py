@@ -10,6 +10,7 @@ from rltrain.training import diagnostics
         ((toy("Kelvin"),), "observation[0] reaches"),
         ((toy("Kelvin"),), "critic is diverging"),
         ((toy("Reach"),), "replay=her"),
+        (("hparams.update_every=500",), "no updates"),
         (("steps=40",), "random warm-up"),
         (("env.wrappers=[gymnasium.wrappers.NormalizeObservation]",), "NormalizeObservation"),
         (("hparams.actor_lr=5", "steps=400", "log.every=100"), "stuck at their bounds"),

@@ -13,7 +13,9 @@ from rltrain.settings import Settings
 from rltrain.training import hardware
 from rltrain.training.evaluation import q_bias
 
-SMALL_TD7 = "algo=td7 algo.target_every=20 algo.embedding=16 algo.checkpoints=false hparams.tau=1"
+SMALL_TD7 = (
+    "algo=td7 algo.target_every=20 algo.embedding=16 algo.policy_checkpoints=false hparams.tau=1"
+)
 ALGOS = ["algo=td3", "algo=ddpg", SMALL_TD7]
 
 
@@ -140,7 +142,7 @@ def test_threads_apply_during_the_run_only():
 
 TD7 = "algo=td7 algo.embedding=8 algo.target_every=10 algo.checkpoint_after=15"
 CHANGES = {
-    "": """algo.name=ddpg algo.critics=1 algo.policy_delay=3 algo.target_noise=0.4 seed=1 steps=121
+    "": """algo=ddpg algo.critics=1 algo.policy_delay=3 algo.target_noise=0.4 seed=1 steps=121
         algo.target_noise_clip=0.01 env.kwargs={scale:2} env.max_episode_steps=7 env.num_envs=2
         env.wrappers=[gymnasium.wrappers.TimeAwareObservation] env.action_low=-0.5 precision=bf16
         env.action_high=0.5 network.hidden=[16,17] network.activation=elu network.layer_norm=true
@@ -148,16 +150,16 @@ CHANGES = {
         network.critic={_target_:toy_networks.Critic} hparams.tau=0.5 hparams.batch_size=17
         hparams.buffer_size=30 hparams.actor_lr=0.01 hparams.critic_lr=0.01 hparams.n_step=2
         hparams.actor_weight_decay=0.1 hparams.critic_weight_decay=0.1 hparams.warmup_steps=41
-        hparams.update_every=2 hparams.updates_per_step=2 noise.name=pink noise.sigma=0.3
+        hparams.update_every=2 hparams.updates_per_step=2 noise=pink noise.sigma=0.3
         eval.every=51 eval.episodes=3 eval.seed=1 log.every=26 stop_at_return=-99
-        env.id=Pendulum-v1""",
+        env=Pendulum-v1""",
     "noise=ou noise.final_sigma=0 noise.decay_steps=50": """noise.theta=0.5 noise.dt=0.1
         noise.final_sigma=0.5 noise.decay_steps=20""",
     "replay=lap env.kwargs.scale=30": "replay.alpha=0.9",
     f"{toy('Reach')} replay=her": "replay.goals=2",
     toy("Endless") + " eval.max_steps=5": "eval.max_steps=6",
     TD7: """algo.embedding=9 algo.encoder_lr=0.01 algo.critic_activation=relu algo.target_every=7
-        algo.checkpoints=false algo.checkpoint_episodes=1 hparams.critic_lr=0.01""",
+        algo.policy_checkpoints=false algo.checkpoint_episodes=1 hparams.critic_lr=0.01""",
 }
 # These choose a path with tests of its own, or must not change the result.
 ELSEWHERE = """replay.name env.subprocess eval.video checkpoint.every checkpoint.replay_episode
@@ -173,11 +175,14 @@ def test_every_setting_changes_the_outcome(base, tmp_path):
 
     unchanged = result("base")
     for i, change in enumerate(CHANGES[base].split()):
-        assert result(f"run{i}", change.replace("algo.name", "algo")) != unchanged, change
+        assert result(f"run{i}", change) != unchanged, change
 
 
 def test_no_setting_is_left_untested():
     changed = {
         change.partition("=")[0] for changes in CHANGES.values() for change in changes.split()
     }
-    assert changed | set(ELSEWHERE.split()) == dict(keys(Settings)).keys()
+    groups = {"algo": "algo.name", "noise": "noise.name", "env": "env.id"}
+    assert {groups.get(k, k) for k in changed} | set(ELSEWHERE.split()) == dict(
+        keys(Settings)
+    ).keys()

@@ -30,6 +30,7 @@ from rltrain import storage
 from rltrain.errors import BadInput
 from rltrain.signals import StopRequest
 from rltrain.training.learner import Learner
+from rltrain.training.run import Run
 
 RICH = ("noise=ou", "network.normalize_obs=true", "hparams.n_step=3", "hparams.buffer_size=60")
 
@@ -67,7 +68,7 @@ def pairwise():
     while missing:
         best = max(options, key=lambda c: len(pairs[c] & missing))
         missing -= pairs[best]
-        needs = " algo.checkpoints=false" * ("td7" in best[0] and bool(best[4]))
+        needs = " algo.policy_checkpoints=false" * ("td7" in best[0] and bool(best[4]))
         yield " ".join(filter(None, best)) + needs
 
 
@@ -125,6 +126,33 @@ def test_overrides_take_effect(cli):
     cli("resume", "same")
     assert "hparams.actor_lr: 0.0003 -> 0.1" in cli("resume", "changed", "hparams.actor_lr=0.1").out
     assert weights("same") != weights("changed")
+    changes = json.loads(Path("changed/summary.json").read_text())["changes"]
+    assert changes == ["hparams.actor_lr: 0.0003 -> 0.1 at step 60"]
+
+
+def test_settings_that_would_train_nothing_are_refused(cli):
+    train("done")
+    train("good", "stop_at_return=-99")
+    assert "more steps=" in cli("resume", "done", "hparams.actor_lr=0.1").err
+    assert "stop_at_return=null" in cli("resume", "good", "steps=200").err
+    assert "step 120" in cli("resume", "good", "stop_at_return=null").out
+
+
+def test_a_failing_last_evaluation_loses_no_training(monkeypatch):
+    monkeypatch.setattr(Run, "evaluate", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train("run", "eval.every=500")
+    assert checkpoint("run")["collector"]["steps"] == 120
+
+
+@pytest.mark.parametrize(("seconds", "says"), [(0, "Resuming at step 59"), (1e9, "from step 0")])
+def test_a_slow_run_is_saved_by_the_clock_and_a_restart_is_announced(
+    seconds, says, monkeypatch, cli
+):
+    monkeypatch.setattr("rltrain.training.run.LONGEST_UNSAVED", seconds)
+    cli(*tiny(toy("Faulty"), "env.kwargs.fault=reward", "env.kwargs.at=60", "out=run"))
+    result = cli("resume", "run", "env.kwargs.fault=null")
+    assert result.code == 0 and says in result.out + result.err
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,8 @@ from rltrain.cli.sweep.watch import show_statuses, watch
 from rltrain.cli.terminal import command, say
 from rltrain.config.compose import Composer
 from rltrain.errors import BadInput
-from rltrain.runs.folder import RunFolder, locked, new_folder
+from rltrain.files import user_path
+from rltrain.runs.folder import locked, new_folder
 from rltrain.settings import Settings
 from rltrain.signals import StopRequest
 
@@ -43,11 +44,12 @@ def _grid(request: Request, config: DictConfig, planned: list[plan.Planned]) -> 
     launch = _with_launcher(request, config, planned[0].settings.jobs)
     with _folder(request, planned[0].settings, "sweep") as out, StopRequest() as stop:
         planned = plan.place(planned, out)
-        before = {run.name: RunFolder(out / run.name).read_summary() for run in planned}
-        todo = [run for run in planned if before[run.name].get("status") != "finished"]
+        todo = [run for run in planned if not plan.is_done(run, out)]
         say(f"Sweep in {out}: {len(todo)} to run, {len(planned) - len(todo)} finished already.")
         runs = [(run.name, run.overrides, asdict(run.settings)) for run in todo]
-        statuses = dict.fromkeys(before, "finished") | {run.name: "not started" for run in todo}
+        statuses = {run.name: "finished" for run in planned} | {
+            run.name: "not started" for run in todo
+        }
         if todo:
             statuses |= _drive(launch, out, {"runs": runs}, len(todo), stop)
     show_statuses(out, statuses)
@@ -93,7 +95,7 @@ def _with_launcher(
 @contextmanager
 def _folder(request: Request, settings: Settings, label: str) -> Iterator[Path]:
     chosen = request.out or settings.out
-    out = Path(chosen).expanduser() if chosen else new_folder(label)
+    out = user_path(chosen) if chosen else new_folder(label)
     with locked(out, unless_foreign=not (out / LOG).exists()):
         yield out
 

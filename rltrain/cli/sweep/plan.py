@@ -89,10 +89,23 @@ def place(planned: Sequence[Planned], out: Path) -> list[Planned]:
         wanted = asdict(run.settings)
         if run.name not in held:
             run = run._replace(name=spare.pop(experiment(wanted), run.name))
-        elif changes := differences(held[run.name], wanted, OPERATIONAL):
+        elif changes := _conflicts(held[run.name], wanted):
             raise BadInput(
                 f"{out / run.name} holds a run with other settings ({'; '.join(changes)}). "
                 "Choose another out=, or sweep over the old and the new values."
             )
         placed.append(run)
     return placed
+
+
+def _conflicts(held: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    """More steps are no conflict: they extend the run."""
+    return differences(held | {"steps": max(held["steps"], wanted["steps"])}, wanted, OPERATIONAL)
+
+
+def is_done(run: Planned, out: Path) -> bool:
+    summary = RunFolder(out / run.name).read_summary()
+    if summary.get("status") != "finished":
+        return False
+    reached_goal = summary["steps"] < summary["target_steps"]
+    return reached_goal or summary["target_steps"] == run.settings.steps

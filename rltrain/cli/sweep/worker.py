@@ -15,7 +15,9 @@ from rltrain.config.checks import validate
 def main() -> int:
     order = processes.read_order()
     processes.when_orphaned(lambda: os.kill(os.getpid(), signal.SIGTERM))
-    return conclude(run(validate(order["settings"]), Path(order["folder"]), slot=order["slot"]))
+    settings, folder = validate(order["settings"]), Path(order["folder"])
+    # The plan has checked the folder's settings, and may be extending the run.
+    return conclude(run(settings, folder, resume=True, slot=order["slot"]))
 
 
 if __name__ == "__main__":
