@@ -39,7 +39,7 @@ class Board:
             shown = {
                 k: v if isinstance(v, int | float | str) else str(v) for k, v in hparams.items()
             }
-            self._write(0, summary=hparams_pb(shown))
+            self._write(0, summary=hparams_pb(shown, trial_id=""))  # shown as the folder
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         entries = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
