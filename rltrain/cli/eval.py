@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import torch
 from scipy import stats
 
 from rltrain.cli.arguments import split_run
@@ -29,6 +30,7 @@ def main(arguments: list[str]) -> int:
     settings = run_settings(folder, for_run)
     file, policy = open_policy(folder, settings, options.policy)
 
+    torch.set_num_threads(1)  # on one observation at a time, more only wait for each other
     with Environment(settings.env) as env:
         _check_spaces(env, policy)
         evaluator = Evaluator(env, settings.eval.max_steps)
