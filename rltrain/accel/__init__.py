@@ -1,1 +1,1 @@
-"""Speed: tuned layers, flat parameters and CUDA graphs. Knows nothing of RL."""
+"""Speed: tuned layers, flat parameters and recorded graphs. Knows nothing of RL."""

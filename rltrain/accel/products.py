@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-# Below this width, oneDNN's cost per call and bf16's casts outweigh the faster product.
+# Below this width, oneDNN's cost per call outweighs the faster product.
 WIDE = 128
 
 

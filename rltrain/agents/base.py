@@ -15,7 +15,7 @@ ErrorLoss = Callable[[Tensor], Tensor]  # the loss of each TD error: its square,
 
 
 class Phase(NamedTuple):
-    """What an update does besides training the critics. Each phase is one CUDA graph."""
+    """What an update does besides training the critics. Each phase is one recorded graph."""
 
     actor: bool
     targets: bool

@@ -1,4 +1,4 @@
-"""Choose the rows of a batch, with fixed shapes and no host reads, as a CUDA graph needs."""
+"""Choose the rows of a batch, with fixed shapes and no host reads, as a graph needs."""
 
 from typing import Any
 

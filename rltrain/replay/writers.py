@@ -48,7 +48,7 @@ class Hindsight:
 
     Each step is stored at once. When its episode ends it is stored `copies` more times, each
     with a goal achieved later in the episode. Relabelling here rather than at sampling keeps
-    the user's `compute_reward` out of the update, which can then run as a CUDA graph.
+    the user's `compute_reward` out of the update, which can then run as a recorded graph.
     """
 
     LONGEST = 1000  # an endless episode is relabelled in stretches of this many steps

@@ -6,6 +6,7 @@ from typing import Any
 
 from gymnasium.wrappers import NormalizeObservation
 
+from rltrain.accel.products import cpu_has_bf16
 from rltrain.envs.environment import Environment
 from rltrain.envs.goals import has_goals
 from rltrain.settings import Settings
@@ -57,6 +58,9 @@ class Diagnostics:
                 f"All {steps:,} steps are random warm-up, so nothing will be learnt. "
                 f"Raise steps, or lower hparams.warmup_steps from {warmup:,}."
             )  # fmt: skip
+        on_cpu = self.collector.learner.device.type == "cpu"
+        if self.settings.precision == "bf16" and on_cpu and not cpu_has_bf16():
+            yield "bf16", "This CPU has no bf16 instructions, so precision=fp32 would be faster."
         if has_goals(self.env) and self.settings.replay.name != "her":
             yield "goals", "This is a goal environment. If its rewards are sparse, add replay=her."
         if any(isinstance(wrapper, NormalizeObservation) for wrapper in self.env.wrappers()):

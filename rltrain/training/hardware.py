@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from rltrain.accel.memory import keep_freed_memory
-from rltrain.accel.products import WIDE, Tuning, cpu_has_bf16, cpu_prefers_onednn
+from rltrain.accel.products import Tuning, cpu_prefers_onednn
 from rltrain.errors import BadInput
 from rltrain.replay.buffer import row_size
 from rltrain.settings import Settings
@@ -42,11 +42,9 @@ class Hardware:
 def choose(settings: Settings, slot: int = 0) -> Hardware:
     """`slot` numbers the runs that a sweep has going on this machine."""
     device = _device(settings.device, slot)
-    on_cpu, network = device.type == "cpu", settings.network
-    bf16 = settings.precision == "bf16"
-    if settings.precision == "auto" and on_cpu and not (network.actor and network.critic):
-        bf16 = len(network.hidden) > 1 and min(network.hidden) >= WIDE and cpu_has_bf16()
-    return Hardware(device, Tuning(bf16, on_cpu and cpu_prefers_onednn()), settings.threads)
+    # `auto` means fp32 until bf16 is shown to cost no return; see docs/performance.md.
+    tuning = Tuning(settings.precision == "bf16", device.type == "cpu" and cpu_prefers_onednn())
+    return Hardware(device, tuning, settings.threads)
 
 
 def _device(name: str, slot: int) -> torch.device:

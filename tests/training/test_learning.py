@@ -115,16 +115,11 @@ def test_stop_at_return():
     assert (summary["status"], summary["steps"]) == ("finished", 50)
 
 
-def test_auto_precision_follows_the_cpu_and_the_width(monkeypatch):
-    wide = "network.hidden=[256,256]"
-    for has_bf16, overrides, precision in [
-        (True, (wide,), "bf16"),
-        (True, (wide, "precision=fp32"), "fp32"),
-        (True, (), "fp32"),
-        (False, (wide,), "fp32"),
-    ]:
-        monkeypatch.setattr(hardware, "cpu_has_bf16", lambda answer=has_bf16: answer)
-        assert hardware.choose(settings(*overrides)).precision == precision
+@pytest.mark.parametrize(("asked", "used"), [("auto", "fp32"), ("bf16", "bf16")])
+def test_bf16_is_used_only_when_asked_for(asked, used, monkeypatch):
+    monkeypatch.setattr("rltrain.training.diagnostics.cpu_has_bf16", lambda: False)
+    summary = train("run", f"precision={asked}", "network.hidden=[128,128]", "steps=45")
+    assert summary["precision"] == used and len(summary["warnings"]) == (used == "bf16")
 
 
 def test_a_sweeps_runs_are_spread_over_the_gpus(monkeypatch):
