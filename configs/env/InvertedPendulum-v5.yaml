@@ -1,7 +1,7 @@
 # @package _global_
 defaults:
-  - override /network: small_normalized
-  - override /hparams: long_horizon
+  - override /network: steady
+  - override /hparams: steady
 
 env:
   id: InvertedPendulum-v5

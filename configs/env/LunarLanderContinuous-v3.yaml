@@ -1,8 +1,11 @@
 # @package _global_
 defaults:
-  - override /network: small_normalized
-  - override /hparams: long_horizon
+  - override /network: steady
+  - override /hparams: steady
 
 env:
   id: LunarLanderContinuous-v3
-steps: 150_000
+steps: 300_000
+stop_at_return: 240
+eval:
+  every: 10_000

@@ -56,7 +56,7 @@ class Terminal:
         self.show(summary["steps"], summary["target_steps"], progress_line(summary), is_news)
 
     def show(self, done: float, total: float, line: str, is_news: bool = False) -> None:
-        if not (sys.stdout.isatty() and self.console.is_interactive):
+        if not (sys.stdout and sys.stdout.isatty() and self.console.is_interactive):
             if is_news or time.monotonic() >= self.next_line:
                 self.next_line = time.monotonic() + LINE_SECONDS
                 say(line)

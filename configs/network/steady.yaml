@@ -1,0 +1,3 @@
+hidden: [128, 128]
+layer_norm: true
+normalize_obs: true
