@@ -1,5 +1,6 @@
 """Where Hydra finds configs: folders of YAML files, and one that answers for any environment."""
 
+import re
 from pathlib import Path
 
 import yaml
@@ -36,7 +37,9 @@ class YamlFolder(FileConfigSource):
             text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
             if not isinstance(yaml.compose(text), yaml.MappingNode | None):
                 raise ValueError("it must hold key: value lines")
-            config, header = OmegaConf.create(text), self._get_header_dict(text)
+            # Hydra would overlook a directive that follows a comment or ---.
+            directives = "\n".join(re.findall(r"^#\s*@package\b.*", text, re.MULTILINE))
+            config, header = OmegaConf.create(text), self._get_header_dict(directives)
         except yaml.MarkedYAMLError as error:
             marks = [mark.line + 1 for mark in (error.problem_mark, error.context_mark) if mark]
             context = f" {error.context} from line {marks[-1]}" if error.context else ""

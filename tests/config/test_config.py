@@ -90,6 +90,12 @@ def test_the_users_files_read_the_same_from_windows(encoding, newline):
     assert (chosen.env.id, chosen.network.hidden, chosen.steps) == ("Hopper-v5", [400, 300], 2000)
 
 
+@pytest.mark.parametrize("start", ["# Bras à ressort\n", "---\n"])
+def test_the_package_directive_need_not_come_first(start):
+    write("mine/env/arm.yaml", start + ARM)
+    assert compose("env=arm", folders=["mine"]).steps == 2000
+
+
 def test_the_users_own_main_config_and_groups():
     write("mine/main.yaml", "defaults: [train, _self_]\nseed: 7\n")
     write("mine/experiment/long.yaml", "# @package _global_\nhparams: {gamma: 0.5}\n")
