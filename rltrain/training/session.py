@@ -13,6 +13,8 @@ from rltrain.training.loop import interact
 from rltrain.training.run import Run
 from rltrain.training.status import Display
 
+GOALS = ("steps", "stop_at_return")  # they say when a run ends, not how it trains
+
 
 def train(
     settings: Settings, path: Path, display: Display, resume: bool = False, slot: int = 0
@@ -24,14 +26,16 @@ def train(
     folder = RunFolder(path.absolute())  # the user's simulator may change directory
     with ExitStack() as stack:
         stack.enter_context(folder.claimed())
-        is_new = not folder.holds_run()
-        if not is_new and (summary := _already_finished(settings, folder, display, resume)):
+        saved = folder.read_config() if folder.holds_run() else None
+        if saved and (summary := _already_finished(saved, settings, folder, resume)):
+            display.say("This run has finished already. To extend it, resume it with more steps=.")
             return summary | {"folder": str(path)}
 
         run = Run(settings, folder, display, stack, slot)
         _start_or_load(run, display)
-        if not is_new:
-            _record_changes(run, display)
+        if saved:
+            _refuse_idle_changes(saved, run)
+            _record_changes(saved, run, display)
         # Set up after the simulator, which may install handlers of its own.
         stop = stack.enter_context(StopRequest())
         try:
@@ -41,7 +45,7 @@ def train(
         except BaseException as error:
             if isinstance(error, RltrainError) and run.steps:
                 error.args = (f"Step {run.steps:,}: {error}",)
-            if is_new and run.steps <= settings.env.num_envs:
+            if not saved and run.steps <= settings.env.num_envs:
                 folder.clear()
                 raise
             status = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
@@ -54,11 +58,10 @@ def train(
 
 
 def _already_finished(
-    settings: Settings, folder: RunFolder, display: Display, resume: bool
+    saved: storage.State, settings: Settings, folder: RunFolder, resume: bool
 ) -> Summary | None:
     """Also refuses settings that the folder's run cannot go on with."""
-    saved, wanted, summary = folder.read_config(), asdict(settings), folder.read_summary()
-    changes = differences(saved, wanted, OPERATIONAL)
+    summary, changes = folder.read_summary(), differences(saved, asdict(settings), OPERATIONAL)
     if changes and not resume:
         raise BadInput(
             f"{folder.path} holds a run with other settings ({'; '.join(changes)}). "
@@ -66,23 +69,29 @@ def _already_finished(
         )
     _refuse_fixed(saved, settings)
     if summary.get("status") == "finished" and not changes:
-        display.say("This run has finished already. To extend it, resume it with more steps=.")
         return summary
     if summary.get("checkpoint_step") is not None and not folder.checkpoint.exists():
         raise BadInput(f"{folder.checkpoint} is missing. Restore it, or start a new run.")
     return None
 
 
-def _record_changes(run: Run, display: Display) -> None:
-    saved, wanted = run.folder.read_config(), asdict(run.settings)
-    changes = differences(saved, wanted, (*OPERATIONAL, "steps", "stop_at_return"))
+def _refuse_idle_changes(saved: storage.State, run: Run) -> None:
+    in_use: tuple[str, ...] = (*OPERATIONAL, *GOALS)
+    if saved["eval"]["episodes"] and run.done_at["evaluation"] < run.steps:
+        in_use += ("env.", "eval.")  # they may be why the last evaluation failed
+    idle = run.is_over() and differences(saved, asdict(run.settings), in_use)
     at_goal = run.is_over() and run.steps < run.settings.steps
-    if (changes and run.is_over()) or (at_goal and run.settings.steps > saved["steps"]):
+    if idle or (at_goal and run.settings.steps > saved["steps"]):
         remedy = "stop_at_return=null" if at_goal else "more steps="
         raise BadInput(f"The run is over, so these settings would train nothing. Add {remedy}.")
+
+
+def _record_changes(saved: storage.State, run: Run, display: Display) -> None:
+    wanted = asdict(run.settings)
     for change in differences(saved, wanted, ("out", "jobs")):
         display.say(f"Changed {change}")
     if run.steps:
+        changes = differences(saved, wanted, (*OPERATIONAL, *GOALS))
         run.status.changes += [f"{change} at step {run.steps}" for change in changes]
 
 

@@ -138,11 +138,18 @@ def test_settings_that_would_train_nothing_are_refused(cli):
     assert "step 120" in cli("resume", "good", "stop_at_return=null").out
 
 
-def test_a_failing_last_evaluation_loses_no_training(monkeypatch):
-    monkeypatch.setattr(Run, "evaluate", lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
+@pytest.mark.parametrize(
+    ("remedy", "rows"), [("eval.seed=7", 1), ("env.max_episode_steps=3", 1), ("eval.episodes=0", 0)]
+)
+def test_a_failing_last_evaluation_loses_no_training(remedy, rows, monkeypatch, cli):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Run, "evaluate", lambda *_: 1 / 0)
         train("run", "eval.every=500")
-    assert checkpoint("run")["collector"]["steps"] == 120
+    trained = weights("run")
+    assert "would train nothing" in cli("resume", "run", "hparams.actor_lr=0.1").err
+    assert "Finished at step 120" in cli("resume", "run", remedy).out
+    assert weights("run") == trained and Path("run/eval.csv").read_text().count("\n") == 1 + rows
+    assert "would train nothing" in cli("resume", "run", "eval.seed=8").err
 
 
 @pytest.mark.parametrize(("seconds", "says"), [(0, "Resuming at step 59"), (1e9, "from step 0")])
