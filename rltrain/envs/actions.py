@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rltrain.errors import BadInput
+from rltrain.errors import BadInput, RunFailed
 
 UNBOUNDED = 1e18  # bounds beyond this stand for "no bound", as the largest float32 or int64 do
 
@@ -55,6 +55,12 @@ class Actions:
     @classmethod
     def from_description(cls, actions: dict[str, Any]) -> "Actions":
         return cls(*(np.array(actions[bound], actions["type"]) for bound in ("low", "high")))
+
+
+def refuse_nan(action: np.ndarray) -> None:
+    """Before it reaches a simulator, or a machine."""
+    if np.isnan(action.sum()):
+        raise RunFailed("the action is nan. Check the actor, and the observations' scale.")
 
 
 def is_unbounded(space: Any) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from rltrain.errors import BadInput
 from rltrain.runs import evaluations
-from rltrain.runs.folder import RunFolder
+from rltrain.runs.folder import RunFolder, Summary
 from rltrain.settings import OPERATIONAL, dotted, experiment
 
 # These change the task, and so the meaning of a return.
@@ -52,12 +52,12 @@ def collect(folders: Sequence[Path]) -> tuple[dict[str, list[Group]], list[LeftO
         try:
             if not folder.config.exists():
                 raise BadInput(f"It never started; see {folder.log.name}.")
-            config = folder.read_config()
+            config, summary = folder.read_config(), folder.read_summary()
             seed = config.pop("seed")
-            if changes := folder.read_summary().get("changes"):
+            if changes := summary.get("changes"):
                 config["changed"] = "; ".join(changes)  # it is not a run of its last settings
             kept = {k: v for k, v in dotted(config).items() if k not in OPERATIONAL}
-            _add(groups.setdefault(experiment(config), Group(kept)), folder, seed)
+            _add(groups.setdefault(experiment(config), Group(kept)), folder, summary, seed)
         except BadInput as error:
             unreadable.append(LeftOut(folder.path, "unreadable", str(error)))
     by_task: dict[str, list[Group]] = defaultdict(list)
@@ -89,8 +89,8 @@ def _find(folders: Sequence[Path]) -> Iterator[RunFolder]:
                 yield folder
 
 
-def _add(group: Group, folder: RunFolder, seed: int) -> None:
-    summary, rows = folder.read_summary(), evaluations.read(folder.evaluations)
+def _add(group: Group, folder: RunFolder, summary: Summary, seed: int) -> None:
+    rows = evaluations.read(folder.evaluations)
     if summary.get("status") == "failed":
         fault = ("failed", summary["error"])
     elif summary.get("status") != "finished":

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rltrain.envs.actions import refuse_nan
 from rltrain.envs.episodes import Step
 from rltrain.envs.fleet import Single, Vector
 from rltrain.errors import RunFailed
@@ -40,9 +41,11 @@ class Collector:
             intended, actions = None, [noise.uniform() for noise in self.noises]
         else:
             intended = self.learner.act(self.fleet.obs)
-            if np.isnan(intended.sum()):
-                self.learner.check_finite()
-                raise RunFailed("the action is nan. Check the actor, and the observations' scale.")
+            try:
+                refuse_nan(intended)
+            except RunFailed:
+                self.learner.check_finite()  # divergence is the likelier cause
+                raise
             actions = [
                 n.perturb(a, after_warmup) for n, a in zip(self.noises, intended, strict=True)
             ]

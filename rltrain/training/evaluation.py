@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rltrain.envs.actions import refuse_nan
 from rltrain.envs.environment import Environment
 from rltrain.envs.episodes import success
-from rltrain.errors import RltrainError, RunFailed
+from rltrain.errors import RltrainError
 from rltrain.policy import Policy
 from rltrain.runs.evaluations import Row
 
@@ -47,8 +48,7 @@ class Evaluator:
             actions.append(policy.act(observations[-1]))
             if terminated or truncated or len(rewards) == self.cap:
                 break
-            if np.isnan(actions[-1].sum()):
-                raise RunFailed("the action is nan. Check the actor, and the observations' scale.")
+            refuse_nan(actions[-1])
             if watch:
                 watch()
             obs, reward, terminated, truncated, info = self.env.step(actions[-1])
