@@ -111,24 +111,19 @@ def _plain_forward(layers: list[Layer], x: Tensor) -> Tensor:
 def _tuned_forward(layers: list[Layer], x: Tensor, tuning: Tuning, tape: list[Any]) -> Tensor:
     """Appends to `tape` what the backward pass needs of each layer."""
     for weight, bias, norm, activation, width, hidden in layers:
-        products = tuning.products(width, hidden)
-        if products.dtype:
-            weight, bias = weight.to(products.dtype), bias.to(products.dtype)
-        x = _cast(x, weight)
-        norm_inputs = None
+        products, norm_inputs = tuning.products(width, hidden)(x, weight), None
         if activation == "relu" and norm is None:
-            y = z = products.relu_output(x, weight, bias)
+            y = z = products.relu_output(bias)
         else:
-            y = z = products.output(x, weight, bias)
+            y = z = products.output(bias)
             if norm is not None:
-                y = _cast(y, norm.weight)
                 shape = norm.normalized_shape
                 z, mean, rstd = torch.native_layer_norm(y, shape, norm.weight, norm.bias, norm.eps)
                 norm_inputs = (y, shape, mean, rstd, norm.weight, norm.bias)
             if activation:
                 y = ACTIVATIONS[activation].forward(z)
         # The output is left off the tape: its node would keep it alive in a cycle.
-        tape.append((products, x, weight, norm_inputs, z if activation else None))
+        tape.append((products, norm_inputs, z if activation else None))
         x = y
     return x
 
@@ -143,9 +138,9 @@ class _OneNode(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None, None]:
         input_needs_grad, trainable = ctx.needs_input_grad[:2]
         for layer in reversed(ctx.layers):
-            products, x, weight, norm_inputs, z = ctx.tape.pop()
+            products, norm_inputs, z = ctx.tape.pop()
             if layer.activation:
-                grad = ACTIVATIONS[layer.activation].backward(_cast(grad, z), z)
+                grad = ACTIVATIONS[layer.activation].backward(grad, z)
             if norm_inputs:
                 grad, *norm_grads = torch.ops.aten.native_layer_norm_backward.default(
                     grad, *norm_inputs, [True, trainable, trainable]
@@ -153,17 +148,13 @@ class _OneNode(torch.autograd.Function):
                 if trainable:
                     for parameter, norm_grad in zip(norm_inputs[-2:], norm_grads, strict=True):
                         _grad_of(parameter).add_(norm_grad)
-            grad = _cast(grad, weight)
+            products.backward(grad)
             if trainable:
-                products.add_weight_grad(_grad_of(layer.weight), grad, x)
-                products.add_bias_grad(_grad_of(layer.bias), grad)
+                products.add_weight_grad(_grad_of(layer.weight))
+                products.add_bias_grad(_grad_of(layer.bias))
             if ctx.tape or input_needs_grad:
-                grad = products.input_grad(grad, weight)
+                grad = products.input_grad()
         return grad if input_needs_grad else None, None, None, None
-
-
-def _cast(tensor: Tensor, like: Tensor) -> Tensor:
-    return tensor if tensor.dtype is like.dtype else tensor.to(like.dtype)
 
 
 def _grad_of(parameter: Tensor) -> Tensor:

@@ -36,14 +36,21 @@ def test_tuned_paths_agree_with_plain_autograd(sizes, activation, layer_norm):
             assert (ours - theirs).norm() <= tolerance * theirs.norm() + 1e-5, tuning
 
 
-def test_bf16_leaves_large_values_their_detail():
+@pytest.mark.parametrize("source", [0, 1, 2], ids="from the bias of layer {}".format)
+def test_bf16_leaves_large_values_their_detail(source):
     torch.manual_seed(0)
     mlp = MLP([2, 128, 128, 1], "relu")
-    mlp.linears[-1].bias.data.fill_(1000.3)
-    x = torch.randn(64, 2)
-    exact = mlp(x)
-    with tuned(Tuning(bf16=True)):
-        assert 0 < (mlp(x) - exact).abs().max() < 0.01  # in bf16 it would move in steps of 4
+    mlp.linears[source].bias.data += 1000.3
+    x = torch.randn(64, 2, requires_grad=True)
+    results = []
+    for tuning in (None, Tuning(bf16=True)):
+        with tuned(tuning):
+            q = mlp(x)
+            results.append((q.detach(), *torch.autograd.grad(q.sum(), x)))
+    (q, slope), (rounded_q, rounded_slope) = results
+    assert 0 < (rounded_q - q).square().mean().sqrt() < 0.05 * q.std()
+    # The actor follows the mean slope, so an error common to all rows would not average out.
+    assert (rounded_slope - slope).mean(0).norm() < 0.02 * slope.norm(dim=1).mean()
 
 
 def test_adam_without_the_fused_operator_takes_the_same_steps():
