@@ -15,9 +15,9 @@ def parse(text: str) -> Any:
     return _map_text(yaml.load(text, _Loader), lambda s: re.sub(r"(\\*)\1\\\$\{", r"\1${", s))
 
 
-def escaped(config: dict[str, Any]) -> dict[str, Any]:
+def escaped(value: Any) -> Any:
     """With its text protected from Hydra's interpolation."""
-    return _map_text(config, lambda s: re.sub(r"(\\*)\$\{", r"\1\1\\${", s))
+    return _map_text(value, lambda s: re.sub(r"(\\*)\$\{", r"\1\1\\${", s))
 
 
 def _map_text(value: Any, change: Callable[[str], str]) -> Any:

@@ -62,6 +62,12 @@ def test_an_interrupted_sweep_resumes_and_takes_new_values(tmp_path, cli):
     assert "other settings" in cli("-m", *tiny("seed=0,1", "out=sweep")).err
 
 
+def test_a_sweep_writes_only_in_its_folder_whatever_its_name(cli):
+    out = r"it's ${odd}, \${too}"
+    assert cli("-m", *tiny("steps=2", f"out={out}")).code == 0
+    assert [p.name for p in Path().iterdir()] == [out] and statuses(out) == {"run": "finished"}
+
+
 def test_failed_runs_are_reported_and_the_others_go_on(cli):
     faults = (toy("Faulty"), "env.kwargs.at=90", "env.kwargs.fault=bug,crash,null")
     result = cli("-m", *tiny(*faults, "out=sweep"))
@@ -96,6 +102,7 @@ def test_a_study_survives_a_failed_trial_and_continues_without_repeating_itself(
     hparams = [RunFolder(path).read_config()["hparams"] for path in Path("study").glob("trial-*")]
     assert len({h["actor_lr"] for h in hparams}) == 4 and {h["gamma"] for h in hparams} == {0.5}
     _, _, *again = shlex.split(result.out.splitlines()[-1])
+    assert list(Path().iterdir()) == [Path("study")]
     assert again[2] == "seed=range(1,6)" and cli(*again[:2], "--cfg", "job").code == 0
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from hydra._internal.callbacks import Callbacks
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
@@ -15,15 +16,19 @@ from omegaconf import DictConfig
 from rltrain import processes
 from rltrain.cli.sweep.job import Job, Mailbox
 from rltrain.config.compose import Composer
+from rltrain.runs import config_file
 
 
 def main() -> None:
     order = processes.read_order()
     mailbox = Mailbox(Path(order["mailbox"]))
     composer = Composer(order["config_folders"], order["config_name"])
-    config = composer.compose([*order["overrides"], "hydra.job.chdir=false"], sweep=True)
-    config.hydra.mode, config.hydra.job.name = RunMode.MULTIRUN, "rltrain"
-    config.hydra.sweep.dir = str(mailbox.path).replace("${", r"\${")
+    # As overrides, because a launcher composes each job anew from those.
+    folder = QuotedString(config_file.escaped(str(mailbox.path)), Quote.single).with_quotes()
+    fixed = [f"hydra.sweep.dir={folder}", "hydra.job.name=rltrain", "hydra.job.chdir=false"]
+    fixed += ["hydra/job_logging=none", "hydra.output_subdir=null"]  # a run keeps its own record
+    config = composer.compose([*order["overrides"], *fixed], sweep=True)
+    config.hydra.mode = RunMode.MULTIRUN
     HydraConfig.instance().set_config(config.copy())
     if "Slurm" not in config.hydra.launcher._target_:  # a cluster's jobs outlive the terminal
         processes.when_orphaned(mailbox.stop.touch)
