@@ -23,6 +23,7 @@ from rltrain.seeding import borrowed_torch_generator
 from rltrain.settings import Network, TD7Algo
 
 FILES = {"latest": "policy.safetensors", "best": "best.safetensors"}
+ONE_AT_A_TIME = "Give the policy one observation, as the environment returns it, and no batch."
 ActorClass = Callable[..., nn.Module]
 
 
@@ -60,7 +61,7 @@ class Policy:
 
     def __call__(self, observation: Any) -> np.ndarray:
         try:
-            flat = self.observations.flatten(observation)
+            flat = self.observations.flatten(observation, ONE_AT_A_TIME)
         except RunFailed as error:
             raise BadInput(str(error)) from None
         return self.actions.scale(self.act(flat))

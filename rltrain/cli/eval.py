@@ -36,7 +36,7 @@ def main(arguments: list[str]) -> int:
         evaluator = Evaluator(env, settings.eval.max_steps)
         episodes = list(evaluator.episodes(policy, options.seed, options.episodes))
     row, count = summarize(policy.step, episodes), options.episodes
-    say(f"The {options.policy} policy, from step {policy.step:,}, on {settings.env.id}")
+    say(f"The {options.policy} policy, saved at step {policy.step:,}, on {settings.env.id}")
     say(f"  episodes  {count}, reset seeds {options.seed} to {options.seed + count - 1}")
     spread = ""
     if count > 1:

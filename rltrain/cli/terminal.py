@@ -46,8 +46,11 @@ class Terminal:
             f"seed {settings.seed}, device {summary['device']}, precision {summary['precision']}"
         )
         for group in ("algo", "env", "network", "hparams", "noise", "replay", "eval"):
-            values = asdict(getattr(settings, group)).items()
-            say(f"  {group:8}" + " ".join(f"{k}={v}" for k, v in values if v not in (None, [], {})))
+            values = asdict(getattr(settings, group))
+            if values.get("actor") and values.get("critic"):  # the built-in networks are not used
+                values |= dict.fromkeys(("hidden", "activation", "layer_norm"))
+            shown = (f"{k}={v}" for k, v in values.items() if v not in (None, [], {}))
+            say(f"  {group:8}" + " ".join(shown))
         say(f"  folder  {summary['folder']}")
 
     def progress(self, summary: Summary) -> None:

@@ -8,6 +8,8 @@ from gymnasium import spaces
 
 from rltrain.errors import BadInput, RunFailed
 
+AGREE = "Make observation_space and the returned observation agree."
+
 
 class Part(NamedTuple):
     path: tuple[Any, ...]  # the keys and indices that lead to it
@@ -35,11 +37,11 @@ class Observations:
             raise BadInput("The observation space is empty. Give it at least one number.")
         return observations
 
-    def flatten(self, raw: Any) -> np.ndarray:
+    def flatten(self, raw: Any, remedy: str = AGREE) -> np.ndarray:
         """A new array, so the environment may reuse its own."""
         flat = np.empty(self.size, np.float32)
         for part in self.parts:
-            flat[part.place] = _flatten_part(part, raw)
+            flat[part.place] = _flatten_part(part, raw, remedy)
         if not np.isfinite(flat).all():
             index = int(np.argmin(np.isfinite(flat)))
             raise RunFailed(
@@ -76,7 +78,7 @@ def _leaves(space: spaces.Space, path: tuple[Any, ...]) -> Iterator[Any]:
     yield path, space
 
 
-def _flatten_part(part: Part, value: Any) -> np.ndarray:
+def _flatten_part(part: Part, value: Any, remedy: str) -> np.ndarray:
     space = part.space
     try:
         for key in part.path:
@@ -91,17 +93,14 @@ def _flatten_part(part: Part, value: Any) -> np.ndarray:
         else:
             return np.asarray(spaces.flatten(space, value))
     except (LookupError, TypeError, ValueError) as error:
-        raise BadInput(
-            f"{part.name} does not fit its space, {space} ({type(error).__name__}: {error}). "
-            "Make observation_space and the returned observation agree."
-        ) from None
+        cause = f"{type(error).__name__}: {error}"
+        raise BadInput(f"{part.name} does not fit its space, {space} ({cause}). {remedy}") from None
     if (
         array.shape != space.shape
         and array.squeeze().shape != np.empty(space.shape).squeeze().shape
     ):
         raise BadInput(
-            f"{part.name} has shape {array.shape}, but its space declares {space.shape}. "
-            "Make observation_space and the returned observation agree."
+            f"{part.name} has shape {array.shape}, but its space declares {space.shape}. {remedy}"
         )
     return array.reshape(-1)
 

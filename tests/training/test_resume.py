@@ -286,6 +286,12 @@ def test_load_policy_never_imports_what_a_file_names(tmp_path):
     assert rltrain.load_policy("other.safetensors", actor=toy_networks.Actor)([0.1]).shape == (1,)
 
 
+def test_a_policy_says_that_it_takes_no_batch():
+    train("run", "steps=2")
+    with pytest.raises(BadInput, match="one observation"):
+        rltrain.load_policy("run")(np.zeros((4, 1)))
+
+
 @pytest.mark.parametrize("name", ["td3", "td7"])
 def test_a_stored_run_of_format_1_still_opens(name, cli):
     shutil.copytree(ROOT / "tests/stored/format-1" / name, "run")
