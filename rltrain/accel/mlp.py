@@ -18,8 +18,7 @@ _tuning: ContextVar[Tuning | None] = ContextVar("tuning", default=None)
 class tuned:
     """Like `torch.autocast`: MLPs in the block take the tuned path, or the plain one for None.
 
-    The tuned path adds weight gradients straight to `.grad`, so it serves `loss.backward()`
-    but not `torch.autograd.grad`.
+    The tuned path adds weight gradients straight to `.grad`, past `torch.autograd.grad`.
     """
 
     def __init__(self, tuning: Tuning | None) -> None:

@@ -38,7 +38,7 @@ class TD3(Agent):
 
     def update(self, batch: Batch, phase: Phase) -> tuple[Metrics, Tensor]:
         target = self.td_target(batch)
-        q = self.critics(batch.obs, batch.action)
+        q = self.critics(batch.obs, batch.action)  # [critics, batch]
         td_error = q - target
         critic_loss = self.error_loss(td_error).mean(dim=1).sum()
         self.critic_optimizer.minimize(critic_loss)
@@ -59,7 +59,7 @@ class TD3(Agent):
     def td_target(self, batch: Batch) -> Tensor:
         next_action = smooth(self.target_actor(batch.next_obs), self.algo, self.generator)
         next_value = self.target_critics(batch.next_obs, next_action).amin(dim=0)
-        return batch.reward + batch.discount * next_value
+        return batch.reward + batch.discount * next_value  # gamma, or 0 at a termination
 
     def value(self, obs: Tensor, action: Tensor) -> Tensor:
         return self.critics.first(obs, action)

@@ -12,7 +12,7 @@ def interact(run: Run, interrupted: Callable[[], bool]) -> bool:
     """
     settings, collector, learner, schedule = run.settings, run.collector, run.learner, run.schedule
     while not interrupted():
-        if schedule.owed and len(collector.buffer):
+        if schedule.owed and len(collector.buffer):  # n-step returns hold the first rows back
             learner.update()
             schedule.owed -= 1
         elif run.is_due("log", settings.log.every):
@@ -25,8 +25,8 @@ def interact(run: Run, interrupted: Callable[[], bool]) -> bool:
             run.finish()
             return True
         else:
-            steps, intended = collector.collect()
-            schedule.observe(steps, collector.steps)
-            run.observe(steps, intended)
+            new_steps, noise_free_actions = collector.collect()
+            schedule.observe(new_steps, total=collector.steps)
+            run.observe(new_steps, noise_free_actions)
     run.save()
     return False

@@ -7,13 +7,12 @@ from pathlib import Path
 from rltrain import storage
 from rltrain.errors import BadInput, RltrainError, RunFailed
 from rltrain.runs.folder import RunFolder, Summary
-from rltrain.settings import ADJUSTABLE, OPERATIONAL, Settings, differences
+from rltrain.settings import OPERATIONAL, Settings, differences
 from rltrain.signals import StopRequest
+from rltrain.training import changes
 from rltrain.training.loop import interact
 from rltrain.training.run import Run
 from rltrain.training.status import Display
-
-GOALS = ("steps", "stop_at_return")  # they say when a run ends, not how it trains
 
 
 def train(
@@ -27,15 +26,17 @@ def train(
     with ExitStack() as stack:
         stack.enter_context(folder.claimed())
         saved = folder.read_config() if folder.holds_run() else None
-        if saved and (summary := _already_finished(saved, settings, folder, resume)):
+        if saved and _is_finished(saved, settings, folder, resume):
             display.say("This run has finished already. To extend it, resume it with more steps=.")
-            return summary | {"folder": str(path)}
+            return folder.read_summary() | {"folder": str(path)}
 
         run = Run(settings, folder, display, stack, slot)
-        _start_or_load(run, display)
+        if saved and folder.checkpoint.exists():
+            _load(saved, run, display)
+        else:
+            _start(run, display)
         if saved:
-            _refuse_idle_changes(saved, run)
-            _record_changes(saved, run, display)
+            changes.record(saved, run, display)
         # Set up after the simulator, which may install handlers of its own.
         stop = stack.enter_context(StopRequest())
         try:
@@ -46,7 +47,7 @@ def train(
             if isinstance(error, RltrainError) and run.steps:
                 error.args = (f"Step {run.steps:,}: {error}",)
             if not saved and run.steps <= settings.env.num_envs:
-                folder.clear()
+                folder.clear()  # nothing is lost, and a corrected command can use the folder
                 raise
             status = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
             text = str(error) if isinstance(error, RltrainError) else repr(error)
@@ -57,68 +58,41 @@ def train(
         return summary if finished else summary | {"signal": stop.signal}
 
 
-def _already_finished(
-    saved: storage.State, settings: Settings, folder: RunFolder, resume: bool
-) -> Summary | None:
-    """Also refuses settings that the folder's run cannot go on with."""
-    summary, changes = folder.read_summary(), differences(saved, asdict(settings), OPERATIONAL)
-    if changes and not resume:
+def _is_finished(saved: storage.State, settings: Settings, folder: RunFolder, resume: bool) -> bool:
+    """With these very settings. Raises if the folder's run cannot go on with them."""
+    summary = folder.read_summary()
+    changed = differences(saved, asdict(settings), apart_from=OPERATIONAL)
+    if changed and not resume:
         raise BadInput(
-            f"{folder.path} holds a run with other settings ({'; '.join(changes)}). "
+            f"{folder.path} holds a run with other settings ({'; '.join(changed)}). "
             "Choose another out=, or change that run with rltrain resume."
         )
-    _refuse_fixed(saved, settings)
-    if summary.get("status") == "finished" and not changes:
-        return summary
+    changes.refuse_fixed(saved, settings)
+    if summary.get("status") == "finished" and not changed:
+        return True
     if summary.get("checkpoint_step") is not None and not folder.checkpoint.exists():
         raise BadInput(f"{folder.checkpoint} is missing. Restore it, or start a new run.")
-    return None
+    return False
 
 
-def _refuse_idle_changes(saved: storage.State, run: Run) -> None:
-    in_use: tuple[str, ...] = (*OPERATIONAL, *GOALS)
-    if saved["eval"]["episodes"] and run.done_at["evaluation"] < run.steps:
-        in_use += ("env.", "eval.")  # they may be why the last evaluation failed
-    idle = run.is_over() and differences(saved, asdict(run.settings), in_use)
-    at_goal = run.is_over() and run.steps < run.settings.steps
-    if idle or (at_goal and run.settings.steps > saved["steps"]):
-        remedy = "stop_at_return=null" if at_goal else "more steps="
-        raise BadInput(f"The run is over, so these settings would train nothing. Add {remedy}.")
+def _start(run: Run, display: Display) -> None:
+    if run.folder.holds_run():
+        display.warn("This run ended before its first checkpoint, so it starts again from step 0.")
+    try:
+        run.collector.fleet.start()
+    except RunFailed as error:
+        raise RunFailed(f"Step 0: {error}") from None
 
 
-def _record_changes(saved: storage.State, run: Run, display: Display) -> None:
-    wanted = asdict(run.settings)
-    for change in differences(saved, wanted, ("out", "jobs")):
-        display.say(f"Changed {change}")
-    if run.steps:
-        changes = differences(saved, wanted, (*OPERATIONAL, *GOALS))
-        run.status.changes += [f"{change} at step {run.steps}" for change in changes]
-
-
-def _refuse_fixed(saved: storage.State, settings: Settings) -> None:
-    if fixed := differences(saved, asdict(settings), ADJUSTABLE):
-        raise BadInput(
-            f"These settings cannot change during a run: {'; '.join(fixed)}. "
-            "Leave them as they were, or start a new run."
-        )
-
-
-def _start_or_load(run: Run, display: Display) -> None:
-    if not run.folder.checkpoint.exists():
-        if run.folder.holds_run():
-            display.warn(
-                "This run ended before its first checkpoint, so it starts again from step 0."
-            )
-        try:
-            return run.collector.fleet.start()
-        except RunFailed as error:
-            raise RunFailed(f"Step 0: {error}") from None
+def _load(saved: storage.State, run: Run, display: Display) -> None:
     state = storage.load(run.folder.checkpoint, "checkpoint")
-    _refuse_fixed(state["settings"], run.settings)
-    done, before = state["collector"]["steps"], state["settings"]["steps"]
-    if run.settings.steps < min(done, before):
+    changes.refuse_fixed(state["settings"], run.settings)  # config.yaml may have been edited
+    done = state["collector"]["steps"]
+    # Several environments can overshoot `steps`, so the old value is always allowed.
+    if run.settings.steps < min(done, state["settings"]["steps"]):
         raise BadInput(f"steps={run.settings.steps}, but the run has made {done:,}. Give more.")
     run.load_state_dict(state)
+    changes.refuse_idle(saved, run)
     display.say(f"Resuming at step {done:,}.")
     for reason in sorted(run.collector.new_episodes):
         display.warn(f"The resume is not exact: {reason}. A new episode starts; all else is kept.")

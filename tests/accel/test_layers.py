@@ -53,6 +53,14 @@ def test_bf16_leaves_large_values_their_detail(source):
     assert (rounded_slope - slope).mean(0).norm() < 0.02 * slope.norm(dim=1).mean()
 
 
+def test_bf16_weight_gradients_are_close_without_kinks_to_cross():
+    torch.manual_seed(0)
+    mlp, x = MLP([9, 128, 128, 128, 4], "silu"), torch.randn(33, 9) + 3
+    ours, theirs = (gradients(mlp, x, tuning) for tuning in (Tuning(bf16=True), None))
+    for rounded, exact in zip(ours, theirs, strict=True):
+        assert 0 < (rounded - exact).norm() < 0.003 * exact.norm()
+
+
 def test_adam_without_the_fused_operator_takes_the_same_steps():
     torch.manual_seed(0)
     networks = [MLP([3, 8, 2], "tanh").double()]

@@ -1,0 +1,43 @@
+"""Which settings a run that exists already can go on with, and the record of those changed."""
+
+from dataclasses import asdict
+
+from rltrain.errors import BadInput
+from rltrain.settings import ADJUSTABLE, OPERATIONAL, Settings, differences
+from rltrain.storage import State
+from rltrain.training.run import Run
+from rltrain.training.status import Display
+
+# Changing these leaves each step of training as it would have been.
+HARMLESS = (*OPERATIONAL, "steps", "stop_at_return")
+
+
+def refuse_fixed(saved: State, settings: Settings) -> None:
+    if fixed := differences(saved, asdict(settings), apart_from=ADJUSTABLE):
+        raise BadInput(
+            f"These settings cannot change during a run: {'; '.join(fixed)}. "
+            "Leave them as they were, or start a new run."
+        )
+
+
+def refuse_idle(saved: State, run: Run) -> None:
+    """A run that is over would accept new settings and then not use them."""
+    if not run.is_over():
+        return
+    allowed: tuple[str, ...] = HARMLESS
+    if saved["eval"]["episodes"] and run.done_at["evaluation"] < run.steps:
+        allowed += ("env.", "eval.")  # they may be why the last evaluation failed
+    ended_early = run.steps < run.settings.steps
+    extended_in_vain = ended_early and run.settings.steps > saved["steps"]
+    if extended_in_vain or differences(saved, asdict(run.settings), apart_from=allowed):
+        remedy = "stop_at_return=null" if ended_early else "more steps="
+        raise BadInput(f"The run is over, so these settings would train nothing. Add {remedy}.")
+
+
+def record(saved: State, run: Run, display: Display) -> None:
+    wanted = asdict(run.settings)
+    for change in differences(saved, wanted, apart_from=("out", "jobs")):
+        display.say(f"Changed {change}")
+    if run.steps:
+        changes = differences(saved, wanted, apart_from=HARMLESS)
+        run.status.changes += [f"{change} at step {run.steps}" for change in changes]
