@@ -42,7 +42,7 @@ class Hardware:
 def choose(settings: Settings, slot: int = 0) -> Hardware:
     """`slot` numbers the runs that a sweep has going on this machine."""
     device = _device(settings.device, slot)
-    # `auto` means fp32 until bf16 is shown to cost no return; see docs/performance.md.
+    # `auto` means fp32, since bf16 scored lower on Hopper; see docs/performance.md.
     tuning = Tuning(settings.precision == "bf16", device.type == "cpu" and cpu_prefers_onednn())
     return Hardware(device, tuning, settings.threads)
 
