@@ -8,7 +8,7 @@ from rltrain.storage import State
 from rltrain.training.run import Run
 from rltrain.training.status import Display
 
-# Changing these leaves each step of training as it would have been.
+# Changing these leaves each step of training as it would have been, but for rounding.
 HARMLESS = (*OPERATIONAL, "steps", "stop_at_return")
 
 

@@ -99,3 +99,6 @@ def _load(saved: storage.State, run: Run, display: Display) -> None:
     then = (state["learner"]["device"], state["precision"])
     if then != (run.hardware.device.type, run.hardware.precision):
         display.warn(f"The resume is not exact: the run was saved on {then[0]} in {then[1]}.")
+    elif (threads := state["settings"]["threads"]) != run.settings.threads:
+        # Threads split a sum between them, which changes its rounding.
+        display.warn(f"The resume may not be exact: the run was saved with threads={threads}.")

@@ -120,6 +120,13 @@ def test_an_episode_that_cannot_be_replayed_is_replaced_and_that_is_said(overrid
     assert checkpoint("run")["collector"]["buffer"]["added"] == 118  # two wait for their third step
 
 
+def test_a_resume_with_other_threads_says_that_it_may_not_be_exact(cli):
+    for name in ("same", "changed"):
+        train(name, stop_at=60)
+    assert "exact" not in cli("resume", "same", "threads=1").err
+    assert "saved with threads=1" in cli("resume", "changed", "threads=2").err
+
+
 def test_overrides_take_effect(cli):
     for name in ("same", "changed"):
         train(name, stop_at=60)
