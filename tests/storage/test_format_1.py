@@ -1,4 +1,4 @@
-"""What released versions stored must open, whole, for ever. See tests/stored/README.md."""
+"""What commit 95f12c9 stored must open, whole, for ever. See tests/stored/README.md."""
 
 import csv
 import json
