@@ -87,6 +87,9 @@ data:
   terminated: null
   truncated: null
   time: null
+  next_observation: null
+  missing: []
+  encoding: null
 
 eval:
   every: 5_000

@@ -14,7 +14,7 @@ from rltrain.judge import folder as results
 from rltrain.judge.findings import Findings
 from rltrain.judge.play import Match, Point
 from rltrain.policy import video
-from rltrain.policy.load import load_trusted
+from rltrain.policy.load import load_for_run
 from rltrain.settings.commands import EvalCommand
 from rltrain.storage.folder import RunFolder
 from rltrain.support.errors import BadInput
@@ -48,7 +48,7 @@ def score(
     to = user_path(options.to) if options.to else None
     if to:
         results.check(to, match)
-    policy = load_trusted(match.policy_file, settings.network)
+    policy = load_for_run(match.policy_file, settings)
     with closing(Terminal()) as terminal:
         warned: set[str] = set()
 

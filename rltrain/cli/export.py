@@ -5,7 +5,7 @@ from pathlib import Path
 from rltrain.cli.arguments import split_run
 from rltrain.compose.commands import command_settings, run_settings
 from rltrain.policy.export import c, onnx
-from rltrain.policy.load import load_trusted
+from rltrain.policy.load import load_for_run
 from rltrain.policy.policy import Policy
 from rltrain.settings.commands import ExportCommand
 from rltrain.settings.schema import Settings
@@ -22,7 +22,7 @@ def main(arguments: list[str]) -> int:
     if to.suffix not in (".onnx", ".c") or to.is_dir():
         raise BadInput(f"to={to} must name a file that ends in .onnx or .c.")
     check_writable(to.parent, "to")
-    policy = load_trusted(file, settings.network)
+    policy = load_for_run(file, settings)
     if to.suffix == ".c":
         _as_c(policy, to, settings)
     else:

@@ -15,7 +15,7 @@ from rltrain.envs.environment import Environment
 from rltrain.experience.logs import record
 from rltrain.policy.controller import Controller
 from rltrain.policy.evaluation import Evaluator, refuse_other_spaces
-from rltrain.policy.load import load_trusted
+from rltrain.policy.load import load_for_run
 from rltrain.policy.policy import Policy
 from rltrain.settings.commands import RecordCommand
 from rltrain.settings.schema import Settings
@@ -71,7 +71,7 @@ def _player(
     if ":" not in source or user_path(source).exists():
         folder = RunFolder.existing(user_path(source))
         settings = run_settings(folder, env_keys)
-        return load_trusted(folder.saved_policy(options.policy), settings.network), settings
+        return load_for_run(folder.saved_policy(options.policy), settings), settings
     if options.policy != "latest":
         raise BadInput(
             f"policy= picks among a run's policies, and {source} is a controller. Drop it."

@@ -3,6 +3,7 @@
 import copy
 import traceback
 from collections.abc import Callable, Iterator
+from numbers import Real
 from typing import Any, NamedTuple, Self
 
 import gymnasium as gym
@@ -18,7 +19,7 @@ from rltrain.envs.make import load, make
 from rltrain.envs.observations import Observations
 from rltrain.envs.pictures import allow_rendering_without_a_screen
 from rltrain.envs.rewards import as_reward
-from rltrain.envs.wrappers import before_self_reset
+from rltrain.envs.wrappers import ChangeWatch, before_self_reset
 from rltrain.settings.schema import Env
 from rltrain.support import modes
 from rltrain.support.errors import BadInput
@@ -78,18 +79,24 @@ class Environment:
             given = self.actions
             inner.action_space = gym.spaces.Box(given.low, given.high, dtype=given.low.dtype.type)
         self.action_space = copy.deepcopy(self.env.action_space)  # as it was at first
+        self.watch = next((w for w in self.wrappers() if isinstance(w, ChangeWatch)), None)
         limits = [w._max_episode_steps for w in self.wrappers() if isinstance(w, TimeLimit)]
         # Both count the policy's steps.
         repeat = settings.action_repeat
         self.time_limit: int | None = -(-min(limits) // repeat) if limits else None
         dt = getattr(inner, "dt", None)  # MuJoCo's name for it, and most plants'
-        self.step_seconds = float(dt) * repeat if isinstance(dt, float | int) and dt > 0 else None
+        self.step_seconds = float(dt) * repeat if isinstance(dt, Real) and dt > 0 else None
 
     def wrappers(self) -> Iterator[gym.Wrapper]:
         env = self.env
         while isinstance(env, gym.Wrapper):
             yield env
             env = env.env
+
+    @property
+    def wrappers_matter(self) -> bool:
+        """Whether `env.wrappers` have changed an observation or an action so far."""
+        return self.watch is not None and self.watch.has_seen_a_change
 
     def reset(self, seed: int) -> np.ndarray:
         self.boundary.seed(seed)

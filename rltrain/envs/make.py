@@ -11,7 +11,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from rltrain.envs.pictures import Rendered
-from rltrain.envs.wrappers import ActionRepeat, ApiCheck
+from rltrain.envs.wrappers import ActionRepeat, ApiCheck, ChangeWatch, Tap
 from rltrain.settings.schema import Env
 from rltrain.support import imports
 from rltrain.support.errors import BadInput, missing_extra, suggest
@@ -65,7 +65,9 @@ def make(spec: EnvSpec, settings: Env, training: bool, **extra_kwargs: Any) -> g
         env = gym.wrappers.TimeLimit(env, limit)
     for wrapper in spec.additional_wrappers[applied:]:
         env = load_env_creator(wrapper.entry_point)(env=env, **copy.deepcopy(wrapper.kwargs or {}))
-    env = _wrapped(env, settings.wrappers, "env.wrappers")
+    if settings.wrappers:
+        tap = Tap(env)
+        env = ChangeWatch(_wrapped(tap, settings.wrappers, "env.wrappers"), tap)
     env = _wrapped(env, settings.train_wrappers, "env.train_wrappers") if training else env
     env = ActionRepeat(env, settings.action_repeat) if settings.action_repeat > 1 else env
     return Rendered(env, settings.pixels) if settings.pixels else env

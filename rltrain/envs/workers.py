@@ -25,6 +25,10 @@ class Local:
     def __init__(self, env: Environment) -> None:
         self.env = env
 
+    @property
+    def wrappers_matter(self) -> bool:
+        return self.env.wrappers_matter
+
     def request(self, method: str, argument: Any) -> None:
         self.method, self.argument = method, argument
 
@@ -42,6 +46,7 @@ class Remote:
         # Only this process may know the id or the class, so a spawned one gets the spec by value.
         parcel: Any = CloudpickleWrapper
         self.order = settings, training, seed, parcel(lambda: spec)
+        self.wrappers_matter = False
         self._start()
 
     def _start(self) -> None:
@@ -66,7 +71,7 @@ class Remote:
                 while not self.pipe.poll(0.5):
                     if not self.process.is_alive():
                         raise EOFError
-                result = self.pipe.recv()
+                result, wrappers_matter = self.pipe.recv()
             except (EOFError, OSError):
                 self.close()
                 raise RunFailed(
@@ -74,6 +79,7 @@ class Remote:
                     "the command with env.subprocess=false."
                 ) from None
             self.is_busy = False
+            self.wrappers_matter |= wrappers_matter
             if isinstance(result, RltrainError):
                 raise result
             return result
@@ -117,6 +123,6 @@ def _serve(pipe: Connection, settings: Env, training: bool, seed: int, spec: Any
                 result = error
             except Exception:  # as text, since an exception may not survive pickling
                 result = RunFailed(f"your code raised:\n{traceback.format_exc().rstrip()}")
-            pipe.send(result)
+            pipe.send((result, bool(env and env.wrappers_matter)))
     if env:
         env.close()

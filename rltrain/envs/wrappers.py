@@ -1,8 +1,10 @@
 """The wrappers that rltrain itself puts around an environment."""
 
+from copy import deepcopy
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.utils.env_checker import data_equivalence
 
 from rltrain.envs.rewards import as_reward
 from rltrain.support.errors import BadInput
@@ -66,3 +68,36 @@ class ApiCheck(gym.Wrapper):
         if info and (terminated or truncated):  # here, so that other wrappers see the right one
             obs, info = before_self_reset(obs, info)
         return obs, reward, terminated, truncated, info
+
+
+class Tap(gym.Wrapper):
+    """Notes each action that it passes in, and the observation that comes back."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.passed: list[tuple[Any, Any]] = []
+
+    def step(self, action: Any) -> Any:
+        sent = deepcopy(action)
+        result = self.env.step(action)
+        self.passed.append((sent, deepcopy(result[0])))
+        return result
+
+
+class ChangeWatch(gym.Wrapper):
+    """Lies outside the user's wrappers, and notices if they change an action or an observation."""
+
+    def __init__(self, env: gym.Env, inside: Tap) -> None:
+        super().__init__(env)
+        self.inside = inside
+        spaces = [(side.observation_space, side.action_space) for side in (env, inside)]
+        self.has_seen_a_change = spaces[0] != spaces[1]
+
+    def step(self, action: Any) -> Any:
+        self.inside.passed.clear()
+        sent = deepcopy(action)
+        result = self.env.step(action)
+        if not self.has_seen_a_change:
+            is_same = data_equivalence(self.inside.passed, [(sent, result[0])], exact=True)
+            self.has_seen_a_change = not is_same
+        return result

@@ -16,7 +16,7 @@ from rltrain.envs.make import find_spec
 from rltrain.envs.window import in_window
 from rltrain.policy.controller import Controller
 from rltrain.policy.evaluation import Episode, Evaluator, for_a_baseline, refuse_other_spaces
-from rltrain.policy.load import load_trusted
+from rltrain.policy.load import load_for_run
 from rltrain.policy.policy import Policy
 from rltrain.policy.trace import Columns, Trace
 from rltrain.settings.commands import EvalCommand
@@ -129,7 +129,7 @@ class Match:
             if options.baseline:
                 own = stack.enter_context(for_a_baseline(env, shares=not options.render))
                 players["baseline"] = Controller(options.baseline, "baseline"), own
-            players["policy"] = load_trusted(self.policy_file, settings.network), env
+            players["policy"] = load_for_run(self.policy_file, settings), env
             stack.enter_context(modes.standard(threads=1))  # more would only wait for each other
 
             def play(name: str, seed: int) -> Played:

@@ -25,6 +25,10 @@ class Normalizer(nn.Module):
     def forward(self, obs: Tensor) -> Tensor:
         return ((obs - self.mean) / self.std).clamp(-CLIP, CLIP)
 
+    def never_varied(self) -> Tensor:
+        """For each entry, whether it was constant in all that has been observed."""
+        return (self.std <= 1.01 * MIN_STD) | (self.std >= IGNORED_STD / 2)
+
 
 def normalized(normalizer: nn.Module, actor: nn.Module) -> nn.Module:
     """The network from flat raw observations to actions in [-1, 1]."""

@@ -1,5 +1,6 @@
 """Opens a saved policy."""
 
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 
@@ -9,9 +10,9 @@ from rltrain.envs.history import Frames, History
 from rltrain.envs.observations import Observations
 from rltrain.envs.pictures import Picture
 from rltrain.envs.spaces import Spaces
-from rltrain.policy.policy import Policy
+from rltrain.policy.policy import Policy, Usage
 from rltrain.settings.parse import parse_value
-from rltrain.settings.schema import Algo, Network
+from rltrain.settings.schema import Algo, Network, Settings
 from rltrain.storage import tensor_file
 from rltrain.storage.folder import RunFolder
 from rltrain.support.errors import BadInput
@@ -19,18 +20,42 @@ from rltrain.support.files import user_path
 from rltrain.support.imports import locate
 
 
-def load_policy(path: str | PathLike[str], actor: ActorClass | None = None) -> Policy:
+def load_policy(
+    path: str | PathLike[str], actor: ActorClass | None = None, wrappers_applied: bool = False
+) -> Policy:
     """Opens a policy file, or a run folder's latest policy. It imports nothing the file names.
 
     The result maps one raw observation to one action. If the run used `network.actor`,
-    pass that class as `actor`.
+    pass that class as `actor`. If its wrappers changed observations or actions, put the same
+    ones around the plant, and say so with `wrappers_applied`.
     """
     file = user_path(path)
     if file.is_dir():
         file = RunFolder(file).policy("latest")
-    state = tensor_file.load(file, "policy")
-    algo = parse_value(Algo, state["settings"]["algo"], "algo")
-    network = parse_value(Network, state["settings"]["network"], "network")
+    policy = _open(file, lambda network: _given_actor(file, network, actor))
+    if policy.usage and policy.usage.wrappers and not wrappers_applied:
+        raise BadInput(
+            f"{file} was trained behind {', '.join(policy.usage.wrappers)}, which changed its "
+            "observations or actions and is not part of it. Put the same around your plant, and "
+            "call load_policy(path, wrappers_applied=True)."
+        )
+    return policy
+
+
+def load_for_run(file: Path, settings: Settings) -> Policy:
+    """Unlike `load_policy`, this imports the actor class that the run's config.yaml names."""
+    named = settings.network.actor
+
+    def actor_class(network: Network) -> ActorClass | None:
+        located = locate(named["_target_"], "network.actor") if named and network.actor else None
+        return _given_actor(file, network, located)
+
+    policy = _open(file, actor_class)
+    policy.usage = policy.usage or Usage.of(settings.env, dt=None, wrappers_matter=True)
+    return policy
+
+
+def _given_actor(file: Path, network: Network, actor: ActorClass | None) -> ActorClass | None:
     if network.actor and actor is None:
         raise BadInput(
             f"{file} holds weights for your class {network.actor['_target_']!r}, and loading never "
@@ -38,19 +63,22 @@ def load_policy(path: str | PathLike[str], actor: ActorClass | None = None) -> P
         )
     if actor is not None and not network.actor:
         raise BadInput(f"{file} uses rltrain's own actor. Call load_policy without actor=.")
+    return actor
+
+
+def _open(file: Path, actor_class: Callable[[Network], ActorClass | None]) -> Policy:
+    state = tensor_file.load(file, "policy")
+    algo = parse_value(Algo, state["settings"]["algo"], "algo")
+    network = parse_value(Network, state["settings"]["network"], "network")
+    actor = actor_class(network)
     observations = Observations.from_description(state["observations"])
     actions = Actions.from_description(state["actions"])
     picture = Picture(**state["picture"]) if state["picture"] else None
     history = (Frames if picture else History)(state["history"], observations.size, actions.size)
     policy = Policy(Spaces(observations, actions, history, picture), algo, network, actor)
+    policy.usage = Usage(**state["usage"]) if state["usage"] else None
     try:
         policy.load_state_dict(state)
     except RuntimeError as error:
         raise BadInput(f"{file} does not fit the actor class. Use it as trained. {error}") from None
     return policy
-
-
-def load_trusted(file: Path, network: Network) -> Policy:
-    """Unlike `load_policy`, this imports the actor class that the run's config.yaml names."""
-    actor = locate(network.actor["_target_"], "network.actor") if network.actor else None
-    return load_policy(file, actor)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,12 +13,25 @@ from rltrain.agents.registry import agent_class
 from rltrain.envs.pictures import shrunk
 from rltrain.envs.spaces import Spaces
 from rltrain.networks.normalizer import Normalizer, normalized
-from rltrain.settings.schema import Algo, Network
+from rltrain.settings.schema import Algo, Env, Network
 from rltrain.support.errors import BadInput, RunFailed
 from rltrain.support.seeding import borrowed_torch_generator
 
 ONE_AT_A_TIME = "Give the policy one observation, as the environment returns it, and no batch."
 ONE_A_ROW = "Give policy.batch a sequence of observations, each as the environment returns it."
+
+
+class Usage(NamedTuple):
+    """What must be done around a policy for it to act as it did in training."""
+
+    action_repeat: int  # the plant's steps for which each action is held
+    dt: float | None  # the time between two calls of the policy, if the plant has a `dt`
+    wrappers: list[str]  # those that stood between the two, if they changed what passed
+
+    @classmethod
+    def of(cls, settings: Env, dt: float | None, wrappers_matter: bool) -> "Usage":
+        names = [w if isinstance(w, str) else w["_target_"] for w in settings.wrappers]
+        return cls(settings.action_repeat, dt, names if wrappers_matter else [])
 
 
 class Policy:
@@ -34,12 +47,30 @@ class Policy:
         self.observations, self.actions, self.history, self.picture = spaces
         self.settings = {"algo": asdict(algo), "network": asdict(network)}
         self.step = 0
+        self.usage: Usage | None = None  # a file of format 1 or 2 does not say
         self.reset()
         blueprint = Blueprint(self.history.size, self.actions.size, algo, network, self.picture)
         with borrowed_torch_generator(0):
             actor = agent_class(algo.name).blank_policy(blueprint, actor_class)
         normalizer = Normalizer(self.history.size) if network.normalize_obs else nn.Identity()
         self.network = normalized(normalizer, actor).requires_grad_(False).eval()
+
+    @property
+    def action_repeat(self) -> int | None:
+        """The plant's steps for which each action must be held."""
+        return self.usage.action_repeat if self.usage else None
+
+    @property
+    def dt(self) -> float | None:
+        """The time from one call to the next in training, in the plant's unit of time."""
+        return self.usage.dt if self.usage else None
+
+    def constant_entries(self) -> dict[str, float]:
+        """The observation's entries that never varied in training, and the value of each."""
+        if not isinstance(normalizer := self.network.normalizer, Normalizer):
+            return {}
+        indices = normalizer.never_varied()[: self.observations.size].nonzero().view(-1).tolist()
+        return {self.observations.name(i): float(normalizer.mean[i]) for i in indices}
 
     def __call__(self, observation: Any) -> np.ndarray:
         """The action for one observation, as the environment returns it."""
@@ -96,6 +127,7 @@ class Policy:
             "settings": self.settings,
             "history": self.history.length,
             "picture": self.picture and self.picture._asdict(),
+            "usage": self.usage and self.usage._asdict(),
             **spaces,
             "weights": weights,
         }

@@ -123,7 +123,7 @@ def _film(env: dict[str, Any], actor: str, max_steps: int, policy: str, seed: in
 
     with world, imageio.get_writer(to, **options) as writer:
         actor_class = locate(actor, "network.actor") if actor else None
-        evaluator.episode(load_policy(policy, actor_class), seed, watch)
+        evaluator.episode(load_policy(policy, actor_class, wrappers_applied=True), seed, watch)
     return BLANK if all(blank) else 0
 
 

@@ -216,6 +216,9 @@ class Data:
     terminated: ColumnName | None = fixed(earlier=None)
     truncated: ColumnName | None = fixed(earlier=None)
     time: ColumnName | None = fixed(earlier=None)
+    next_observation: list[ColumnName] | ColumnName | None = fixed(earlier=None)
+    missing: list[float | str] = fixed(earlier=[])
+    encoding: str | None = fixed(earlier=None)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from rltrain.settings.schema import Settings
 from rltrain.support.errors import BadInput
 
 Content = dict[str, Any]
-FORMATS = {"config": 1, "summary": 1, "policy": 2, "checkpoint": 2}
+FORMATS = {"config": 1, "summary": 1, "policy": 3, "checkpoint": 3}
 
 
 def upgrade(kind: str, version: int, content: Content, file: Path) -> Content:
@@ -119,8 +119,22 @@ def _checkpoint_1_to_2(state: Content) -> Content:
     return state
 
 
+def _policy_2_to_3(old: Content) -> Content:
+    """A policy says how it must be run. For an older one, only its run's config.yaml knows."""
+    return old | {"usage": None}
+
+
+def _checkpoint_2_to_3(state: Content) -> Content:
+    policies = state["results"]["policies"]
+    for which, policy in policies.items():
+        policies[which] = _policy_2_to_3(policy)
+    return state
+
+
 # For each kind of file and each earlier format, the way to the next format.
 MIGRATIONS: dict[tuple[str, int], Callable[[Content], Content]] = {
     ("policy", 1): _policy_1_to_2,
+    ("policy", 2): _policy_2_to_3,
     ("checkpoint", 1): _checkpoint_1_to_2,
+    ("checkpoint", 2): _checkpoint_2_to_3,
 }

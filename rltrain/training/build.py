@@ -102,6 +102,7 @@ def make_run(
         logged=logged,
         schedule=learner.schedule(),
         policy=Policy(spaces, settings.algo, settings.network),
+        envs=envs,
         evaluator=evaluator,
         baseline=baseline,
         film=(lambda: video.gif(settings, folder.policy("latest")))

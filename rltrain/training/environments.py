@@ -25,6 +25,10 @@ class Environments(NamedTuple):
     double: Remote | None  # with env.subprocess, it is played in place of the scored one
     faults: dict[str, str]  # a message for each kind of warning
 
+    def wrappers_matter(self) -> bool:
+        instances = (self.example, self.scored, self.double, *self.group.workers)
+        return any(instance.wrappers_matter for instance in instances if instance)
+
 
 def open_environments(
     settings: Settings, stack: ExitStack, warn: Callable[[str], None]

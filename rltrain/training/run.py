@@ -12,7 +12,7 @@ from rltrain.experience.collector import Collector
 from rltrain.experience.logs.logged import Logged
 from rltrain.experience.offline import Offline
 from rltrain.policy.evaluation import Evaluator, notices, summarize
-from rltrain.policy.policy import Policy
+from rltrain.policy.policy import Policy, Usage
 from rltrain.replay.replay import Replay
 from rltrain.settings.compare import OPERATIONAL, dotted
 from rltrain.settings.schema import Settings
@@ -25,6 +25,7 @@ from rltrain.tracking.status import Status
 from rltrain.training import checkpoint
 from rltrain.training.baseline import Baseline
 from rltrain.training.diagnostics import Diagnostics
+from rltrain.training.environments import Environments
 from rltrain.training.hardware import Hardware
 from rltrain.training.learner import Learner
 from rltrain.training.results import Results
@@ -45,6 +46,7 @@ class Run:
     schedule: Schedule
     # The parts that judge and keep the policy.
     policy: Policy
+    envs: Environments | None
     evaluator: Evaluator | None
     baseline: Baseline | None
     film: Callable[[], bytes] | None
@@ -170,6 +172,14 @@ class Run:
     def _refresh_policy(self) -> None:
         self.learner.check_finite()  # a diverged run must not replace a good file
         self.policy.load_state_dict({"step": self.steps, "weights": self.schedule.weights()})
+        self.policy.usage = self._usage()
+
+    def _usage(self) -> Usage:
+        if not self.envs:
+            return Usage.of(self.settings.env, dt=None, wrappers_matter=False)
+        before = self.results.policies.get("latest", {}).get("usage")  # perhaps before a resume
+        matter = self.envs.wrappers_matter() or bool(before and before["wrappers"])
+        return Usage.of(self.settings.env, self.envs.example.step_seconds, matter)
 
     def save(self) -> None:
         self.clock.tick(0, timed=self.clock.timed_steps > 0)

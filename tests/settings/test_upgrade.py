@@ -77,10 +77,14 @@ def key_paths(state, prefix=""):
 @pytest.mark.parametrize("name", ["td3", "td7", "her", "vector-n-step", "lap", "own-network"])
 def test_an_upgraded_checkpoint_has_the_keys_that_are_written_today(name, cli):
     shutil.copytree(ROOT / "tests/stored/format-1" / name, "run")
-    upgraded = set(key_paths(checkpoint("run")))
+
+    def keys_now():
+        paths = key_paths(checkpoint("run"))
+        return {key for key in paths if "champion/" not in key and "usage/" not in key}
+
+    upgraded = keys_now()
     assert cli("resume", "run").code == 0
-    written = {key for key in key_paths(checkpoint("run")) if "champion/" not in key}
-    assert {key for key in upgraded if "champion/" not in key} == written
+    assert keys_now() == upgraded
 
 
 @pytest.mark.parametrize(

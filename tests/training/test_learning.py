@@ -172,7 +172,8 @@ ELSEWHERE = """replay.name env.subprocess eval.video checkpoint.every checkpoint
     device threads backend graphs out jobs algo.checkpoint_after algo.checkpoint_reset
     env.success env.on_error eval.baseline checkpoint.keep_policies log.to log.notes init_from
     algo.alpha data.path data.share data.past_actions data.observation data.action data.reward
-    data.episode data.terminated data.truncated data.time env.pixels"""
+    data.episode data.terminated data.truncated data.time data.next_observation data.missing
+    data.encoding env.pixels"""
 
 
 @pytest.mark.parametrize("base", CHANGES)
