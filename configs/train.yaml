@@ -79,7 +79,7 @@ replay:
 data:
   path: null
   share: 0.5
-  past_actions: true
+  past_actions: auto
   observation: null
   action: null
   reward: null

@@ -2,7 +2,7 @@
 # Fujimoto and Gu (2021). It plays nothing, so `steps` counts updates.
 algo:
   name: td3_bc
-  alpha: auto  # the paper's 2.5, but 0.1 with preset=auto
+  alpha: auto  # the paper's 2.5 with preset=paper, and 0.1 where rewards are scaled
   critics: 2
 network:
   normalize_obs: true

@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from rltrain.agents.registry import ALGORITHMS, FOR_LOGS, FOR_PICTURES
-from rltrain.compose.derive import derive
+from rltrain.compose.derive import can_hide_past_actions, derive
 from rltrain.settings.compare import dotted
 from rltrain.settings.fields import by_name, keys
 from rltrain.settings.schema import Algo, AnyAlgo, Settings
@@ -88,8 +88,7 @@ def _data_conflicts(s: Settings) -> Iterator[str]:
             "data.share must leave each batch some rows of the log and some of the run's own. "
             f"To learn from the log alone, use algo={FOR_LOGS}."
         )
-    can_hide = offline and s.env.history and s.network.normalize_obs
-    if not s.data.past_actions and (s.init_from or not can_hide):
+    if not s.data.past_actions and not can_hide_past_actions(s):
         yield (
             f"data.past_actions=false needs algo={FOR_LOGS}, env.history and "
             "network.normalize_obs, and cannot go with init_from. Drop it."

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rltrain.agents.registry import ALGORITHMS
 from rltrain.settings.compare import critics_carry_over
 from rltrain.settings.parse import parse
 from rltrain.settings.schema import Env, Settings
@@ -37,11 +38,19 @@ def derive(values: dict[str, Any], lengths: dict[str, int]) -> Settings:
         # That run's weights mean nothing without its normaliser, or with one that it lacked.
         normalizes = source["network"]["normalize_obs"]
         settings = replace(settings, network=replace(settings.network, normalize_obs=normalizes))
+    if settings.data.past_actions == "auto" and not can_hide_past_actions(settings):
+        settings = replace(settings, data=replace(settings.data, past_actions=True))
     for section, key in wanted:
         value = _gamma(settings, lengths) if key == "gamma" else RULES[section, key](settings)
         values[section][key], part = value, replace(getattr(settings, section), **{key: value})
         settings = replace(settings, **{section: part})
     return settings
+
+
+def can_hide_past_actions(settings: Settings) -> bool:
+    """If so, data.past_actions stays `auto` until the log has been read."""
+    has_history = settings.env.history > 0 and settings.network.normalize_obs
+    return ALGORITHMS[settings.algo.name].offline and has_history and not settings.init_from
 
 
 def _gamma(settings: Settings, lengths: dict[str, int]) -> float:

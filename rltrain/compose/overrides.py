@@ -19,7 +19,7 @@ from rltrain.storage.config_file import escaped
 from rltrain.storage.yaml_checks import DEEPEST
 from rltrain.support.errors import BadInput
 
-TYPED_AS_TEXT = ("data.path", "init_from", "log.notes")
+TYPED_AS_TEXT = ("data.path", "data.reward", "init_from", "log.notes")
 
 
 def read(argument: str, loader: ConfigLoader | None = None) -> Override:
@@ -53,13 +53,11 @@ def take_path(arguments: Iterable[str], key: str) -> tuple[str | None, list[str]
 
 
 def as_typed(argument: str, in_a_sweep: bool = False) -> str:
-    """Quotes a path or a note, which Hydra would refuse for a ~ or a bracket."""
+    """Quotes a path, a formula or a note, which Hydra would refuse for a ~ or a bracket."""
     key, _, value = argument.partition("=")
-    is_hydras = (
-        value[:1] in "'\""
-        or value == "null"
-        or (in_a_sweep and "," in value and key != "log.notes")
-    )
+    is_prose = key == "log.notes" or (key == "data.reward" and "(" in value)
+    is_list = in_a_sweep and "," in value and not is_prose
+    is_hydras = value[:1] in "'\"" or value == "null" or is_list
     if key.lstrip("+") not in TYPED_AS_TEXT or is_hydras:
         return argument
     return f"{key}={QuotedString(value, Quote.single).with_quotes()}"

@@ -208,7 +208,7 @@ ColumnName = str | int
 class Data:
     path: str | None = adjustable(earlier=None)  # a checksum guards the contents
     share: Rate = adjustable(earlier=0.5)
-    past_actions: bool = fixed(earlier=True)
+    past_actions: bool | Literal["auto"] = fixed(earlier=True)
     observation: list[ColumnName] | ColumnName | None = fixed(earlier=None)
     action: list[ColumnName] | ColumnName | None = fixed(earlier=None)
     reward: ColumnName | None = fixed(earlier=None)
