@@ -1,5 +1,6 @@
-# Every default value. A group's files hold only what they change; docs/configuration.md
-# explains each key. Later entries of this list win, and the command line wins over them all.
+# Every key, with the TD3 author's values. A group's files hold only what they change, and
+# docs/configuration.md explains each key. Later entries of this list win, and the command line
+# wins over them all.
 defaults:
   - _self_
   - network: default
@@ -8,7 +9,7 @@ defaults:
   - replay: uniform
   - algo: td3
   - env: Pendulum-v1
-  - preset: null
+  - preset: default
   - tune: null
 
 algo:
@@ -110,7 +111,7 @@ log:
   notes: null
 
 init_from: null
-steps: 1_000_000
+steps: null  # 100,000 with preset=auto, and otherwise a million
 stop_at_return: null
 seed: 0
 device: auto

@@ -27,6 +27,7 @@ from rltrain.training.run import Run
 
 ROOT = Path(__file__).parents[1]
 TINY = [
+    "preset=paper",
     "env=toy_envs:toy/Aim-v0",
     "network.hidden=[16,16]",
     "hparams.batch_size=16",

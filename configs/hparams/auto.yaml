@@ -14,6 +14,5 @@ hparams:
 
 # These stand here, and not in the preset's own file, so that algo=ddpg still beats them.
 algo:
-  critics: 1
   target_noise: 0.1
   target_noise_clip: 0.25

@@ -20,7 +20,6 @@ from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
 from rltrain.tracking.terminal import Terminal, conclude, warn
 
-TIP = "No tuned settings come with this environment. preset=auto suits most tasks, in any units."
 TAKEN_ON_TRUST = (
     "This folder holds a run already, and rltrain cannot tell whether env= is still the same "
     "plant. If you have changed it, choose another out."
@@ -68,10 +67,10 @@ def with_env(arguments: list[str], env: Callable[..., Any] | None) -> Iterator[l
         yield [f"env={env_id}", *arguments]
 
 
-def train_in(settings: Settings, folder: Path, resume: bool = False, tip: str = "") -> Summary:
+def train_in(settings: Settings, folder: Path, resume: bool = False, preset: str = "") -> Summary:
     from rltrain.training import session  # late, so that bad input does not wait for torch
 
-    return session.train(settings, folder, Terminal(tip), resume)
+    return session.train(settings, folder, Terminal(preset), resume)
 
 
 def is_sweep(config: DictConfig, request: Request) -> bool:
@@ -86,12 +85,12 @@ def train_one(composer: Composer, config: DictConfig, request: Request) -> Summa
     composer.refuse_ignored(config, IGNORED_IN_A_RUN)
     if settings.jobs > 1:
         raise BadInput("jobs= sets how many runs of a sweep go at a time. Add -m, or drop it.")
-    tip = TIP if composer.is_untuned(config) else ""
+    preset = composer.describe_preset(config)
     if out := request.out or settings.out:
-        return train_in(settings, user_path(out), tip=tip)
+        return train_in(settings, user_path(out), preset=preset)
     folder = new_folder(f"{settings.algo.name}_{settings.env.id.rpartition(':')[2]}")
     try:
-        return train_in(settings, folder, tip=tip)
+        return train_in(settings, folder, preset=preset)
     finally:
         with suppress(OSError):
             folder.rmdir()  # if it is still empty

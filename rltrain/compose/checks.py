@@ -17,7 +17,7 @@ MOST_PROCESSES = 512
 
 
 def validate(values: dict[str, Any], lengths: dict[str, int] | None = None) -> Settings:
-    """`lengths` remembers each environment's episode length from one call to the next."""
+    """`lengths` remembers each log's episode length from one call to the next."""
     values = copy.deepcopy(values)
     fill_in(values)  # a user's own main file may be older than some keys
     _gather_own_keys(values.get("algo"))

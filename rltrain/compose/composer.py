@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rltrain.agents.registry import ALGORITHMS
-from rltrain.compose import overrides
+from rltrain.compose import overrides, presets
 from rltrain.compose.internals import ConfigLoaderImpl, create_config_search_path
 from rltrain.compose.sources import CONFIGS, SHIPPED, AnyEnvironment, YamlFolder
 from rltrain.support.errors import BadInput, missing_extra, suggest
@@ -87,17 +87,34 @@ class Composer:
             if argument.startswith("log.to=") and "[" not in argument:
                 raise BadInput(f"{argument} must be a list. Write 'log.to=[{argument[7:]}]'.")
         with self._explaining():
-            config = self.loader.load_configuration(self.name, self.prepare(arguments), mode)
+            prepared = self.prepare(arguments)
+            config = self.loader.load_configuration(self.name, prepared, mode)
+            # The environment is known only now, since any of the files may have chosen it.
+            default = self._default_for(config)
+            if (
+                config.hydra.runtime.choices.get("preset") == "default"
+                and default
+                and default.is_auto
+            ):
+                config = self.loader.load_configuration(self.name, [*prepared, "preset=auto"], mode)
+            _fill_in_steps(config)
             self.check_env(config)
             _refuse_overruled(config, arguments)
         return config
 
-    def is_untuned(self, config: DictConfig) -> bool:
-        """Whether neither a preset nor a file for the environment has chosen the settings."""
+    def describe_preset(self, config: DictConfig) -> str:
+        """Which one applies, and why if the user did not choose it."""
+        chosen, default = config.hydra.runtime.choices.get("preset"), self._default_for(config)
+        if default and (chosen == "default" or (chosen == "auto" and default.is_auto)):
+            return default.description
+        return chosen or ""
+
+    def _default_for(self, config: DictConfig) -> presets.Default | None:
         choices = config.hydra.runtime.choices
-        if not choices.get("env") or choices.get("preset"):
-            return False
-        return not _has_env(choices.env, [str(CONFIGS), *self.folders])
+        if not (env := choices.get("env")):  # a run's config.yaml has everything filled in
+            return None
+        files = _has_env(env, self.folders), _has_env(env, [str(CONFIGS)])
+        return presets.default_for(OmegaConf.select(config, "algo.name"), env, *files)
 
     def refuse_ignored(self, config: DictConfig, ignored: dict[str, Any]) -> None:
         for key, (harmless, remedy) in ignored.items():
@@ -148,6 +165,17 @@ class Composer:
                 ) from None
             cause = f"\n{error.__cause__}" if error.__cause__ else ""
             raise BadInput(f"The settings cannot be composed: {error}{cause}") from None
+
+
+def _fill_in_steps(config: DictConfig) -> None:
+    """The preset's file cannot do this, since it would overrule an environment's `steps`."""
+    if (
+        "steps" in config
+        and not OmegaConf.is_interpolation(config, "steps")
+        and config.steps is None
+    ):
+        is_auto = config.hydra.runtime.choices.get("preset") == "auto"
+        config.steps = presets.STEPS_WITH_AUTO if is_auto else presets.STEPS_OTHERWISE
 
 
 def _refuse_overruled(config: DictConfig, arguments: Sequence[str]) -> None:

@@ -1,22 +1,21 @@
 """Replaces `auto` with a number for the keys that follow from the task.
 
-This happens before a run starts, so its config.yaml holds the numbers and they never change.
+A run's config.yaml holds the numbers, and they never change. No plant is built or played here.
 """
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
-import numpy as np
-
 from rltrain.agents.registry import ALGORITHMS
+from rltrain.settings import gamma
 from rltrain.settings.compare import critics_carry_over
 from rltrain.settings.parse import parse
 from rltrain.settings.schema import Env, Settings
 from rltrain.storage.folder import RunFolder
 from rltrain.support.files import user_path
 
-SHORTEST, LONGEST = 100, 500  # episode lengths, beyond which gamma does not change
+FEWEST_KEPT = 10_000  # steps in replay
 
 
 def automatic_keys(values: dict[str, Any]) -> list[tuple[str, str]]:
@@ -53,23 +52,38 @@ def can_hide_past_actions(settings: Settings) -> bool:
     return ALGORITHMS[settings.algo.name].offline and has_history and not settings.init_from
 
 
-def _gamma(settings: Settings, lengths: dict[str, int]) -> float:
-    """Looks a fifth of an episode ahead: from 0.95 to 0.99."""
-    if (name := repr((settings.env, settings.data))) not in lengths:
-        if settings.env.exists:
-            lengths[name] = episode_length(settings.env)
-        elif settings.data.path:
-            from rltrain.experience.logs.formats import longest_episode
+def _gamma(settings: Settings, lengths: dict[str, int]) -> float | str:
+    if limit := _time_limit(settings.env):
+        return gamma.for_length(limit)
+    if source := _source(settings):  # a trained policy must not begin with random play
+        return source["hparams"]["gamma"]
+    if not (settings.data.path and ALGORITHMS[settings.algo.name].offline):
+        return "auto"
+    if (name := repr(settings.data)) not in lengths:
+        from rltrain.experience.logs.formats import longest_episode
 
-            lengths[name] = longest_episode(settings.data, LONGEST)
-    return round(1 - 5 / max(lengths.get(name, 0), SHORTEST), 4)
+        lengths[name] = longest_episode(settings.data, gamma.LONGEST)
+    return gamma.for_length(lengths[name])
+
+
+def _time_limit(env: Env) -> int | None:
+    """In the policy's steps, if it is known without importing any of the user's code."""
+    from gymnasium import registry
+
+    spec = registry.get(env.id) if ":" not in env.id else None
+    limit = env.max_episode_steps or (spec and spec.max_episode_steps)
+    return -(-limit // env.action_repeat) if limit else None
 
 
 def _buffer_size(settings: Settings) -> int:
-    """The last third of the run. Older rows are far from where the policy now goes, and their
-    n-step returns are those of a worse policy, so they only blur the critic."""
+    """The last third of a long run, and all of a short one, whose rows are scarce.
+
+    Older rows are far from where the policy now goes, and their n-step returns are those of a
+    worse policy, so they only blur the critic.
+    """
     rows_per_step = 1 + settings.replay.goals if settings.replay.name == "her" else 1
-    return min(max(settings.steps // 3, 1_000) * rows_per_step, 1_000_000)
+    steps = max(settings.steps // 3, FEWEST_KEPT)
+    return min(steps * rows_per_step, 1_000_000)
 
 
 def _source(settings: Settings) -> dict[str, Any] | None:
@@ -90,35 +104,11 @@ def _cloning(settings: Settings) -> float:
 
 def _critic_warmup(settings: Settings) -> int:
     """About as many updates as a reward takes to travel back over the horizon."""
-    if not settings.init_from:
+    if not settings.init_from or gamma.is_open(settings):  # the latter if that run is gone
         return 0
     h = settings.hparams
     needed = 2 / min(h.tau, 0.05) / max(1 - h.gamma**h.n_step, 1e-3)
     return min(round(needed), max(settings.steps - h.warmup_steps, 0) // 3, 10_000)
-
-
-def episode_length(settings: Env) -> int:
-    """Up to LONGEST. It is found by random play, since a plant may end its episodes itself."""
-    from rltrain.envs.environment import Environment
-    from rltrain.envs.failures import Failures
-
-    failures = Failures(settings.on_error, warn=lambda _: None)  # the run itself will warn
-    with Environment(settings) as env:
-        rng, lengths = np.random.default_rng(0), set()
-        for seed in range(3):
-            try:
-                env.reset(seed)
-                for length in range(1, LONGEST + 1):
-                    outcome = env.step(rng.uniform(-1, 1, env.actions.size).astype(np.float32))
-                    if outcome.truncated or length == LONGEST:
-                        return length
-                    if outcome.terminated:
-                        lengths.add(length)
-                        break
-            except Exception as error:
-                failures.excuse(error, 0)
-    # Episodes that all terminate at one length have a horizon. Otherwise random play fails early.
-    return lengths.pop() if len(lengths) == 1 else min(env.time_limit or LONGEST, LONGEST)
 
 
 RULES: dict[tuple[str, str], Callable[[Settings], Any]] = {

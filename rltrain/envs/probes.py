@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
 from rltrain.envs.environment import Environment
+from rltrain.envs.failures import Failures
 from rltrain.envs.workers import Remote
 
 SEED, STEPS = 1, 3
@@ -89,3 +90,24 @@ def _play(
 def _differ(a: np.ndarray, b: np.ndarray) -> bool:
     """By more than a solver's rounding."""
     return a.shape != b.shape or not np.allclose(a, b, rtol=1e-3, atol=1e-5 * np.abs(a).max())
+
+
+def episode_length(
+    env: Environment | Remote, action_size: int, longest: int, failures: Failures
+) -> int:
+    """Found by random play, for a plant that has no time limit but may end its episodes itself."""
+    rng, lengths = np.random.default_rng(0), set()
+    for seed in range(3):
+        try:
+            env.reset(seed)
+            for length in range(1, longest + 1):
+                outcome = env.step(rng.uniform(-1, 1, action_size).astype(np.float32))
+                if outcome.truncated or length == longest:
+                    return length
+                if outcome.terminated:
+                    lengths.add(length)
+                    break
+        except Exception as error:
+            failures.excuse(error, 0)
+    # Episodes that all terminate at one length have a horizon. Otherwise random play fails early.
+    return lengths.pop() if len(lengths) == 1 else longest

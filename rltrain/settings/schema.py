@@ -4,7 +4,7 @@ The default values are in configs/. fields.py explains the four resume rules.
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from rltrain.settings.fields import Rule, adjustable, ending, fixed, operational
 
@@ -13,6 +13,10 @@ Whole = Annotated[int, Rule("at least 0", lambda n: n >= 0)]
 Positive = Annotated[float, Rule("above 0", lambda x: x > 0)]
 NonNegative = Annotated[float, Rule("at least 0", lambda x: x >= 0)]
 Fraction = Annotated[float, Rule("from 0 to 1", lambda x: 0 <= x <= 1)]
+if TYPE_CHECKING:  # a run puts a number in place of "auto" before any of its parts reads it
+    Discount = float
+else:
+    Discount = Fraction | Literal["auto"]
 Rate = Annotated[float, Rule("above 0 and at most 1", lambda x: 0 < x <= 1)]
 Widths = Annotated[list[Count], Rule("one width or more, such as [256,256]", bool)]
 Activation = Literal["relu", "elu", "tanh", "silu", "gelu", "leaky_relu"]
@@ -142,7 +146,7 @@ class Network:
 
 @dataclass(frozen=True)
 class Hparams:
-    gamma: Fraction = fixed()
+    gamma: Discount = fixed()
     tau: Rate = adjustable()
     batch_size: Count = adjustable()
     buffer_size: Count = fixed()
@@ -154,7 +158,7 @@ class Hparams:
     critic_warmup: Whole = fixed(earlier=0)
     update_every: Count = adjustable()
     updates_per_step: Count = adjustable()
-    n_step: Count = fixed()
+    n_step: Annotated[int, within(1, 1_000)] = fixed()
     reward_scale: Positive | Literal["auto"] = fixed(earlier=1.0)
     lr_schedule: Literal["constant", "linear", "cosine"] = adjustable(earlier="constant")
     max_grad_norm: Positive | None = adjustable(earlier=None)

@@ -24,6 +24,7 @@ from rltrain.compose.interpolation import resolving, values_of
 from rltrain.compose.sources import CONFIGS
 from rltrain.envs.environment import Environment
 from rltrain.experience.logs.formats import open_log
+from rltrain.settings import gamma
 from rltrain.settings.compare import OPERATIONAL, differences, experiment
 from rltrain.settings.schema import Settings
 from rltrain.storage.folder import RunFolder, safe_name
@@ -148,7 +149,9 @@ def place(planned: Sequence[Planned], out: Path) -> list[Planned]:
         for folder in map(RunFolder, sorted(out.iterdir()))
         if folder.holds_run()
     }
-    spare = {experiment(held[name]): name for name in held.keys() - {run.name for run in planned}}
+    spare = defaultdict(list)
+    for name in sorted(held.keys() - {run.name for run in planned}):
+        spare[_apart_from_gamma(held[name])].append(name)
     placed = []
     for run in planned:
         wanted = asdict(run.settings)
@@ -157,7 +160,7 @@ def place(planned: Sequence[Planned], out: Path) -> list[Planned]:
                 wanted[section][key] = held[run.name][section][key]
             run = run._replace(settings=validate(wanted))
         if run.name not in held:
-            run = run._replace(name=spare.pop(experiment(wanted), run.name))
+            run = _in_a_spare_folder(run, spare[_apart_from_gamma(wanted)], held)
         elif changes := _conflicts(held[run.name], wanted):
             raise BadInput(
                 f"{out / run.name} holds a run with other settings ({'; '.join(changes)}). "
@@ -165,6 +168,21 @@ def place(planned: Sequence[Planned], out: Path) -> list[Planned]:
             )
         placed.append(run)
     return placed
+
+
+def _apart_from_gamma(config: dict[str, Any]) -> str:
+    return experiment(config | {"hparams": config["hparams"] | {"gamma": None}})
+
+
+def _in_a_spare_folder(run: Planned, names: list[str], held: dict[str, Any]) -> Planned:
+    """`names` are the folders whose runs differ from this one in gamma at most."""
+    for name in names:
+        was_swept = "gamma-" in name  # and so it did not come from `auto`
+        settings = run.settings if was_swept else gamma.as_in(held[name], run.settings)
+        if settings.hparams.gamma == held[name]["hparams"]["gamma"]:
+            names.remove(name)
+            return run._replace(name=name, settings=settings)
+    return run
 
 
 def _conflicts(held: dict[str, Any], wanted: dict[str, Any]) -> list[str]:

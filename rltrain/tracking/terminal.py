@@ -23,9 +23,9 @@ LINE_SECONDS = 10
 
 
 class Terminal:
-    def __init__(self, tip: str = "") -> None:
-        """`tip` is shown when a run starts afresh."""
-        self.tip, self.is_mid_line = tip, False
+    def __init__(self, preset: str = "") -> None:
+        """`preset` describes where a run's settings come from."""
+        self.preset, self.is_mid_line = preset, False
         self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self.bar: Progress | None = None
         self.next_line = time.monotonic() + LINE_SECONDS
@@ -58,6 +58,8 @@ class Terminal:
             f"seed {settings.seed}, device {summary['device']}, precision {summary['precision']}, "
             f"backend {summary['backend']}"
         )
+        if self.preset:
+            say(f"  preset  {self.preset}")
         for group in ("algo", "env", "network", "hparams", "noise", "replay", "eval"):
             if (section := getattr(settings, group)) is None:
                 continue
@@ -67,8 +69,6 @@ class Terminal:
             shown = (f"{k}={v}" for k, v in values.items() if v not in (None, [], {}))
             say(f"  {group:8}" + " ".join(shown))
         say(f"  folder  {summary['folder']}")
-        if self.tip and not summary["steps"]:
-            say(self.tip)
 
     def progress(self, summary: Summary) -> None:
         evaluations = len(summary["eval_seconds"])

@@ -40,7 +40,7 @@ from rltrain.tracking.trackers.sink import Tracker
 from rltrain.training import data
 from rltrain.training.baseline import Baseline
 from rltrain.training.diagnostics import Diagnostics, Warnings, setup_faults
-from rltrain.training.environments import open_environments, spaces_of
+from rltrain.training.environments import open_environments, spaces_of, with_gamma
 from rltrain.training.hardware import Hardware, choose
 from rltrain.training.learner import Learner
 from rltrain.training.memory import check_memory
@@ -67,6 +67,7 @@ def make_run(
     env, faults = (envs.example, envs.faults) if envs else (None, {})
     if "bounds" in faults and not folder.checkpoint.exists():  # a stored run goes on as it began
         raise BadInput(faults["bounds"])
+    settings = with_gamma(settings, envs) if envs else settings
     log = open_log(settings.data, env.observations if env else None) if settings.data.path else None
     spaces = spaces_of(env, settings) if env else data.spaces_of(log, settings.env)
     hardware = choose(settings, seat.number)

@@ -13,6 +13,7 @@ from rltrain.envs.observations import is_picture
 from rltrain.envs.pictures import Picture
 from rltrain.envs.spaces import Spaces
 from rltrain.envs.workers import Local, Remote
+from rltrain.settings import gamma
 from rltrain.settings.schema import Settings
 from rltrain.support.errors import BadInput
 from rltrain.support.seeding import derive
@@ -85,6 +86,20 @@ def open_environments(
         faults["picture"] = message
     group = EnvGroup(workers, settings.seed, Failures(env.on_error, warn))
     return Environments(example, group, scored, double, faults)
+
+
+def with_gamma(settings: Settings, envs: Environments) -> Settings:
+    """With a number in place of hparams.gamma=auto."""
+    if not gamma.is_open(settings):
+        return settings
+    if not (length := envs.example.time_limit):
+        first = envs.group.workers[0]
+        played = envs.double or envs.scored or (first.env if isinstance(first, Local) else first)
+        failures = Failures(settings.env.on_error, warn=lambda _: None)  # the run itself will warn
+        length = probes.episode_length(played, envs.example.actions.size, gamma.LONGEST, failures)
+        with suppress(Exception):  # the run will meet the same failure, and report it properly
+            played.reset(0)  # so that a machine is not left with a random action
+    return gamma.settled(settings, gamma.for_length(length))
 
 
 def spaces_of(env: Environment, settings: Settings) -> Spaces:

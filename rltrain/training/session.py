@@ -4,6 +4,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from rltrain.settings import gamma
 from rltrain.settings.compare import OPERATIONAL, differences
 from rltrain.settings.schema import Settings
 from rltrain.storage import tensor_file
@@ -34,6 +35,7 @@ def train(
         stack.callback(display.close)
         stack.enter_context(folder.claimed())
         stored = folder.read_config() if folder.holds_run() else None
+        settings = gamma.as_in(stored, settings) if stored else settings
         if stored and (stored["backend"], settings.backend) == ("torch", "auto"):
             settings = replace(settings, backend="torch")  # so that the run goes on exactly
             display.say("This run keeps backend=torch. To have it compiled, give backend=native.")
