@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from rltrain.api import trust
 from rltrain.api.training import with_env
 from rltrain.compose.commands import command_settings, run_settings, split_env_keys
 from rltrain.compose.overrides import from_python, grid
@@ -19,6 +20,7 @@ from rltrain.settings.commands import EvalCommand
 from rltrain.storage.folder import RunFolder
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
+from rltrain.support.unwinding import passing_signals_on
 from rltrain.tracking.terminal import Terminal
 
 MOST_SETTINGS, MOST_IN_ALL = 1_000, 1_000_000  # of a grid, and its episodes
@@ -35,7 +37,7 @@ def evaluate(
     each key of a grid, `seed`, `return`, `length`, and then further figures.
     """
     folder = RunFolder.existing(user_path(run))
-    with with_env(from_python(overrides), env) as arguments:
+    with passing_signals_on(), with_env(from_python(overrides), env) as arguments:
         return score(folder, arguments)[0].rows()
 
 
@@ -59,7 +61,7 @@ def score(
 
         match.check(policy, warn_once)
         played = match.play(warn_once, partial(terminal.show_if_slow, what="Episodes"))
-    findings, written = Findings(match, policy.step, played), {}
+    findings, written = Findings(match, policy, played), {}
     show(findings)
     if to or options.trace:
         free = results.first_free(to or folder.path / "eval", match, findings)
@@ -83,4 +85,6 @@ def _match(folder: RunFolder, pairs: list[str]) -> Match:
         raise BadInput("render=true shows one window, so it cannot use jobs=. Drop one of them.")
     if options.video and len(points) > 1:
         raise BadInput("video=true films one setting, not a grid. Give each key one value.")
-    return Match(folder.saved_policy(options.policy).absolute(), options, points)
+    file = folder.saved_policy(options.policy).absolute()
+    trust.check(folder, points[0].settings, for_run, (*trust.PLANT, *trust.actor_key(file)))
+    return Match(file, options, points)

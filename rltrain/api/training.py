@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ from omegaconf import DictConfig
 
 from rltrain.compose.checks import validate
 from rltrain.compose.composer import IGNORED_IN_A_RUN, Composer
+from rltrain.compose.derive import automatic_keys
 from rltrain.compose.interpolation import resolve
 from rltrain.compose.overrides import from_python
 from rltrain.compose.request import Request, train_request
+from rltrain.settings.compare import OPERATIONAL, differences
 from rltrain.settings.schema import Settings
 from rltrain.storage.folder import RunFolder, Summary, new_folder
 from rltrain.support.errors import BadInput
@@ -21,8 +24,8 @@ from rltrain.support.files import user_path
 from rltrain.tracking.terminal import Terminal, conclude, warn
 
 TAKEN_ON_TRUST = (
-    "This folder holds a run already, and rltrain cannot tell whether env= is still the same "
-    "plant. If you have changed it, choose another out."
+    "This folder holds a run already, and rltrain cannot tell whether what env= takes from your "
+    "script or notebook is still the same. If you have changed it, choose another out."
 )
 
 
@@ -33,7 +36,8 @@ def train(
 
     `overrides` are the command line's arguments, or a dict of keys and values. `env` is a
     `gym.Env` class, or a function that makes one. Raises `BadInput` or `RunFailed`. An interrupt
-    saves the run, and the same call with out= its folder goes on with it.
+    saves the run, and the same call with out= its folder goes on with it. With `env`, that call
+    may also give more steps.
     """
     with with_env(from_python(overrides), env) as arguments:
         request = train_request(arguments)
@@ -46,7 +50,7 @@ def train(
         needs_python = any(argument.startswith("env=__main__:") for argument in arguments)
         if needs_python and request.out and RunFolder(user_path(request.out)).holds_run():
             warn(TAKEN_ON_TRUST)
-        summary = train_one(composer, config, request)
+        summary = train_one(composer, config, request, may_extend=env is not None)
     conclude(summary, needs_python)
     if "signal" in summary:  # the run is saved; now the calling program gets its signal
         signal.raise_signal(summary.pop("signal"))
@@ -77,8 +81,11 @@ def is_sweep(config: DictConfig, request: Request) -> bool:
     return request.multirun or config.hydra.mode == RunMode.MULTIRUN
 
 
-def train_one(composer: Composer, config: DictConfig, request: Request) -> Summary:
-    settings = validate(resolve(config))
+def train_one(
+    composer: Composer, config: DictConfig, request: Request, may_extend: bool = False
+) -> Summary:
+    """`may_extend` lets more steps extend a run, which `rltrain resume` may not be able to."""
+    settings = validate(values := resolve(config))
     for override in config.hydra.overrides.hydra:
         if not override.lstrip("+").startswith("hydra.searchpath"):
             raise BadInput(f"{override} does nothing in a single run. Use out=FOLDER, or add -m.")
@@ -87,6 +94,8 @@ def train_one(composer: Composer, config: DictConfig, request: Request) -> Summa
         raise BadInput("jobs= sets how many runs of a sweep go at a time. Add -m, or drop it.")
     preset = composer.describe_preset(config)
     if out := request.out or settings.out:
+        if may_extend and (longer := _extended(RunFolder(user_path(out)), settings, values)):
+            return train_in(longer, user_path(out), resume=True)
         return train_in(settings, user_path(out), preset=preset)
     folder = new_folder(f"{settings.algo.name}_{settings.env.id.rpartition(':')[2]}")
     try:
@@ -94,3 +103,14 @@ def train_one(composer: Composer, config: DictConfig, request: Request) -> Summa
     finally:
         with suppress(OSError):
             folder.rmdir()  # if it is still empty
+
+
+def _extended(folder: RunFolder, settings: Settings, values: dict[str, Any]) -> Settings | None:
+    """The settings to go on with, if they are the folder's run with more steps."""
+    if not folder.holds_run() or (stored := folder.read_config())["steps"] >= settings.steps:
+        return None
+    wanted = asdict(settings)
+    for section, key in automatic_keys(values):  # these keep the numbers that the run began with
+        if wanted[section] and stored[section]:
+            wanted[section][key] = stored[section].get(key)
+    return None if differences(stored, wanted, (*OPERATIONAL, "steps")) else validate(wanted)

@@ -7,6 +7,7 @@ from importlib import import_module
 import rltrain
 from rltrain.cli.help import PAGES
 from rltrain.support.errors import BadInput, reporting_errors, suggest
+from rltrain.support.unwinding import raising_signals
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,4 +26,5 @@ def _dispatch(arguments: list[str]) -> int:
         return 0
     if first not in PAGES and "=" not in first and first[:1] not in ("-", "~"):
         raise BadInput(f"Unknown command {first}. {suggest(first, PAGES)} Settings are key=value.")
-    return import_module(f"rltrain.cli.{command}").main(arguments)
+    with raising_signals():
+        return import_module(f"rltrain.cli.{command}").main(arguments)

@@ -1,5 +1,6 @@
 """rltrain resume."""
 
+from rltrain.api import trust
 from rltrain.api.training import train_in
 from rltrain.cli.arguments import split_run
 from rltrain.compose.commands import run_settings
@@ -14,4 +15,6 @@ def main(arguments: list[str]) -> int:
             raise BadInput(
                 f"{pair} does not apply: a run resumes in its folder. You may move that."
             )
-    return conclude(train_in(run_settings(folder, pairs), folder.path, resume=True))
+    settings = run_settings(folder, pairs)
+    trust.check(folder, settings, pairs)
+    return conclude(train_in(settings, folder.path, resume=True))

@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from rltrain.agents.registry import ALGORITHMS, FOR_LOGS, FOR_PICTURES
-from rltrain.compose.derive import can_hide_past_actions, derive
+from rltrain.compose.derive import can_hide_past_actions, derive, with_camera
 from rltrain.settings.compare import dotted
 from rltrain.settings.fields import by_name, keys
 from rltrain.settings.schema import Algo, AnyAlgo, Settings
@@ -14,10 +14,16 @@ from rltrain.settings.upgrade import fill_in
 from rltrain.support.errors import BadInput
 
 MOST_PROCESSES = 512
+LONGEST_SUM = 1_000  # steps; each is a pass over the log, or a part of every update
 
 
-def validate(values: dict[str, Any], lengths: dict[str, int] | None = None) -> Settings:
-    """`lengths` remembers each log's episode length from one call to the next."""
+def validate(
+    values: dict[str, Any], lengths: dict[str, int] | None = None, is_stored: bool = False
+) -> Settings:
+    """`lengths` remembers each log's episode length from one call to the next.
+
+    Settings that a run has stored are taken as they are, whatever a new run would be told.
+    """
     values = copy.deepcopy(values)
     fill_in(values)  # a user's own main file may be older than some keys
     _gather_own_keys(values.get("algo"))
@@ -27,7 +33,19 @@ def validate(values: dict[str, Any], lengths: dict[str, int] | None = None) -> S
     settings = derive(values, {} if lengths is None else lengths)
     for conflict in _conflicts(settings):
         raise BadInput(conflict)
-    return settings
+    if is_stored:
+        return settings
+    _refuse_idle(settings)
+    return with_camera(settings)
+
+
+def _refuse_idle(settings: Settings) -> None:
+    steps, warmup = settings.steps, settings.hparams.warmup_steps
+    if steps <= warmup:
+        raise BadInput(
+            f"All {steps:,} steps would be warm-up, so nothing would be learnt. Raise steps, or "
+            f"lower hparams.warmup_steps from {warmup:,}."
+        )
 
 
 def _gather_own_keys(algo: Any) -> None:
@@ -44,6 +62,8 @@ def _conflicts(s: Settings) -> Iterator[str]:
     yield from _data_conflicts(s)
     if s.algo.kwargs and not s.algo._target_:
         yield "algo.kwargs are the keys of your own agent. Name it with algo._target_."
+    if s.hparams.n_step > LONGEST_SUM and (s.data.path or ALGORITHMS[s.algo.name].sees_pictures):
+        yield f"With a log or pictures, hparams.n_step may be {LONGEST_SUM:,} at most. Lower it."
     if s.replay.name == "her" and s.hparams.n_step > 1:
         yield "replay=her relabels single steps, so it cannot use hparams.n_step. Set it to 1."
     if s.replay.name == "her" and s.env.action_repeat > 1:

@@ -14,7 +14,7 @@ from rltrain.settings.schema import Settings
 from rltrain.storage.folder import RunFolder
 from rltrain.support.errors import BadInput
 
-ENV_KEYS = ("env=", "env.", "eval.max_steps=")
+ENV_KEYS = ("env=", "env.", "eval.max_steps=", "network.actor._target_=")
 TRAINING_KEYS = ("env.num_envs", "env.subprocess", "env.train_", "env.history", "env.frames")
 
 
@@ -26,7 +26,7 @@ def command_settings(name: str, schema: type[Schema], arguments: Sequence[str]) 
 
 
 def run_settings(folder: RunFolder, arguments: Sequence[str] = ()) -> Settings:
-    return validate(overrides.apply(folder.read_config(), arguments))
+    return validate(overrides.apply(folder.read_config(), arguments), is_stored=True)
 
 
 def split_env_keys(pairs: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -46,6 +46,17 @@ def derive(values: dict[str, Any], lengths: dict[str, int]) -> Settings:
     return settings
 
 
+def with_camera(settings: Settings) -> Settings:
+    """dm_control's own default camera stands still, and the agent runs out of its picture."""
+    env = settings.env
+    given = env.kwargs.get("render_kwargs") or {}
+    if not (env.pixels and "dm_control/" in env.id and isinstance(given, dict)):
+        return settings
+    camera = 2 if "/quadruped" in env.id else 0  # as DrQ-v2's authors have it
+    view = {"camera_id": camera, "height": env.pixels, "width": env.pixels} | given
+    return replace(settings, env=replace(env, kwargs=env.kwargs | {"render_kwargs": view}))
+
+
 def can_hide_past_actions(settings: Settings) -> bool:
     """If so, data.past_actions stays `auto` until the log has been read."""
     has_history = settings.env.history > 0 and settings.network.normalize_obs

@@ -1,6 +1,7 @@
 """Maps flat actions in [-1, 1] to the environment's shape, bounds and type."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ SATURATED = 0.99  # an action beyond this, of [-1, 1], counts as at its bound
 
 
 class Actions:
-    def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
-        self.low, self.high = low, high
+    def __init__(self, low: np.ndarray, high: np.ndarray, layout: Any = None) -> None:
+        """A Dict or a Tuple of Boxes has flat bounds, and a `layout` that says where each lies."""
+        self.low, self.high, self.layout = low, high, layout
         self.size = low.size
         self.flat_low, self.flat_high = (b.astype(np.float64).ravel() for b in (low, high))
         self.centre = (self.flat_high + self.flat_low) / 2
@@ -23,14 +25,16 @@ class Actions:
     @classmethod
     def of(cls, space: spaces.Space, low: Any = None, high: Any = None) -> "Actions":
         """`low` and `high` narrow the space's own bounds."""
-        if not isinstance(space, spaces.Box) or not np.issubdtype(space.dtype, np.floating):
+        layout = _layout(space)
+        flat = space if isinstance(space, spaces.Box) or not layout else spaces.flatten_space(space)
+        if not layout or not isinstance(flat, spaces.Box):
             raise BadInput(
                 f"The action space is {space}, which is discrete or mixed, not continuous. "
-                "rltrain needs a Box of floats: choose such an environment "
-                "(Pendulum-v1, say), or convert this one's actions with env.wrappers."
+                "rltrain needs a Box of floats, or a Dict or Tuple of such: choose another "
+                "environment (Pendulum-v1, say), or convert this one's actions with env.wrappers."
             )
-        low = _bound(space, space.low, low, "env.action_low")
-        high = _bound(space, space.high, high, "env.action_high")
+        low = _bound(flat, flat.low, low, "env.action_low")
+        high = _bound(flat, flat.high, high, "env.action_high")
         for dimension, (lo, hi) in enumerate(zip(low.flat, high.flat, strict=True)):
             if max(abs(float(lo)), abs(float(hi))) >= UNBOUNDED:
                 raise BadInput(
@@ -43,13 +47,21 @@ class Actions:
                     f"env.action_low ({lo:g}) is above env.action_high ({hi:g}) "
                     f"in dimension {dimension}. Swap them."
                 )
-        return cls(low, high)
+        return cls(low, high, None if flat is space else layout)
 
     def scale(self, action: np.ndarray) -> np.ndarray:
         """A new array, so the environment may edit it."""
         scaled = self.centre + self.radius * action
         scaled = np.minimum(np.maximum(scaled, self.flat_low), self.flat_high)
         return scaled.astype(self.low.dtype).reshape(self.low.shape)
+
+    def nested(self, in_units: np.ndarray) -> Any:
+        """The action as the environment takes it."""
+        return _nested(self.layout, iter(in_units)) if self.layout else in_units
+
+    def joined(self, action: Any) -> Any:
+        """The reverse of `nested`."""
+        return np.concatenate(_parts(self.layout, action)) if self.layout else action
 
     def has_bounds_of(self, other: "Actions") -> bool:
         """To float32's precision, and whatever the shape."""
@@ -68,11 +80,13 @@ class Actions:
         return ((in_units - self.centre) / radius).astype(np.float32)
 
     def describe(self) -> dict[str, Any]:
-        return {"low": self.low.tolist(), "high": self.high.tolist(), "type": self.low.dtype.name}
+        bounds = {"low": self.low.tolist(), "high": self.high.tolist(), "type": self.low.dtype.name}
+        return bounds | ({"layout": self.layout} if self.layout else {})
 
     @classmethod
     def from_description(cls, actions: dict[str, Any]) -> "Actions":
-        return cls(*(np.array(actions[bound], actions["type"]) for bound in ("low", "high")))
+        low, high = (np.array(actions[bound], actions["type"]) for bound in ("low", "high"))
+        return cls(low, high, actions.get("layout"))
 
 
 def refuse_nan(action: np.ndarray) -> None:
@@ -82,7 +96,34 @@ def refuse_nan(action: np.ndarray) -> None:
 
 
 def is_unbounded(space: Any) -> bool:
-    return float(np.abs([space.low, space.high]).max()) >= UNBOUNDED
+    is_box = isinstance(space, spaces.Box)
+    return is_box and float(np.abs([space.low, space.high]).max()) >= UNBOUNDED
+
+
+def _layout(space: spaces.Space) -> dict[str, Any] | None:
+    """The space's structure as plain data, or None if a part of it is not continuous."""
+    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
+        return {"shape": [int(n) for n in space.shape], "type": space.dtype.name}
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return None
+    is_dict = isinstance(space, spaces.Dict)
+    children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+    parts = [[key, _layout(child)] for key, child in children]
+    return {"is_dict": is_dict, "parts": parts} if parts and all(p[1] for p in parts) else None
+
+
+def _nested(layout: dict[str, Any], numbers: Iterator[Any]) -> Any:
+    if "parts" not in layout:
+        size = math.prod(layout["shape"])
+        return np.fromiter(numbers, layout["type"], size).reshape(layout["shape"])
+    parts = {key: _nested(child, numbers) for key, child in layout["parts"]}
+    return parts if layout["is_dict"] else tuple(parts.values())
+
+
+def _parts(layout: dict[str, Any], action: Any) -> list[np.ndarray]:
+    if "parts" not in layout:
+        return [np.reshape(action, layout["shape"]).ravel()]
+    return [part for key, child in layout["parts"] for part in _parts(child, action[key])]
 
 
 def _bound(space: spaces.Box, own: np.ndarray, given: Any, key: str) -> np.ndarray:

@@ -4,6 +4,7 @@ import copy
 import traceback
 from collections.abc import Callable, Iterator
 from numbers import Real
+from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 import gymnasium as gym
@@ -21,11 +22,24 @@ from rltrain.envs.pictures import allow_rendering_without_a_screen
 from rltrain.envs.rewards import as_reward
 from rltrain.envs.wrappers import ChangeWatch, before_self_reset
 from rltrain.settings.schema import Env
-from rltrain.support import modes
+from rltrain.support import imports, modes
 from rltrain.support.errors import BadInput
+from rltrain.support.unwinding import signals_held
 
 # A module is imported once, but each of its instances expects the modes that importing it set.
 _set_by_import: dict[str, modes.Modes] = {}
+
+
+def import_simulator(name: str) -> ModuleType:
+    """Imports a module ahead of its environment, and keeps the modes that it sets for that."""
+    boundary = Boundary({})
+    before = boundary.outside | boundary.own
+    try:
+        module = boundary.call(imports.import_module, name, "env")
+    finally:
+        boundary.release()
+    _set_by_import.setdefault(name, modes.changed(before, boundary.own))
+    return module
 
 
 class Outcome(NamedTuple):
@@ -52,6 +66,7 @@ class Environment:
     ) -> None:
         """`seed` is for the global generators while it is built. `spec` saves looking up the id."""
         self.settings, module = settings, settings.id.rpartition(":")[0] or settings.id
+        self.is_scored = not (training and settings.train_wrappers)  # or is just like one that is
         if settings.pixels:
             allow_rendering_without_a_screen()
         self.boundary = boundary = Boundary(_set_by_import.get(module, {}))
@@ -117,7 +132,7 @@ class Environment:
         )
 
     def _step(self, action: np.ndarray, in_units: np.ndarray) -> Outcome:
-        self.raw, reward, terminated, truncated, info = self.env.step(in_units)
+        self.raw, reward, terminated, truncated, info = self.env.step(self.actions.nested(in_units))
         if info and (terminated or truncated):  # a wrapper may have reset it
             self.raw, info = before_self_reset(self.raw, info)
         self.input = self.history.advance(self.input, action, self.observations.flatten(self.raw))
@@ -143,13 +158,14 @@ class Environment:
         return [self.observations.describe(), self.actions.describe()]
 
     def close(self) -> None:
-        self.boundary.seed(0)
-        try:
-            self.boundary.call(self.env.close)
-        except Exception:  # it must not hide how the run itself ended
-            traceback.print_exc()
-        finally:
-            self.boundary.release()
+        with signals_held():  # this is where a rig turns its heater off
+            self.boundary.seed(0)
+            try:
+                self.boundary.call(self.env.close)
+            except Exception:  # it must not hide how the run itself ended
+                traceback.print_exc()
+            finally:
+                self.boundary.release()
 
     def __enter__(self) -> Self:
         return self

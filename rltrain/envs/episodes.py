@@ -1,5 +1,6 @@
 """The record of one environment's episodes. The one in progress is restored by replaying it."""
 
+import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,7 @@ class Episodes:
     def go_to(self, episode: int) -> None:
         self.episode, self.total, self.length = episode, 0.0, 0
         self.actions = bytearray()
+        self.checksums: list[int] = []  # of the observation before each action
         self.obs: np.ndarray | None = None  # until the environment has been reset
 
     @property
@@ -56,9 +58,18 @@ class Episodes:
         self.obs, self.total, self.length = step.next_obs, step.episode_return, step.episode_length
         if self.length <= LONGEST_REPLAY:
             self.actions += step.action.tobytes()
+            self.checksums.append(checksum(step.obs))
 
     def state_dict(self) -> dict[str, Any]:
         actions = np.frombuffer(bytes(self.actions), np.float32)
         progress = {"episode": self.episode, "total": self.total, "length": self.length}
         rows = min(self.length, LONGEST_REPLAY)
-        return progress | {"actions": actions.reshape(rows, -1 if rows else 0), "obs": self.obs}
+        return progress | {
+            "actions": actions.reshape(rows, -1 if rows else 0),
+            "checksums": np.array(self.checksums, np.uint32),
+            "obs": self.obs,
+        }
+
+
+def checksum(obs: np.ndarray) -> int:
+    return zlib.crc32(obs.tobytes())

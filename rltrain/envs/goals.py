@@ -1,7 +1,7 @@
 """A goal environment's goals and reward function, on flat observations."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -12,8 +12,10 @@ from rltrain.envs.episodes import Step
 from rltrain.envs.rewards import as_reward
 from rltrain.support.errors import BadInput
 
+Report = Callable[[str, str], None]  # it takes the kind of fault, and a message
 KEYS = ("achieved_goal", "desired_goal")
 ENOUGH_RELABELLED = 500  # rows, of which some should have got another reward
+FLUKES = 2  # episodes in which rounding may have put a step on the other side of a goal's edge
 DISAGREES = (
     "compute_reward() gives {:g} for a step that was rewarded {:g}, so relabelled and real rewards "
     "disagree. Make step() use compute_reward(), and remove wrappers that change the reward."
@@ -34,8 +36,7 @@ def has_goals(env: Environment) -> bool:
 
 
 class Goals:
-    def __init__(self, env: Environment, warn: Callable[[str, str], None]) -> None:
-        """`warn` takes the kind of warning, and its message."""
+    def __init__(self, env: Environment, warn: Report, refuse: Report) -> None:
         if not has_goals(env) or not env.env.has_wrapper_attr("compute_reward"):
             raise BadInput(
                 "replay=her needs a goal environment: a Dict observation with achieved_goal and "
@@ -62,8 +63,8 @@ class Goals:
         if env.env.has_wrapper_attr("compute_terminated"):
             self.compute_terminated = env.env.get_wrapper_attr("compute_terminated")
         self.aside = env.unchanged_by  # compute_terminated may draw a new goal, as AntMaze's does
-        self.warn = warn
-        self.checked_episodes, self.unmoved_rewards = 0, 0.0
+        self.warn, self.refuse = warn, refuse
+        self.checked_episodes, self.disagreements, self.unmoved_rewards = 0, 0, 0.0
 
     def aim(self, obs: np.ndarray, at: np.ndarray) -> np.ndarray:
         """`obs` with the goal that was achieved in `at`."""
@@ -88,23 +89,27 @@ class Goals:
         return as_reward(self._call(self.compute_reward, next_obs, step), "compute_reward()")
 
     def check(self, episode: Sequence[Step]) -> None:
-        """Warns of what would make relabelled steps wrong or useless."""
-        for kind, message in self.aside(lambda: list(self._faults(episode))) if episode else ():
-            self.warn(kind, message)
+        """Looks for what would make relabelled steps wrong or useless."""
+        if episode:
+            self.aside(lambda: self._check(episode))
 
-    def _faults(self, episode: Sequence[Step]) -> Iterator[tuple[str, str]]:
+    def _check(self, episode: Sequence[Step]) -> None:
         first, last = episode[0], episode[-1]
         self.checked_episodes += 1
-        if self.checked_episodes == 1:
-            reward = self._reward(first.next_obs, first)
-            if not _same(reward, first.reward):
-                yield "her reward", DISAGREES.format(reward, first.reward)
+        for step in (first, max(episode, key=lambda step: step.reward)):
+            has_new_goal = (step.obs[self.desired] != step.next_obs[self.desired]).any()
+            reward = self._reward(step.next_obs, step)
+            if not (has_new_goal or _same(reward, step.reward)):
+                self.disagreements += 1
+                if self.checked_episodes == 1 or self.disagreements > FLUKES:
+                    self.refuse("her reward", DISAGREES.format(reward, step.reward))
+                break
         if self.unmoved_rewards >= ENOUGH_RELABELLED:
-            yield "her goal", IGNORES_GOAL
+            self.refuse("her goal", IGNORES_GOAL)
         if last.terminated and not self.compute_terminated:
             on_goal = self._reward(self.aim(last.next_obs, at=last.next_obs), last)
             if last.success or (_same(on_goal, last.reward) and not _same(on_goal, first.reward)):
-                yield "her ending", ENDS_AT_GOAL
+                self.warn("her ending", ENDS_AT_GOAL)
 
     def _call(self, function: Callable[..., Any], obs: np.ndarray, step: Step) -> Any:
         """One goal at a time: on a batch, a function written for one can be silently wrong."""

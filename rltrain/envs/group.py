@@ -9,15 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.envs.episodes import LONGEST_REPLAY, Episodes, Step
+from rltrain.envs.episodes import LONGEST_REPLAY, Episodes, Step, checksum
 from rltrain.envs.failures import Failures
 from rltrain.envs.workers import Local, Remote
 from rltrain.support.errors import placed
 
 
 class EnvGroup:
-    def __init__(self, workers: Sequence[Local | Remote], seed: int, failures: Failures) -> None:
-        self.workers, self.failures = workers, failures
+    def __init__(
+        self, workers: Sequence[Local | Remote], seed: int, failures: Failures, repeats: bool
+    ) -> None:
+        """`repeats` is false for a plant, such as a rig, whose resets differ for one seed."""
+        self.workers, self.failures, self.repeats = workers, failures, repeats
         self.records = [Episodes(seed, index) for index in range(len(workers))]
 
     def observe(self) -> np.ndarray:
@@ -61,33 +64,32 @@ class EnvGroup:
 
     def restore(self, states: list[dict[str, Any]], replay: bool) -> list[str | None]:
         """For each environment: None if its saved episode goes on, else why a new one starts."""
-        reasons = [_why_not(state, replay) for state in states]
+        reasons = [_why_not(state, replay, self.repeats) for state in states]
         begun = [i for i, s in enumerate(states) if s["obs"] is not None and not reasons[i]]
         for record, state in zip(self.records, states, strict=True):
             record.go_to(state["episode"])
-        self._replay({i: states[i]["actions"] for i in begun})
+        self._replay({i: states[i] for i in begun})
         for i in begun:
             record, state = self.records[i], states[i]
             is_there = record.obs is not None and np.array_equal(record.obs, state["obs"])
             if not (
                 is_there and (record.total, record.length) == (state["total"], state["length"])
             ):
-                reasons[i] = (
-                    "replaying the episode did not lead to the saved observation and return"
-                )
+                reasons[i] = f"replaying the episode gave other results after {record.length} steps"
         for record, state, reason in zip(self.records, states, reasons, strict=True):
             if reason:
                 record.go_to(state["episode"] + 1)
         return reasons
 
-    def _replay(self, actions: dict[int, np.ndarray]) -> None:
+    def _replay(self, states: dict[int, dict[str, Any]]) -> None:
+        """An action is sent again only while the plant stands exactly where it did then."""
         records = self.records
-        for i, obs in self._ask("reset", {i: records[i].seed for i in actions}).items():
+        for i, obs in self._ask("reset", {i: records[i].seed for i in states}).items():
             records[i].obs = obs
         while due := {
-            i: rows[records[i].length]
-            for i, rows in actions.items()
-            if records[i].obs is not None and records[i].length < len(rows)
+            i: state["actions"][records[i].length]
+            for i, state in states.items()
+            if _is_on_track(records[i], state)
         }:
             for i, outcome in self._ask("step", due).items():
                 if outcome:
@@ -96,7 +98,17 @@ class EnvGroup:
                     records[i].obs = None
 
 
-def _why_not(state: dict[str, Any], replay: bool) -> str | None:
+def _is_on_track(record: Episodes, state: dict[str, Any]) -> bool:
+    if record.obs is None or record.length >= len(state["actions"]):
+        return False
+    if state["checksums"] is None:  # a checkpoint of format 1 or 2 can be compared only at the end
+        return True
+    return checksum(record.obs) == state["checksums"][record.length]
+
+
+def _why_not(state: dict[str, Any], replay: bool, repeats: bool) -> str | None:
+    if not repeats and state["obs"] is not None:
+        return "the plant does not repeat itself"
     if not replay and state["length"]:
         return "checkpoint.replay_episode is false"
     if state["length"] > LONGEST_REPLAY:

@@ -36,6 +36,12 @@ class Picture(NamedTuple):
     @classmethod
     def of(cls, observations: Observations, is_rendered: bool) -> "Picture":
         found = [part for part in observations.parts if is_picture(part.space)]
+        for part in () if found else observations.parts:
+            if len(shape := part.space.shape or ()) == 4:
+                raise BadInput(
+                    f"The {part.name} has shape {shape}, which is a stack of colour pictures. Give "
+                    "one picture, without FrameStackObservation: env.frames stacks them."
+                )
         if len(found) != 1:
             raise BadInput(
                 f"This algorithm needs one picture of 12x12 or more, and the observation has "
@@ -54,6 +60,19 @@ class Picture(NamedTuple):
         """Whether it is all black or all white."""
         values = obs[self.start : self.stop]
         return bool((values == self.low).all() or (values == self.high).all())
+
+    def range_fault(self, obs: np.ndarray) -> str | None:
+        """Replay keeps 256 levels between the declared bounds, so it would lose such a picture."""
+        values, width = obs[self.start : self.stop], self.high - self.low
+        low, high = float(values.min()), float(values.max())
+        is_outside = low < self.low - width / 2 or high > self.high + width / 2
+        is_fractions = self.high == 255 and high <= 1 and (values != values.round()).any()
+        if not (is_outside or is_fractions):
+            return None
+        return (
+            f"the picture's values run from {low:g} to {high:g}, but observation_space declares "
+            f"{self.low:g} to {self.high:g}. Declare the range that the pictures have."
+        )
 
 
 def _range(space: gym.spaces.Box, name: str) -> tuple[float, float]:

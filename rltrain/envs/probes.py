@@ -1,6 +1,6 @@
 """Tries a few resets and steps to find what would silently spoil training or scores."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -14,12 +14,18 @@ from rltrain.envs.workers import Remote
 SEED, STEPS = 1, 3
 UNREPEATABLE = (
     "The environment gives other observations for the same reset seed and actions, so scores will "
-    "not repeat and a resume will not be exact. Make reset() call super().reset(seed=seed), draw "
-    "from self.np_random, and keep nothing from the episode before."
+    "not repeat and a resume will not be exact. That is as it must be for a real machine. In a "
+    "simulator, make reset() call super().reset(seed=seed), draw from self.np_random, and keep "
+    "nothing from the episode before."
 )
 DRIFTING_REWARD = (
-    "The rewards depend on earlier episodes, as under NormalizeReward, so the scores are not the "
-    "task's. Use hparams.reward_scale=auto instead, or move the wrapper to env.train_wrappers."
+    "The rewards differ for the same reset seed and actions. If they depend on earlier episodes, "
+    "the scores are not the task's: use hparams.reward_scale=auto in place of a wrapper that "
+    "scales them, or move that to env.train_wrappers."
+)
+NORMALIZED_REWARD = (
+    "NormalizeReward would make each score depend on the episodes before it. Remove it and set "
+    "hparams.reward_scale=auto, or move it to env.train_wrappers."
 )
 NORMALIZED = (
     "NormalizeObservation keeps statistics that evaluation, resuming and the saved policy do not "
@@ -31,36 +37,36 @@ SHARED = (
 )
 
 
-def faults(
-    env: Environment, other: Environment | None = None, double: Remote | None = None
-) -> Iterator[tuple[str, str]]:
-    """A kind of warning and its message for each fault of `env`.
+def wrapper_fault(env: Environment) -> str | None:
+    """A wrapper that would spoil the policy, or the scores if `env` is one that is scored."""
+    wrappers = list(env.wrappers())
+    if any(isinstance(wrapper, NormalizeObservation) for wrapper in wrappers):
+        return NORMALIZED
+    if env.is_scored and any(isinstance(wrapper, NormalizeReward) for wrapper in wrappers):
+        return NORMALIZED_REWARD
+    return None
 
-    `other` is a second instance, which is only ever reset. A `double` is played in `env`'s place.
-    """
-    play = partial(_play, double or env, env.actions.size)
-    wrappers = tuple(map(type, env.wrappers()))
-    if any(issubclass(kind, NormalizeObservation) for kind in wrappers):
-        yield "wrapper", NORMALIZED
-        return
+
+def resets_repeat(env: Environment | Remote) -> bool:
     with suppress(Exception):  # the run will meet the same failure, and report it properly
+        return not _differ(env.reset(SEED), env.reset(SEED))
+    return True
+
+
+def fault_in_play(
+    env: Environment | Remote, action_size: int, other: Environment | None
+) -> str | None:
+    """It makes a few steps. `other` is a second instance, which is only ever reset."""
+    play = partial(_play, env, action_size)
+    with suppress(Exception):
         (obs, rewards), (obs_again, rewards_again) = play(), play()
         if _differ(obs, obs_again):
-            yield "seed", UNREPEATABLE
-        elif NormalizeReward in wrappers or _differ(rewards, rewards_again):
-            yield "reward", DRIFTING_REWARD
-        elif other and _differ(obs, play(lambda: other.reset(SEED + 1))[0]):
-            yield "shared", SHARED
-
-
-def faults_of_resets(env: Environment) -> Iterator[tuple[str, str]]:
-    """For the only instance, which may be a real machine and so is not moved."""
-    if any(isinstance(wrapper, NormalizeObservation) for wrapper in env.wrappers()):
-        yield "wrapper", NORMALIZED
-        return
-    with suppress(Exception):
-        if _differ(env.reset(SEED), env.reset(SEED)):
-            yield "seed", UNREPEATABLE
+            return UNREPEATABLE
+        if _differ(rewards, rewards_again):
+            return DRIFTING_REWARD
+        if other and _differ(obs, play(lambda: other.reset(SEED + 1))[0]):
+            return SHARED
+    return None
 
 
 def changed_bounds(env: Environment) -> str | None:
@@ -68,7 +74,8 @@ def changed_bounds(env: Environment) -> str | None:
         return None
     return (
         f"The action space was {env.action_space} when the environment was made, and is now "
-        f"{env.env.action_space}. rltrain acts within the first. Set the true one in __init__."
+        f"{env.env.action_space}. Actions need fixed bounds: set the widest in __init__, and "
+        "limit the action in step()."
     )
 
 

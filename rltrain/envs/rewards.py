@@ -15,6 +15,11 @@ def as_reward(value: Any, name: str = "the reward") -> float:
         reward = float(value if isinstance(value, float) else np.asarray(value).item())
     except (TypeError, ValueError):
         raise BadInput(f"{name} is {value!r}. Return one number.") from None
-    if math.isnan(reward) or abs(reward) > FLOAT32_MAX:
+    if not math.isfinite(reward):
         raise RunFailed(f"{name} is {reward}. Make the environment return finite rewards.")
+    if abs(reward) > FLOAT32_MAX:
+        raise RunFailed(
+            f"{name} is {reward:g}, too large for a float32. If the plant has run away, end the "
+            "episode before that; otherwise limit the reward."
+        )
     return reward

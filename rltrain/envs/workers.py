@@ -18,8 +18,6 @@ from rltrain.support import processes
 from rltrain.support.errors import RltrainError, RunFailed
 from rltrain.support.signals import STOPPING, waiting
 
-CLOSING_SECONDS = 5
-
 
 class Local:
     def __init__(self, env: Environment) -> None:
@@ -97,7 +95,7 @@ class Remote:
             return
         if not self.is_busy or self.pipe.poll(0.5):  # otherwise it hangs
             self.request("close", None)
-            self.process.join(CLOSING_SECONDS)
+            self.process.join(processes.CLOSING_SECONDS)
         assert self.process.pid
         processes.kill_group(self.process.pid)
         self.process.kill()

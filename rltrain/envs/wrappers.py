@@ -33,7 +33,7 @@ class ActionRepeat(gym.Wrapper):
     def step(self, action: Any) -> Any:
         total = 0.0
         for _ in range(self.times):
-            obs, reward, terminated, truncated, info = self.env.step(action.copy())
+            obs, reward, terminated, truncated, info = self.env.step(deepcopy(action))
             total += as_reward(reward)
             if terminated or truncated:
                 break

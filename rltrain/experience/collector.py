@@ -77,6 +77,24 @@ class Collector:
     def skipped(self) -> int:
         return self.envs.failures.count
 
+    @property
+    def episode_length(self) -> int:
+        """Of the longest episode that is in progress."""
+        return max(record.length for record in self.envs.records)
+
+    def start_new_episodes(self) -> None:
+        """Those in progress end here, as if their time had run out."""
+        for i, record in enumerate(self.envs.records):
+            if record.obs is not None:
+                record.go_to(record.episode + 1)
+                self._abandon(i)
+
+    def _abandon(self, i: int) -> None:
+        self.chosen = None
+        self.writers[i].prepare(None)
+        self._store(self.writers[i].flush())
+        self.noises[i].new_episode()
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "steps": self.steps,
@@ -92,7 +110,7 @@ class Collector:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps, self.largest_reward = state["steps"], state["largest_reward"]
         self.chosen, self.envs.failures.count = state["chosen"], state["skipped"]
-        if self.moments:
+        if self.moments and state["moments"]:
             self.moments.load_state_dict(state["moments"])
         reasons = self.envs.restore(state["episodes"], self.replay_episode)
         for i, (noise, writer) in enumerate(zip(self.noises, self.writers, strict=True)):
@@ -100,7 +118,4 @@ class Collector:
             writer.load_state_dict(state["writers"][i])
             if reason := reasons[i]:
                 self.new_episodes.add(reason)
-                self.chosen = None
-                writer.prepare(None)
-                self._store(writer.flush())
-                noise.new_episode()
+                self._abandon(i)

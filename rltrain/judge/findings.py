@@ -6,8 +6,9 @@ from statistics import fmean
 from typing import Any
 
 from rltrain.judge.play import Match, Played
-from rltrain.policy.evaluation import notices
+from rltrain.policy.evaluation import beyond_bounds, notices
 from rltrain.policy.paired import Mean, Paired
+from rltrain.policy.policy import Policy
 from rltrain.support.text import number
 
 Table = tuple[list[str], list[list[str]]]  # the headings and the rows
@@ -15,8 +16,8 @@ MOST_NAMED = 6  # settings, in one part of a verdict
 
 
 class Findings:
-    def __init__(self, match: Match, step: int, played: list[Played]) -> None:
-        """`step` is the one at which the policy was saved."""
+    def __init__(self, match: Match, policy: Policy, played: list[Played]) -> None:
+        self.constants, step = policy.constant_entries(), policy.step
         self.options, self.points, self.played = match.options, match.points, played
         self.is_grid = bool(self.points[0].values)
         self.controllers = ["policy", "baseline"] if self.options.baseline else ["policy"]
@@ -83,6 +84,11 @@ class Findings:
         for index, point in enumerate(self.points):
             episodes = [one.episode for one in self.of("policy", index)]
             found |= notices(episodes, point.settings.env.wanted_length)
+        baselines = [one.episode for one in self.played if one.controller == "baseline"]
+        if message := beyond_bounds(str(self.options.baseline), baselines):
+            found["bounds"] = message
+        if self.constants:
+            found["constants"] = _never_varied(self.constants)
         asked = range(self.options.seed, self.options.seed + self.options.episodes)
         if late := sum(
             p.controller == "policy" and p.episode.seed not in asked for p in self.played
@@ -130,6 +136,15 @@ class Findings:
             ]
             for kind, chosen in (("typical", ranked[len(ranked) // 2]), ("worst", ranked[0]))
         }
+
+
+def _never_varied(constants: dict[str, float]) -> str:
+    named = [f"{name} = {value:g}" for name, value in constants.items()]
+    more = f" and {len(named) - MOST_NAMED} more" if len(named) > MOST_NAMED else ""
+    return (
+        f"These never varied in training, so the policy cannot follow a change in them: "
+        f"{', '.join(named[:MOST_NAMED])}{more}."
+    )
 
 
 def _figures(one: Played) -> dict[str, Any]:

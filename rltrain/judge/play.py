@@ -1,8 +1,8 @@
 """Plays the episodes, in this process or spread over several."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
@@ -23,6 +23,7 @@ from rltrain.settings.commands import EvalCommand
 from rltrain.settings.schema import Settings
 from rltrain.support import modes, processes
 from rltrain.support.errors import RltrainError, placed
+from rltrain.support.unwinding import passing_signals_on, signals_held
 
 SHARES_PER_JOB = 4  # so that progress shows, and no process is left with the last long stretch
 
@@ -58,11 +59,11 @@ class Match:
         """Meets every fault that can be met before an episode is played."""
         if self.options.baseline:
             Controller(self.options.baseline, "baseline")
-        for index, point in enumerate(self.points):
+        for point in self.points:
             with _at(point), Environment(point.settings.env) as env:
                 refuse_other_spaces(env, policy)
-                for _, message in probes.faults(env) if index == 0 else ():
-                    warn(message)
+                if fault := probes.wrapper_fault(env):  # an earlier version let such runs train
+                    warn(fault)
 
     def play(
         self, warn: Callable[[str], None], progress: Callable[[int, int], None]
@@ -70,16 +71,17 @@ class Match:
         """In the order of the points, and then of the seeds. `progress` counts episodes."""
         total, played = len(self.points) * self.options.episodes, []
         rounds = self._in_processes(warn) if self.options.jobs > 1 else self._here(warn)
-        for done, one_seed in enumerate(rounds, start=1):
-            played += one_seed
-            progress(done, total)
+        with closing(rounds):  # and with it the plant, also if showing progress is interrupted
+            for done, one_seed in enumerate(rounds, start=1):
+                played += one_seed
+                progress(done, total)
         return sorted(played, key=lambda p: (p.point, p.controller != "policy", p.episode.seed))
 
-    def _here(self, warn: Callable[[str], None]) -> Iterator[list[Played]]:
+    def _here(self, warn: Callable[[str], None]) -> Generator[list[Played], None, None]:
         for index in range(len(self.points)):
             yield from self._share(index, 0, 1, warn)
 
-    def _in_processes(self, warn: Callable[[str], None]) -> Iterator[list[Played]]:
+    def _in_processes(self, warn: Callable[[str], None]) -> Generator[list[Played], None, None]:
         # Unlike the standard library's, this pool can send a class that a notebook defines.
         from joblib.externals.loky import ProcessPoolExecutor, as_completed
 
@@ -87,6 +89,7 @@ class Match:
         shares = min(-(-SHARES_PER_JOB * jobs // len(points)), self.options.episodes)
         specs = [find_spec(point.settings.env.id) for point in points]
         workers = min(jobs, shares * len(points))
+        earlier = processes.descendants()
         pool = ProcessPoolExecutor(
             workers, initializer=processes.leave_with, initargs=(os.getpid(),)
         )
@@ -101,12 +104,17 @@ class Match:
                 for message in warnings:
                     warn(message)
                 yield from rounds
+        except BaseException:
+            with signals_held():
+                processes.end(processes.started_since(earlier))
+            raise
         finally:
             pool.shutdown(kill_workers=True)
 
     def _whole_share(self, index: int, share: int, shares: int, spec: EnvSpec) -> Any:
         warnings: list[str] = []
-        return list(self._share(index, share, shares, warnings.append, spec)), warnings
+        with passing_signals_on():
+            return list(self._share(index, share, shares, warnings.append, spec)), warnings
 
     def _share(
         self,
@@ -132,15 +140,23 @@ class Match:
             players["policy"] = load_for_run(self.policy_file, settings), env
             stack.enter_context(modes.standard(threads=1))  # more would only wait for each other
 
+            evaluators = {
+                name: Evaluator(
+                    world,
+                    settings.eval.max_steps,
+                    warn,
+                    repeats=settings.env.action_repeat // world.settings.action_repeat,
+                )
+                for name, (_, world) in players.items()
+            }
+
             def play(name: str, seed: int) -> Played:
                 player, world = players[name]
-                repeats = settings.env.action_repeat // world.settings.action_repeat
-                evaluator = Evaluator(world, settings.eval.max_steps * repeats, warn)
-                episode = evaluator.episode(player, seed, trace=(trace := Trace(world)))
+                episode = evaluators[name].episode(player, seed, trace=(trace := Trace(world)))
                 columns = trace.columns() if options.trace else None
                 return Played(name, index, episode, trace.figures(), columns)
 
-            rounds = Evaluator(env, settings.eval.max_steps, warn).each(
+            rounds = evaluators["policy"].each(
                 lambda seed: [play(name, seed) for name in players],
                 count(options.seed + share, shares),
             )

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 CLIP = 10.0
 MIN_STD, IGNORED_STD = 1e-8, 1e30
+ROUNDING = 2.5e-7  # of an entry's size: float32 alone can make it vary by so much
+FIRST_ROWS = 256  # too few to judge a reading as it comes, so they are judged together
 
 
 class Normalizer(nn.Module):
@@ -36,42 +38,72 @@ def normalized(normalizer: nn.Module, actor: nn.Module) -> nn.Module:
 
 
 class RunningMoments:
-    """Keeps a normaliser up to date by Welford's method, in float64 on the host."""
+    """Keeps a normaliser up to date by Welford's method, in float64 on the host.
 
-    def __init__(self, normalizer: Normalizer, observed: int) -> None:
-        """The entries after the first `observed` are the history."""
-        self.normalizer, self.observed = normalizer, observed
-        buffers = (normalizer.mean, normalizer.std)
-        self.host_arrays = [
-            buffer.numpy() for buffer in buffers if buffer.is_cpu
-        ]  # quicker to write
-        self.count = 0
-        self.mean = np.zeros(len(normalizer.mean))
-        self.squares = np.zeros(len(normalizer.mean))
+    A reading counts as no further out than the network can see, so a wild one does little harm.
+    """
+
+    def __init__(self, normalizer: Normalizer, is_frozen: bool = False) -> None:
+        self.buffers, size = (normalizer.mean, normalizer.std), len(normalizer.mean)
+        self.learn_only(np.full(size, not is_frozen))
+        self.count, self.mean, self.squares = 0, np.zeros(size), np.zeros(size)
+        self.first_rows: list[np.ndarray] = []
+        self.reach = np.full(size, np.inf)  # how far from the mean a reading may count
+
+    def learn_only(self, entries: np.ndarray) -> None:
+        """The other entries stay as the normaliser has them now."""
+        self.learnt = entries
+        # On the CPU these arrays are the buffers' own memory.
+        self.published = [buffer.cpu().numpy() for buffer in self.buffers]
 
     def observe(self, obs: np.ndarray) -> None:
         self.count += 1
         delta = obs - self.mean
-        self.mean += delta / self.count
-        self.squares += delta * (obs - self.mean)
+        if self.count > FIRST_ROWS:
+            delta = np.minimum(np.maximum(delta, -self.reach), self.reach)
+        else:
+            self.first_rows.append(obs)
+        step = delta / self.count
+        self.mean += step
+        self.squares += delta * (delta - step)
+        if self.count == FIRST_ROWS:
+            self._refit()
         self._publish()
 
+    def _refit(self) -> None:
+        """Takes the first rows again, with each wild reading drawn in towards the others."""
+        rows, self.first_rows = np.array(self.first_rows, np.float64), []
+        low, high = np.quantile(rows, [0.02, 0.98], axis=0)
+        margin = np.where(high > low, 3 * (high - low), np.inf)
+        tamed = rows.clip(low - margin, high + margin)
+        was_wild = (tamed != rows).any(axis=0)
+        self.mean[was_wild] = tamed.mean(axis=0)[was_wild]
+        self.squares[was_wild] = self.count * tamed.var(axis=0)[was_wild]
+
     def _publish(self) -> None:
-        std = np.maximum(np.sqrt(self.squares / self.count), MIN_STD)
-        if self.observed < len(std):
-            # A setpoint that never moved in training may move in service. The weights on its
-            # change are untrained, so that entry is shrunk to nothing rather than blown up.
-            np.putmask(std[self.observed :], self.squares[self.observed :] == 0, IGNORED_STD)
-        if self.host_arrays:
-            self.host_arrays[0][:], self.host_arrays[1][:] = self.mean, std
-            return
-        for buffer, value in ((self.normalizer.mean, self.mean), (self.normalizer.std, std)):
-            buffer.copy_(torch.from_numpy(value.astype(np.float32)), non_blocking=buffer.is_cuda)
+        std = np.sqrt(self.squares / self.count)
+        # A setpoint that never moved in training may move in service. The weights on it are
+        # untrained, so the entry is shrunk to nothing rather than blown up.
+        np.putmask(std, std <= MIN_STD + ROUNDING * np.abs(self.mean), IGNORED_STD)
+        self.reach = CLIP * std
+        np.copyto(self.published[0], self.mean, where=self.learnt)
+        np.copyto(self.published[1], std, where=self.learnt)
+        for buffer, value in zip(self.buffers, self.published, strict=True):
+            if not buffer.is_cpu:
+                buffer.copy_(torch.from_numpy(value), non_blocking=buffer.is_cuda)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"count": self.count, "mean": self.mean, "squares": self.squares}
+        return {
+            "count": self.count,
+            "mean": self.mean,
+            "squares": self.squares,
+            "learnt": self.learnt,
+            "first_rows": self.first_rows,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.count, self.mean, self.squares = state["count"], state["mean"], state["squares"]
+        self.first_rows = state["first_rows"]
+        self.learn_only(state["learnt"])
         if self.count:
             self._publish()

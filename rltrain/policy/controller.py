@@ -28,6 +28,7 @@ class Controller:
             found = found()
         self._refuse_unless_takes(found, 1)
         self.function = found
+        self.limited = 0  # of this episode's actions, those that had to be clipped
 
     def _refuse_unless_takes(self, function: Callable[..., Any], count: int) -> None:
         try:
@@ -38,15 +39,16 @@ class Controller:
             raise BadInput(f"{self.label} cannot be called: {error}. {CONTRACT}") from None
 
     def begin(self, env: Environment) -> None:
+        self.limited = 0
         if hasattr(self.function, "reset"):
             env.boundary.call(self.function.reset)
 
     def choose(self, env: Environment) -> np.ndarray:
-        """The action for the environment's present observation."""
+        """The action for the environment's present observation, within the bounds."""
         result, like = env.boundary.call(self.function, env.raw), env.actions.low
         try:
-            action = np.array(result, like.dtype)
-        except (TypeError, ValueError):
+            action = np.array(env.actions.joined(result), np.float64)
+        except (LookupError, TypeError, ValueError):
             action = None
         if result is None or action is None or action.squeeze().shape != like.squeeze().shape:
             got = f"shape {action.shape}" if action is not None and action.ndim else repr(result)
@@ -55,4 +57,7 @@ class Controller:
             )
         if not np.isfinite(action).all():
             raise BadInput(f"{self.label} returned {action}. Make it return finite actions.")
-        return action.reshape(like.shape)
+        wanted = action.reshape(like.shape)
+        allowed = wanted.clip(like, env.actions.high)
+        self.limited += not np.allclose(allowed, wanted, rtol=1e-6, atol=0)  # beyond rounding
+        return allowed.astype(like.dtype)

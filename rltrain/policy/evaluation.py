@@ -12,7 +12,7 @@ import numpy as np
 
 from rltrain.envs.actions import refuse_nan
 from rltrain.envs.boundary import Result
-from rltrain.envs.environment import Environment
+from rltrain.envs.environment import Environment, Outcome
 from rltrain.envs.failures import Failures
 from rltrain.envs.observations import Observations
 from rltrain.envs.workers import Remote
@@ -22,6 +22,7 @@ from rltrain.policy.trace import Trace
 from rltrain.storage.evaluations import Evaluation
 from rltrain.support.errors import BadInput, placed
 
+DEFAULT_CAP, FURTHEST = 5_000, 100_000  # eval.max_steps, and how far an episode may go past it
 Value = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
@@ -33,6 +34,7 @@ class Episode(NamedTuple):
     timed_out: bool  # cut short by the environment
     capped: bool  # cut short by eval.max_steps
     bias: float | None
+    limited: int = 0  # a controller's actions that lay outside the bounds
 
 
 class Evaluator:
@@ -44,13 +46,17 @@ class Evaluator:
         value: Value | None = None,
         gamma: float = 1.0,
         double: Remote | None = None,
+        repeats: int = 1,
     ) -> None:
         """With a `value` function, each episode also measures its bias.
 
-        A `double` in another process is played in place of `env`.
+        A `double` in another process is played in place of `env`. `repeats` is the number of
+        `env`'s steps that one of `max_steps` stands for.
         """
         self.env, self.value, self.gamma = double or env, value, gamma
-        self.cap = env.time_limit or max_steps
+        self.cap, self.furthest = env.time_limit or max_steps * repeats, FURTHEST * repeats
+        # The default cap is for plants that never end. The first episode to reach it shows which.
+        self.may_end_later = not env.time_limit and max_steps == DEFAULT_CAP
         self.failures = Failures(env.settings.on_error, warn)
 
     def episodes(self, player: Policy | Controller, first_seed: int) -> Iterator[Episode]:
@@ -81,28 +87,45 @@ class Evaluator:
             player.begin(env)
         visited: list[tuple[np.ndarray, np.ndarray]] = []  # inputs and actions, for the bias
         rewards: list[float] = []
-        terminated = truncated = False
-        while not (terminated or truncated or len(rewards) == self.cap):
-            if watch:
-                watch()
-            if isinstance(player, Controller):
-                outcome = env.step_in_units(in_units := player.choose(env))
-            else:
-                refuse_nan(action := player.act(obs))
-                outcome, in_units = env.step(action), player.actions.scale(action)
-                if self.value:
-                    visited.append((obs, action))
+
+        def play_until(length: int, obs: np.ndarray) -> Outcome:
+            while True:
+                if watch:
+                    watch()
+                if isinstance(player, Controller):
+                    outcome = env.step_in_units(in_units := player.choose(env))
+                else:
+                    refuse_nan(action := player.act(obs))
+                    outcome, in_units = env.step(action), player.actions.scale(action)
+                    if self.value:
+                        visited.append((obs, action))
+                if trace:
+                    trace.add(obs, in_units, outcome.reward, outcome.info)
+                obs = outcome.obs
+                rewards.append(outcome.reward)
+                if outcome.terminated or outcome.truncated or len(rewards) == length:
+                    return outcome
+
+        last = play_until(self.cap, obs)
+        if self.may_end_later and not (last.terminated or last.truncated or watch):
+            later = play_until(self.furthest, last.obs)
+            self.may_end_later = False
+            if later.truncated:
+                last, self.cap = later, self.furthest
+            del rewards[self.cap :], visited[self.cap :]
             if trace:
-                trace.add(obs, in_units, outcome.reward, outcome.info)
-            obs, reward, terminated, truncated, _, success = outcome
-            rewards.append(reward)
+                trace.cut(self.cap)
         bias = None
         if self.value and isinstance(player, Policy):
-            inputs, actions = zip(*visited, (obs, player.act(obs)), strict=True)
+            inputs, actions = zip(*visited, (last.obs, player.act(last.obs)), strict=True)
             q = self.value(np.stack(inputs), np.stack(actions))
-            bias = q_bias(q, rewards, terminated, self.gamma)
-        timed_out, capped = truncated and not terminated, not (terminated or truncated)
-        return Episode(seed, sum(rewards), len(rewards), success, timed_out, capped, bias)
+            bias = q_bias(q, rewards, last.terminated, self.gamma)
+        timed_out = last.truncated and not last.terminated
+        capped = not (last.terminated or last.truncated)
+        limited = player.limited if isinstance(player, Controller) else 0
+        return Episode(
+            seed, sum(rewards), len(rewards), last.success, timed_out, capped, bias, limited
+        )
 
 
 def refuse_other_spaces(env: Environment, policy: Policy) -> None:
@@ -160,6 +183,13 @@ def notices(episodes: Sequence[Episode], wanted_limit: int | None) -> Iterator[t
         )  # fmt: skip
     if notice := inner_limit((e.length for e in episodes if e.timed_out), wanted_limit):
         yield "inner limit", notice
+
+
+def beyond_bounds(name: str, episodes: Sequence[Episode]) -> str | None:
+    if not (limited := sum(episode.limited for episode in episodes)):
+        return None
+    steps = sum(episode.length for episode in episodes)
+    return f"{limited:,} of {name}'s {steps:,} actions lay outside the bounds, and were clipped."
 
 
 def inner_limit(timed_out_lengths: Iterable[int], wanted_limit: int | None) -> str | None:

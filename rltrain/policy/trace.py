@@ -28,6 +28,11 @@ class Trace:
         self.actions.append(action.ravel())
         self.rewards.append(reward)
 
+    def cut(self, length: int) -> None:
+        del self.observations[length:], self.actions[length:], self.rewards[length:]
+        kept = {name: {t: v for t, v in by.items() if t < length} for name, by in self.info.items()}
+        self.info = {name: values for name, values in kept.items() if values}
+
     def figures(self) -> dict[str, float]:
         figures = action_figures(np.array(self.actions, np.float64), self.env.actions)
         for name, values in self.info.items():

@@ -7,6 +7,7 @@ import itertools
 import os
 import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,6 +23,7 @@ from rltrain.support.errors import BadInput, RltrainError, missing_extra
 from rltrain.support.files import replacing
 from rltrain.support.imports import locate
 from rltrain.support.signals import waiting
+from rltrain.support.unwinding import passing_signals_on
 
 GIF_FRAMES, GIF_PIXELS, GIF_SECONDS = 100, 240, 300
 # Under SDL's "dummy" driver some environments draw nothing.
@@ -85,6 +87,9 @@ def _run_camera(order: Any, variables: dict[str, str], timeout: float | None) ->
             with waiting:
                 camera.wait(timeout)
         finally:
+            camera.terminate()
+            with suppress(TimeoutExpired):
+                camera.wait(processes.CLOSING_SECONDS)
             processes.kill_group(camera.pid)
             camera.communicate()
         errors.seek(0)
@@ -131,7 +136,8 @@ if __name__ == "__main__":
     try:
         given = processes.read_order()
         processes.when_orphaned(lambda: processes.kill_group(os.getpid()))
-        sys.exit(_film(**given))
+        with passing_signals_on():
+            sys.exit(_film(**given))
     except RltrainError as error:
         print(error, file=sys.stderr)
         sys.exit(BadInput.exit_code)

@@ -39,6 +39,7 @@ class FrameStore:
     ) -> None:
         self.margin = margin(frames, num_envs)
         self.capacity, self.picture, self.frames = capacity + 2 * self.margin, picture, frames
+        self.sizes = picture.observed, action_size  # of what `add` reads
         self.n_step, self.gamma = hparams.n_step, hparams.gamma
         self.needs_successor = hparams.smoothness > 0
 

@@ -1,7 +1,11 @@
 """The replay buffer: a store that holds transitions, and a sampler that picks each batch."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,6 +13,8 @@ from rltrain.replay.frames import FrameStore
 from rltrain.replay.samplers import LAP, Uniform
 from rltrain.replay.store import Batch, Store, Transition
 from rltrain.settings.schema import AnyReplay, Hparams
+
+MADE_UP_ROWS = 64
 
 
 def capacity(settings: AnyReplay, hparams: Hparams, steps: int) -> int:
@@ -47,6 +53,24 @@ class Replay:
         index = self.store.add(transition)
         self.sampler.added(index, len(self.store))
 
+    @contextmanager
+    def with_some_rows(self) -> Iterator[None]:
+        """Lends made-up rows to an empty replay, so that an update can be recorded."""
+        if len(self):
+            yield
+            return
+        empty, rng = _copied(self.state_dict()), np.random.default_rng(0)
+        obs_size, action_size = self.store.sizes
+        for t in range(min(MADE_UP_ROWS, self.capacity // 2 + 1)):
+            sizes = obs_size, action_size, obs_size
+            obs, action, next_obs = (rng.random(size, np.float32) for size in sizes)
+            fields = obs, action, rng.random(), next_obs, 0.9 if t % 8 < 7 else 0.0, next_obs
+            self.add(Transition(*fields, origin=(0, t % 8 == 0)))
+        try:
+            yield
+        finally:
+            self.load_state_dict(empty)
+
     def sample(self) -> tuple[Batch, Tensor]:
         """A batch, and the indices of its rows."""
         indices = self.sampler.sample(self.batch_size)
@@ -84,3 +108,10 @@ class Replay:
         self.store.load_state_dict(state["store"])
         self.sampler.load_state_dict(state["sampler"])
         self.generator.set_state(state["generator"].clone())
+
+
+def _copied(state: Any) -> Any:
+    """`copy.deepcopy` would copy all the memory that an empty view belongs to."""
+    if isinstance(state, dict):
+        return {key: _copied(value) for key, value in state.items()}
+    return state.clone() if isinstance(state, Tensor) else copy.copy(state)

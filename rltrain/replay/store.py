@@ -44,7 +44,7 @@ class Store:
         keeps_successor: bool = False,
     ) -> None:
         self.capacity = capacity
-        self.added = 0
+        self.added, self.sizes = 0, (obs_size, action_size)
         width = row_size(obs_size, action_size, keeps_successor)
         self.rows = torch.empty(capacity, width, dtype=torch.float32, device=device)
         self.widths = [obs_size, action_size, 1, obs_size, 1] + [obs_size] * keeps_successor

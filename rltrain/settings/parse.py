@@ -12,6 +12,24 @@ from rltrain.support.errors import BadInput, suggest
 Schema = TypeVar("Schema")
 LARGEST = {int: 2**63 - 1, float: 3e38}  # what torch's int64 and float32 hold
 WORDS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
+# What Stable-Baselines3, CleanRL and the papers' code call some of the keys.
+OTHERS_NAMES = {
+    **dict.fromkeys(("lr", "learning_rate"), "hparams.actor_lr and hparams.critic_lr"),
+    **dict.fromkeys(("total_timesteps", "timesteps", "max_timesteps", "total_steps"), "steps"),
+    **dict.fromkeys(("learning_starts", "start_timesteps"), "hparams.warmup_steps"),
+    **dict.fromkeys(("net_arch", "hidden_sizes"), "network.hidden"),
+    "policy_lr": "hparams.actor_lr",
+    "q_lr": "hparams.critic_lr",
+    "discount": "hparams.gamma",
+    "train_freq": "hparams.update_every",
+    "gradient_steps": "hparams.updates_per_step",
+    "n_steps": "hparams.n_step",
+    "n_envs": "env.num_envs",
+    "n_critics": "algo.critics",
+    "target_policy_noise": "algo.target_noise",
+    "eval_freq": "eval.every",
+    "n_eval_episodes": "eval.episodes",
+}
 
 
 class _Mismatch(Exception):
@@ -38,6 +56,8 @@ def refuse_unknown_keys(schema: Any, values: dict[str, Any], prefix: str = "") -
             key += f".{name}"
         namesakes = [other for other in known if other.rpartition(".")[2] == name]
         groups = {other.partition(".")[0] for other in known}
+        if (ours := OTHERS_NAMES.get(name)) and ours.partition(" ")[0] in known:
+            namesakes.append(ours)
         hint = f"Did you mean {namesakes[0]}?" if namesakes else suggest(key, [*known, *groups])
         raise BadInput(f"Unknown key {key}. {hint or 'rltrain --cfg job lists the keys.'}")
 

@@ -158,7 +158,7 @@ class Hparams:
     critic_warmup: Whole = fixed(earlier=0)
     update_every: Count = adjustable()
     updates_per_step: Count = adjustable()
-    n_step: Annotated[int, within(1, 1_000)] = fixed()
+    n_step: Count = fixed()
     reward_scale: Positive | Literal["auto"] = fixed(earlier=1.0)
     lr_schedule: Literal["constant", "linear", "cosine"] = adjustable(earlier="constant")
     max_grad_norm: Positive | None = adjustable(earlier=None)

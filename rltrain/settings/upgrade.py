@@ -10,6 +10,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rltrain.settings.fields import by_name, options
 from rltrain.settings.parse import option_for, refuse_unknown_keys
 from rltrain.settings.schema import Settings
@@ -125,6 +127,14 @@ def _policy_2_to_3(old: Content) -> Content:
 
 
 def _checkpoint_2_to_3(state: Content) -> Content:
+    """An episode has a checksum for each step, and the scales keep what guards against outliers."""
+    collector = state["collector"]
+    for episode in collector.get("episodes", ()):
+        episode["checksums"] = None
+    if moments := collector.get("moments"):
+        moments |= {"learnt": np.full(len(moments["mean"]), True), "first_rows": []}
+    if scale := state["learner"]["reward_scale"]:
+        scale["has_fines"] = False
     policies = state["results"]["policies"]
     for which, policy in policies.items():
         policies[which] = _policy_2_to_3(policy)

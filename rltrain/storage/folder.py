@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -35,7 +36,7 @@ class _File:
 class RunFolder:
     config, summary = _File("config.yaml"), _File("summary.json")
     evaluations, log = _File("eval.csv"), _File("train.log")
-    checkpoint = _File("checkpoint.safetensors")
+    checkpoint, code = _File("checkpoint.safetensors"), _File("code")
 
     def __init__(self, path: Path) -> None:
         self.given = path
@@ -80,6 +81,15 @@ class RunFolder:
         remedy = f"The nearest steps are {nearest}." if nearest else KEEP_POLICIES
         raise BadInput(f"{self.path} has kept no policy of step {which}. {remedy}")
 
+    def has_policies(self) -> bool:
+        return any(self.policy(which).exists() for which in POLICY_FILES) or bool(self.kept_steps())
+
+    def set_policies_aside(self) -> None:
+        """For a run that starts again, and may not come by the same policies."""
+        for which in POLICY_FILES:
+            if self.policy(which).exists():
+                self.policy(which).replace(self.policy(f"{which}-before-restart"))
+
     def holds_run(self) -> bool:
         return self.config.is_file() and (
             self.summary.is_file()
@@ -114,6 +124,7 @@ class RunFolder:
         for file in self.path.iterdir():
             if file.is_file() and file != self.log and not file.name.startswith("."):
                 file.unlink()
+        shutil.rmtree(self.code, ignore_errors=True)
 
     def read_config(self) -> dict[str, Any]:
         try:

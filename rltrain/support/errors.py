@@ -8,6 +8,7 @@ import shlex
 import signal
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 
 class RltrainError(Exception):
@@ -24,6 +25,14 @@ class BadInput(RltrainError):
 
 class RunFailed(RltrainError):
     """A run that had started cannot go on."""
+
+
+class Stopped(BaseException):
+    """A signal other than Ctrl-C's. Like an interrupt, it passes `except Exception`."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.number = number
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -71,6 +80,10 @@ def reporting_errors(command: Callable[[], int]) -> int:
     except KeyboardInterrupt:
         print("rltrain: interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
+    except Stopped as stop:
+        with suppress(OSError):  # after a hang-up there is no terminal
+            print(f"rltrain: stopped by {signal.Signals(stop.number).name}.", file=sys.stderr)
+        return 128 + stop.number
     finally:
         drop_closed_output()
 

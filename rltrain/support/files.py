@@ -29,6 +29,7 @@ def replacing(path: Path) -> Iterator[Path]:
     scratch = path.with_name(f".{path.name}.partial")
     try:
         with writing(path):
+            shutil.rmtree(scratch, ignore_errors=True)
             scratch.mkdir(exist_ok=True)
             yield scratch / path.name
             _sync(scratch / path.name)

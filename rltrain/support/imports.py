@@ -12,12 +12,16 @@ from typing import Any
 from rltrain.support.errors import BadInput, suggest
 
 
+def search_current_folder() -> None:
+    """An installed command does not look there as `python` does."""
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.insert(0, here)
+
+
 def import_module(name: str, key: str) -> ModuleType:
     if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):
         raise BadInput(f"{key}: {name!r} is not a module name. For sim/arm.py, write sim.arm.")
-    # An installed command does not look in the current folder as `python` does.
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.insert(0, here)
+    search_current_folder()
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -29,9 +33,15 @@ def import_module(name: str, key: str) -> ModuleType:
         ) from None
 
 
+def split(path: str) -> tuple[str, str]:
+    """The module and the name in `module.Name` or `module:Name`."""
+    module_name, _, name = path.replace(":", ".").rpartition(".")
+    return module_name, name
+
+
 def locate(path: str, key: str) -> Callable[..., Any]:
     """The class or function at `module.Name` or `module:Name`."""
-    module_name, _, name = path.replace(":", ".").rpartition(".")
+    module_name, name = split(path)
     if not module_name and not name.isidentifier():
         raise BadInput(
             f"{key}: {path!r} names no Python code. Write module:name, as in my_file:PID."

@@ -13,6 +13,8 @@ from typing import Any
 
 import psutil
 
+CLOSING_SECONDS = 5
+
 
 def start(
     module: str, order: Any, variables: Mapping[str, str] | None = None, **options: Any
@@ -62,11 +64,42 @@ def descendants(pid: int | None = None) -> set[psutil.Process]:
         return set()
 
 
+def started_since(earlier: set[psutil.Process]) -> set[psutil.Process]:
+    """This process's descendants, less the `earlier` ones and all that those have started."""
+    others = earlier.union(*(descendants(process.pid) for process in earlier))
+    return descendants() - others
+
+
+def end(family: set[psutil.Process]) -> None:
+    """Gives each some seconds to close its plant, and then kills it."""
+    workers = [process for process in family if not _is_pythons_own(process)]
+    for process in workers:
+        with suppress(psutil.Error):
+            process.terminate()
+    deadline = time.monotonic() + CLOSING_SECONDS
+    # psutil's own waiting would collect the exit codes that the processes' owners wait for.
+    while any(map(_is_alive, workers)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    kill(workers)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _is_pythons_own(process: psutil.Process) -> bool:
+    """Python's helper for multiprocessing leaves with its parent."""
+    with suppress(psutil.Error):
+        return "resource_tracker" in " ".join(process.cmdline())
+    return False
+
+
 def kill(family: Iterable[psutil.Process]) -> None:
     for process in family:
         with suppress(psutil.Error):
-            # Python's own helper for multiprocessing leaves with its parent.
-            if "resource_tracker" not in " ".join(process.cmdline()):
+            if not _is_pythons_own(process):
                 process.kill()
 
 

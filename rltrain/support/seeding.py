@@ -23,6 +23,8 @@ def global_generator(device: "torch.device | None") -> "torch.Generator":
 
     if device is not None and device.type == "cuda":
         return torch.cuda.default_generators[device.index]
+    if device is not None and device.type == "mps":
+        return torch.mps._get_default_mps_generator()  # torch has no public name for it
     return torch.default_generator
 
 

@@ -33,12 +33,18 @@ class _Waiting:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.depth -= 1
         if error is not None:
-            vars(error)["from_simulator"] = True
+            blame_simulator(error)
         while self.is_abandoned:  # the watching thread is saving, and will end the process
             time.sleep(1)
 
 
 waiting = _Waiting()
+
+
+def blame_simulator(error: BaseException) -> BaseException:
+    """Marks an error that leaves the run's state whole, so that the run is saved."""
+    vars(error)["from_simulator"] = True
+    return error
 
 
 def is_from_simulator(error: BaseException) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from rltrain.settings.schema import Settings
+from rltrain.storage import sources
 from rltrain.storage.folder import RunFolder, Summary
 from rltrain.tracking.provenance import git, versions
 
@@ -26,8 +27,12 @@ class Status:
         self.folder, self.display = folder, display
         earlier = folder.read_summary()
         self.changes: list[str] = earlier.get("changes", [])  # made on resuming
-        self.facts = hardware | {"versions": versions(), "git": git(earlier.get("git"))}
+        self.facts: Summary = hardware | {"versions": versions(), "git": git(earlier.get("git"))}
         self.next_show = self.next_write = self.next_report = 0.0
+
+    def keep_code(self, code: sources.Sources, step: int) -> None:
+        sources.keep(self.folder, code, step)
+        self.facts["code"] = sources.hashes(self.folder)
 
     def summary(self, status: str, figures: Summary, error: str | None = None) -> Summary:
         return {"status": status} | figures | {"changes": self.changes, "error": error} | self.facts

@@ -8,7 +8,7 @@ from typing import Any
 
 from rltrain.envs.environment import Environment
 from rltrain.policy.controller import Controller
-from rltrain.policy.evaluation import Evaluator, for_a_baseline
+from rltrain.policy.evaluation import Evaluator, beyond_bounds, for_a_baseline
 from rltrain.policy.paired import Paired
 from rltrain.settings.compare import scoring
 from rltrain.settings.schema import Settings
@@ -22,7 +22,7 @@ class Baseline:
         self.name, self.settings, self.scored = settings.eval.baseline, settings.eval, scored
         self.controller, self.warn = Controller(self.name, "eval.baseline"), warn
         self.task = repr((self.name, scoring(asdict(settings))))
-        self.max_steps = settings.eval.max_steps * settings.env.action_repeat  # it acts at each
+        self.repeats = settings.env.action_repeat  # it acts at each of the plant's steps
         self.returns: dict[int, float] = {}  # by seed
 
     @property
@@ -30,15 +30,17 @@ class Baseline:
         return fmean(self.returns.values())
 
     def score(self, interrupted: Callable[[], bool]) -> None:
-        returns, settings = {}, self.settings
+        played, settings = [], self.settings
         with for_a_baseline(self.scored) as env:
-            evaluator = Evaluator(env, self.max_steps, self.warn)
+            evaluator = Evaluator(env, settings.max_steps, self.warn, repeats=self.repeats)
             episodes = evaluator.episodes(self.controller, settings.seed)
             for episode in islice(episodes, settings.episodes):
                 if interrupted():
                     return
-                returns[episode.seed] = episode.total
-        self.returns = returns
+                played.append(episode)
+        self.returns = {episode.seed: episode.total for episode in played}
+        if message := beyond_bounds(self.name, played):
+            self.warn(message)
 
     def beside(self, policy: dict[int, float]) -> dict[str, Any] | None:
         """What the summary says of it, given the policy's last returns by seed."""

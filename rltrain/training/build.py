@@ -27,7 +27,7 @@ from rltrain.replay.frames import FrameStore
 from rltrain.replay.mixed import Mixed
 from rltrain.replay.replay import Replay, capacity, keeps_successor
 from rltrain.replay.store import Store
-from rltrain.settings.schema import Settings
+from rltrain.settings.schema import Hparams, Settings
 from rltrain.storage.folder import RunFolder
 from rltrain.support.errors import BadInput
 from rltrain.support.seeding import borrowed_torch_generator, derive
@@ -63,10 +63,10 @@ def make_run(
 ) -> Run:
     """`stack` closes what is opened."""
     # Environments come first: a process that has started CUDA cannot safely fork.
-    envs = open_environments(settings, stack, display.warn) if settings.env.exists else None
-    env, faults = (envs.example, envs.faults) if envs else (None, {})
-    if "bounds" in faults and not folder.checkpoint.exists():  # a stored run goes on as it began
-        raise BadInput(faults["bounds"])
+    is_new, envs = not folder.checkpoint.exists(), None
+    if settings.env.exists:
+        envs = open_environments(settings, stack, display.warn, is_new)
+    env, faults = (envs.example, envs.warnings) if envs else (None, {})
     settings = with_gamma(settings, envs) if envs else settings
     log = open_log(settings.data, env.observations if env else None) if settings.data.path else None
     spaces = spaces_of(env, settings) if env else data.spaces_of(log, settings.env)
@@ -82,6 +82,9 @@ def make_run(
     faults |= data.faults(settings, logged, spaces.history) if logged else ()
     replay = make_replay(settings, blueprint, device, logged)
     learner = make_learner(settings, blueprint, replay, hardware, display)
+    stack.callback(learner.close)
+    if is_new and learner.users_code and (untrained := learner.users_code.untrained()):
+        raise BadInput(untrained)
     collector: Collector | Offline = Offline()
     if logged and ALGORITHMS[settings.algo.name].offline:
         data.standardize(learner.normalizer, logged.store, spaces.history, settings.data)
@@ -91,7 +94,9 @@ def make_run(
     evaluator = baseline = None
     if envs and (scored := envs.scored):
         bias = learner.value, hparams.gamma
-        evaluator = Evaluator(scored, settings.eval.max_steps, display.warn, *bias, envs.double)
+        evaluator = Evaluator(
+            scored, settings.eval.max_steps, display.warn, *bias, double=envs.double
+        )
         baseline = Baseline(settings, scored, display.warn) if settings.eval.baseline else None
     return Run(
         settings=settings,
@@ -163,17 +168,17 @@ def make_learner(
     agent = make_agent(settings, blueprint, replay.error_loss, like)
     normalizer = Normalizer(blueprint.obs_size) if settings.network.normalize_obs else nn.Identity()
     normalizer.to(hardware.device)
-    scale = make_reward_scale(settings.hparams.reward_scale, hardware.device, display)
+    scale = make_reward_scale(settings.hparams, hardware.device, display)
     is_users = settings.algo._target_ or settings.network.has_users_class
     users_code = UsersCode(agent, settings.seed, hardware.device) if is_users else None
     return Learner(agent, normalizer, scale, replay, hardware, users_code, display.warn)
 
 
 def make_reward_scale(
-    setting: float | str, device: torch.device, display: Display
+    hparams: Hparams, device: torch.device, display: Display
 ) -> RewardScale | None:
-    if isinstance(setting, str):
-        return AutoRewardScale(device, display.say)
+    if isinstance(setting := hparams.reward_scale, str):
+        return AutoRewardScale(hparams.gamma**hparams.n_step, device, display.say)
     return RewardScale(setting, device) if setting != 1 else None
 
 
@@ -194,11 +199,11 @@ def make_collector(
     if ALGORITHMS[settings.algo.name].sees_pictures:
         writers = [Linked(hparams.gamma, i) for i in members]
     if settings.replay.name == "her":
-        goals, copies = Goals(env, once), settings.replay.goals
+        goals, copies = Goals(env, once, once.refuse), settings.replay.goals
         writers = [Hindsight(goals, copies, hparams.gamma, derive(seed, "her", i)) for i in members]
     normalizer, scale, moments = learner.normalizer, learner.reward_scale, None
-    if isinstance(normalizer, Normalizer) and not settings.init_from:  # which comes with its own
-        moments = RunningMoments(normalizer, env.observations.size)
+    if isinstance(normalizer, Normalizer):
+        moments = RunningMoments(normalizer, is_frozen=bool(settings.init_from))
     return Collector(
         envs=envs,
         act=learner.act,

@@ -7,6 +7,7 @@ from rltrain.settings.schema import Settings
 from rltrain.storage.tensor_file import State
 from rltrain.support.errors import BadInput
 from rltrain.tracking.status import Display
+from rltrain.training import code
 from rltrain.training.run import Run
 
 
@@ -36,16 +37,17 @@ def refuse_idle(saved: State, run: Run) -> None:
 
 def record(saved: State, run: Run, display: Display) -> None:
     wanted = asdict(run.settings)
-    for change in differences(saved, wanted, apart_from=("out", "jobs")):
+    edited = [f"the code of {module}" for module in code.changed(run.folder, run.settings)]
+    for change in differences(saved, wanted, apart_from=("out", "jobs")) + edited:
         display.say(f"Changed {change}")
     if run.steps:
         harmless = HARMLESS
         if run.settings.hparams.lr_schedule != "constant":  # the rates depend on `steps`
             harmless = tuple(key for key in HARMLESS if key != "steps")
-        changes = differences(saved, wanted, apart_from=harmless)
+        changes = differences(saved, wanted, apart_from=harmless) + edited
         noted = [f"{change} at step {run.steps}" for change in changes]
         run.status.changes = list(dict.fromkeys([*run.status.changes, *noted]))
-    if differences(scoring(saved), scoring(wanted)) and (
+    if (edited or differences(scoring(saved), scoring(wanted))) and (
         kept := run.results.start_afresh(run.steps)
     ):
         display.say(f"Scores mean something else now, so the best so far is kept as {kept.name}.")

@@ -1,4 +1,4 @@
-"""Warnings that explain a failing run. Each is given once, with a remedy."""
+"""Watches a run for known faults. It refuses the certain ones, and warns once of the likely."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -15,12 +15,14 @@ from rltrain.policy.evaluation import inner_limit
 from rltrain.replay.replay import Replay
 from rltrain.settings.schema import Hparams, Network, Settings
 from rltrain.support.errors import BadInput
+from rltrain.support.signals import blame_simulator
 from rltrain.training.hardware import Hardware
 
 STUCK_STEPS = 5_000
 SCALE_RATIO = 1_000
 SCALE_ROWS = 1_000
 MOST_BLANK_FRAMES = 100
+ALIKE_ENDS = 5  # episodes
 SUSPECT_LENGTH, ENDLESS_LENGTH = 1_000, 5_000
 
 
@@ -28,12 +30,6 @@ def setup_faults(
     settings: Settings, env: Environment | None, hardware: Hardware
 ) -> Iterator[tuple[str, str]]:
     """What is wrong before the first step: a kind of warning, and its message."""
-    steps, warmup = settings.steps, settings.hparams.warmup_steps
-    if steps <= warmup:
-        yield "warmup", (
-            f"All {steps:,} steps are random warm-up, so nothing will be learnt. "
-            f"Raise steps, or lower hparams.warmup_steps from {warmup:,}."
-        )  # fmt: skip
     if settings.precision == "bf16" and hardware.device.type == "cpu" and not cpu.has_bf16():
         yield "bf16", "This CPU has no bf16 instructions, so precision=fp32 would be faster."
     if env and has_goals(env) and settings.replay.name != "her" and not settings.data.path:
@@ -52,6 +48,11 @@ class Warnings:
             self.given.append(kind)
             self.warn(message)
 
+    def refuse(self, kind: str, message: str | None) -> None:
+        """Stops the run, unless a version that only warned of this has let it go on."""
+        if message and kind not in self.given:
+            raise blame_simulator(BadInput(message))
+
 
 class Diagnostics:
     def __init__(
@@ -65,8 +66,8 @@ class Diagnostics:
         once: Warnings,
     ) -> None:
         self.gamma, self.normalizes = hparams.gamma, network.normalize_obs or bool(spaces.picture)
-        self.unseen = spaces.picture  # until a frame has shown something
-        self.blank_frames = 0
+        self.picture, self.frames, self.has_seen_something = spaces.picture, 0, False
+        self.first_ends: list[int] = []  # the step at which each terminated, or 0 if it did not
         self.env, self.time_limit = env, env.time_limit if env else None
         self.observations = spaces.observations
         self.replay, self.setup_faults, self.once = replay, setup_faults, once
@@ -76,18 +77,24 @@ class Diagnostics:
 
     def observe(self, steps: list[Step]) -> None:
         for step in steps:
-            if self.unseen:
-                self._look_at(self.unseen, step)
+            if self.picture:
+                self._look_at(self.picture, step)
+            if self.env and step.episode_length == 1:
+                self.once.refuse("bounds", changed_bounds(self.env))
             if step.truncated and not step.terminated and len(self.timed_out) < 2:
                 self.timed_out.append(step.episode_length)
                 limit = self.env.settings.wanted_length if self.env else None
                 self.once("inner limit", inner_limit(self.timed_out, limit))
+            if step.done and len(self.first_ends) < ALIKE_ENDS:
+                self.first_ends.append(step.episode_length if step.terminated else 0)
+                self.once("terminated", _time_limit_as_termination(self.first_ends))
 
     def _look_at(self, picture: Picture, step: Step) -> None:
-        self.blank_frames += 1
-        if not picture.is_blank(step.next_obs):
-            self.unseen = None
-        elif self.blank_frames == MOST_BLANK_FRAMES:
+        self.frames += 1
+        if self.frames <= MOST_BLANK_FRAMES and (fault := picture.range_fault(step.next_obs)):
+            raise blame_simulator(BadInput(fault))
+        self.has_seen_something = self.has_seen_something or not picture.is_blank(step.next_obs)
+        if self.frames == MOST_BLANK_FRAMES and not self.has_seen_something:
             raise BadInput(
                 f"all {MOST_BLANK_FRAMES} frames so far are blank, so there is nothing to learn. "
                 "Check what the environment renders, and unset SDL_VIDEODRIVER if it is dummy."
@@ -107,7 +114,7 @@ class Diagnostics:
         self.once("q", self._impossible_q(means.get("q/mean", 0.0), largest_reward))
         self.once("stuck", self._stuck(step, means.get("actor/offset", 0.0), recent_return or 0.0))
         self.once("scale", self._unequal_scales())
-        self.once("bounds", changed_bounds(self.env) if self.env else None)
+        self.once.refuse("bounds", changed_bounds(self.env) if self.env else None)
 
     def no_episode_has_ended(self, length: int, is_last_step: bool) -> None:
         if self.time_limit is None and length >= (
@@ -118,10 +125,6 @@ class Diagnostics:
                 f"The episodes seem to have no end: the first has lasted {length:,} steps, so "
                 "training never sees another start. Set a time limit with env.max_episode_steps.",
             )
-
-    def never_updated(self, first_update: str) -> None:
-        if "warmup" not in self.once.given:
-            self.once.warn(f"The run made no updates. Raise steps above {first_update}.")
 
     def _impossible_q(self, q: float, largest_reward: float) -> str | None:
         horizon = 1 / (1 - self.gamma) if self.gamma < 1 else self.time_limit or math.inf
@@ -178,3 +181,15 @@ class Diagnostics:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.once.given, self.stuck_since = state["given"], state["stuck_since"]
         self.scale_checked = state["scale_checked"]
+
+
+def _time_limit_as_termination(ends: list[int]) -> str | None:
+    length = ends[0]
+    if ends != [length] * ALIKE_ENDS or length <= 1:
+        return None
+    return (
+        f"Every episode has terminated at step {length:,}, which looks like a time limit. The "
+        "policy is then taught that the world ends there, at a moment that it may not see coming. "
+        "If it is one, return truncated in place of terminated, or start again with "
+        f"env.max_episode_steps={length - 1}."
+    )

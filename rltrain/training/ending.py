@@ -4,6 +4,8 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 
+from psutil import Process
+
 from rltrain.storage.folder import Summary
 from rltrain.support import processes
 from rltrain.support.errors import BadInput, RltrainError, RunFailed, is_closed_output
@@ -15,9 +17,11 @@ NO_ANSWER = "The simulator does not answer, so the run is saved as of its last g
 
 
 class Ending:
-    def __init__(self, run: Run, stop: StopRequest, undo: Callable[[], None] | None) -> None:
+    def __init__(
+        self, run: Run, stop: StopRequest, spared: set[Process], undo: Callable[[], None] | None
+    ) -> None:
         """`undo` takes the folder back to how it was before this turn."""
-        self.run, self.stop, self.undo = run, stop, undo
+        self.run, self.stop, self.spared, self.undo = run, stop, spared, undo
         self.started_at = dict(run.done_at), run.steps
         self.summary: Summary | None = None
 
@@ -77,4 +81,4 @@ class Ending:
                     summary | {"folder": str(self.run.folder.path), "signal": self.stop.signal}
                 )
         finally:
-            processes.kill(processes.descendants())
+            processes.kill(processes.started_since(self.spared))

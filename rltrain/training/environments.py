@@ -24,7 +24,12 @@ class Environments(NamedTuple):
     group: EnvGroup
     scored: Environment | None
     double: Remote | None  # with env.subprocess, it is played in place of the scored one
-    faults: dict[str, str]  # a message for each kind of warning
+    warnings: dict[str, str]  # a message for each kind
+
+    @property
+    def may_be_one_machine(self) -> bool:
+        """Whether evaluation may move the very plant that training uses. No probe can tell."""
+        return not self.group.repeats and len(self.group.workers) == 1
 
     def wrappers_matter(self) -> bool:
         instances = (self.example, self.scored, self.double, *self.group.workers)
@@ -32,8 +37,9 @@ class Environments(NamedTuple):
 
 
 def open_environments(
-    settings: Settings, stack: ExitStack, warn: Callable[[str], None]
+    settings: Settings, stack: ExitStack, warn: Callable[[str], None], is_new: bool
 ) -> Environments:
+    """A run that is not new goes on as it began, and its plant is not tried again."""
     env = settings.env
     seeds = [derive(settings.seed, "make", index) for index in range(env.num_envs)]
     differs = bool(env.train_kwargs or env.train_wrappers)
@@ -70,22 +76,25 @@ def open_environments(
         )
     here = [worker.env for worker in workers if isinstance(worker, Local)]
     probed = scored or (here[-1] if here else example)
-    if env.subprocess:  # no step is made in this process, where a crash would cost the run
-        with suppress(Exception):
-            probed.reset(0)  # which may settle its bounds
-        faults = dict(
-            probes.faults(probed, double=double) if double else probes.faults_of_resets(probed)
-        )
-    elif probed is example:
-        faults = dict(probes.faults_of_resets(probed))
-    else:
-        faults = dict(probes.faults(probed, other=example))
-    if message := probes.changed_bounds(probed):
-        faults["bounds"] = message
+    for instance in (example, probed):
+        if is_new and (fault := probes.wrapper_fault(instance)):
+            raise BadInput(fault)
+    repeats = probes.resets_repeat(probed)  # a reset may also settle its bounds
+    if is_new and (fault := probes.changed_bounds(probed)):
+        raise BadInput(fault)
+    warnings = {} if repeats else {"seed": probes.UNREPEATABLE}
+    # An only instance may be a machine, and so may one that does not repeat. With subprocesses no
+    # step is made in this process, where a crash would cost the run.
+    spare = double if env.subprocess else None if probed is example else probed
+    if is_new and repeats and spare:
+        fault = probes.fault_in_play(spare, example.actions.size, None if double else example)
+        if fault == probes.SHARED:
+            raise BadInput(fault)
+        warnings |= {"seed": fault} if fault else {}
     if not ALGORITHMS[settings.algo.name].sees_pictures and (message := _unseen_picture(example)):
-        faults["picture"] = message
-    group = EnvGroup(workers, settings.seed, Failures(env.on_error, warn))
-    return Environments(example, group, scored, double, faults)
+        warnings["picture"] = message
+    group = EnvGroup(workers, settings.seed, Failures(env.on_error, warn), repeats)
+    return Environments(example, group, scored, double, warnings)
 
 
 def with_gamma(settings: Settings, envs: Environments) -> Settings:

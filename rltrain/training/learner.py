@@ -19,7 +19,7 @@ from rltrain.envs.actions import refuse_nan
 from rltrain.networks.normalizer import normalized
 from rltrain.replay.replay import Replay
 from rltrain.replay.store import Batch
-from rltrain.support.errors import RunFailed
+from rltrain.support.errors import RltrainError, RunFailed
 from rltrain.training.hardware import Hardware
 from rltrain.training.meter import Meter
 from rltrain.training.reward_scale import RewardScale
@@ -29,6 +29,7 @@ DIVERGED = (
     "training has diverged. Lower hparams.critic_lr and hparams.actor_lr, or try preset=auto, "
     "which scales rewards and observations."
 )
+FORESEEN = 2_000  # updates, whose phases are recorded before the first step
 
 
 class Learner:
@@ -51,8 +52,6 @@ class Learner:
         is_plain = agent.algo._target_ and not hardware.tuning.bf16
         self.tuned = tuned(None if is_plain else hardware.tuning)
         self.users_code, self.is_checked, self.warn = users_code, users_code is None, warn
-        if users_code and (untrained := users_code.untrained()):
-            warn(untrained)
         if users_code and users_code.fault:
             self._train_eagerly(users_code.fault)
         self.updates = 0
@@ -69,15 +68,35 @@ class Learner:
     def schedule(self) -> Schedule:
         return self.agent.schedule(self.policy)
 
-    def update(self, progress: float = 0.0, sigma: float = 0.0) -> None:
-        """`progress` runs from 0 to 1, and sets the learning rates. `sigma` is the noise's."""
-        self.agent.set_noise(sigma)
-        self.agent.set_progress(progress, self.updates)
-        if self.reward_scale:
-            self.reward_scale.prepare(self.replay)
-        phase = self.agent.phase(self.updates + 1)
-        if self.updates < self.agent.hparams.critic_warmup:
-            phase = phase._replace(actor=False)
+    def prepare(self, updates: int, obs: np.ndarray | None) -> None:
+        """Records what the next `updates` need, which would otherwise stall a moving plant.
+
+        `obs` has the shape that `act` will be given.
+        """
+        numbers = range(self.updates, self.updates + min(updates, FORESEEN))
+        after_warmup = range(self.agent.hparams.critic_warmup, self.updates + updates)[:FORESEEN]
+        if not self.backends:
+            return
+        try:
+            with self.replay.with_some_rows():
+                for phase in dict.fromkeys(map(self._phase, [*numbers, *after_warmup])):
+                    self._record(phase)
+            if obs is not None:
+                self._record_acting(obs)
+        except Exception as error:
+            # The user's code may object to made-up rows. If real ones fail too, that is raised.
+            if isinstance(error, RltrainError) or not self.users_code:
+                raise
+
+    def close(self) -> None:
+        """On a GPU, a recording that is collected while a later run makes its own spoils that."""
+        self.recordings, self.inference = {}, None
+
+    def _phase(self, done: int) -> Phase:
+        phase = self.agent.phase(done + 1)
+        return phase._replace(actor=False) if done < self.agent.hparams.critic_warmup else phase
+
+    def _record(self, phase: Phase) -> None:
         if self.backends and not self.is_checked:
             self._check_users_code()
         while self.backends and phase not in self.recordings:
@@ -88,6 +107,20 @@ class Learner:
                     self.backends[0],
                     self.users_code is not None,
                 )
+
+    def _record_acting(self, obs: np.ndarray) -> None:
+        while self.backends and self.inference is None:
+            with self._or_next_backend():
+                example = torch.tensor(obs, device=self.device)
+                self.inference = Inference(self.behaviour, example, self.backends[0])
+
+    def update(self, progress: float = 0.0, sigma: float = 0.0) -> None:
+        """`progress` runs from 0 to 1, and sets the learning rates. `sigma` is the noise's."""
+        self.agent.set_noise(sigma)
+        self.agent.set_progress(progress, self.updates)
+        if self.reward_scale:
+            self.reward_scale.prepare(self.replay)
+        self._record(phase := self._phase(self.updates))
         update = self.recordings.get(phase) or partial(self._update, phase)
         with self.tuned, self._mode():
             update()
@@ -124,10 +157,7 @@ class Learner:
 
     def act(self, obs: np.ndarray) -> np.ndarray:
         """The actor's outputs, a row for each environment."""
-        while self.backends and self.inference is None:
-            with self._or_next_backend():
-                example = torch.tensor(obs, device=self.device)
-                self.inference = Inference(self.behaviour, example, self.backends[0])
+        self._record_acting(obs)
         actions = self.inference(obs) if self.inference else self._act_eagerly(obs)
         try:
             refuse_nan(actions)
@@ -167,12 +197,14 @@ class Learner:
     def _check_users_code(self) -> None:
         """Once, before the first recording."""
         assert self.users_code
-        self.is_checked = True
         phases = (Phase(actor=True, targets=True), Phase(actor=False, targets=False))
-        with self.tuned, self._mode():
-            updates: list[Function] = [partial(self._update, phase) for phase in phases]
-            reason = self.users_code.why_not_recorded(updates, self.effects)
-        self.meter.forget_uncounted()
+        updates: list[Function] = [partial(self._update, phase) for phase in phases]
+        try:
+            with self.tuned, self._mode():
+                reason = self.users_code.why_not_recorded(updates, self.effects)
+        finally:
+            self.meter.forget_uncounted()
+        self.is_checked = True
         if reason:
             self._train_eagerly(reason)
 

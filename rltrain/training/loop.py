@@ -21,7 +21,7 @@ def interact(run: Run, interrupted: Callable[[], bool]) -> bool:
             run.log()
         elif run.needs_saving():  # before evaluation, which runs the user's code
             run.save()
-        elif run.evaluator and run.is_due("evaluation", settings.eval.every):
+        elif run.needs_evaluating():
             run.evaluate(interrupted)
         elif run.is_over():
             run.finish()

@@ -45,8 +45,7 @@ class Results:
             self.keep("best", policy)
         self.keep("latest", policy)
         if self.keeps_all:
-            make_folder((file := self.folder.policy_of_step(row.step)).parent, "out")
-            tensor_file.save(file, "policy", self.policies["latest"])
+            self.keep_by_step()
         self.last_returns = returns
         self.rows.append(row)
         self.seconds.append(round(seconds, 3))
@@ -56,15 +55,23 @@ class Results:
         self.policies[which] = policy.state_dict()
         tensor_file.save(self.folder.policy(which), "policy", self.policies[which])
 
-    def rewrite(self) -> None:
-        """Takes the files back to the loaded state."""
+    def keep_by_step(self) -> Path:
+        """Gives the latest policy a file that later ones will not replace."""
+        latest = self.policies["latest"]
+        make_folder((file := self.folder.policy_of_step(latest["step"])).parent, "out")
+        tensor_file.save(file, "policy", latest)
+        return file
+
+    def rewrite(self, reached: int) -> None:
+        """Takes the files back to the loaded state, which has `reached` that step."""
         evaluations.write(self.folder.evaluations, self.rows)
         for which, policy in self.policies.items():
             tensor_file.save(self.folder.policy(which), "policy", policy)
         if "best" not in self.policies:
             self.folder.policy("best").unlink(missing_ok=True)
-        for step in set(self.folder.kept_steps()) - {row.step for row in self.rows}:
-            self.folder.policy_of_step(step).unlink()
+        for step in self.folder.kept_steps():
+            if step > reached:
+                self.folder.policy_of_step(step).unlink()
 
     def state_dict(self) -> dict[str, Any]:
         return {

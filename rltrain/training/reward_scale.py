@@ -3,6 +3,9 @@
 The critics learn (Q - baseline) * factor. Subtracting (1 - discount) * baseline from a reward takes
 exactly the baseline off every Q, with terminations and n-step returns too. So neither number
 changes which policy is best.
+
+A fine that dwarfs all other rewards would set the scale and bury them. So it is left out of the
+scale, and cut down to a size at which it still outweighs them.
 """
 
 from collections.abc import Callable
@@ -22,6 +25,12 @@ LARGEST = 30.0  # and the most that one may be
 ENOUGH_ROWS, MOST_ROWS = 1_000, 100_000
 BEST_SHARE = 0.05  # of the rewards, which lie above the one that the baseline is made from
 OFF_THE_SCALE = 1_000.0  # a scaled value far beyond what ordinary rewards add up to
+FINE_GAP = 10.0  # a loss is a fine if it is so many times as large as every ordinary reward
+ORDINARY_SHARE = 0.1  # of the rewards at least, for the others to count as fines
+FINE = float(__import__("os").environ.get("FINE", 30))  # the scaled size of a fine
+FINAL_FINE = float(
+    __import__("os").environ.get("FFINE", 2)
+)  # one that ends the episode, as a multiple of what typical rewards add up to
 
 
 class RewardScale:
@@ -70,26 +79,36 @@ class AutoRewardScale(RewardScale):
     changes only to shrink a reward that is far larger than any before.
     """
 
-    def __init__(self, device: torch.device, say: Callable[[str], None]) -> None:
+    def __init__(self, discount: float, device: torch.device, say: Callable[[str], None]) -> None:
+        """`discount` is that of an ordinary row of replay."""
         super().__init__(1.0, device)
-        self.say = say
+        self.say, self.horizon = say, 1 / max(1 - discount, 1e-6)
+        self.has_fines = False
+        # The lowest scaled reward of a row that goes on, and of one that ends its episode.
+        self.floor = torch.full_like(self.factor, -OFF_THE_SCALE)
+        self.final_floor = self.floor.clone()
         self.level = 0.0  # the baseline, on the host
         self.typical = self.largest = 0.0  # sizes of rewards, less the baseline's share
         self.fitted_rows, self.is_settled = 0, False
         self.has_news = False  # whether `largest` has grown since the factor was set
 
     def _shifted(self, batch: Batch) -> Tensor:
-        limit = OFF_THE_SCALE / self.factor
-        return super()._shifted(batch).clamp(-limit, limit)
+        floor = torch.where(batch.discount == 0, self.final_floor, self.floor)
+        return super()._shifted(batch).clamp(floor / self.factor, OFF_THE_SCALE / self.factor)
 
     def observe(self, transition: Transition) -> None:
         # A first termination after warm-up forfeits the whole of a large offset. It is cut down
         # to a loss that still outweighs all else, so that it does not shrink the other rewards.
         if transition.discount == 0 and abs(self.level) * TYPICAL > OFF_THE_SCALE * self.typical:
             return
-        size = abs(transition.reward - (1 - transition.discount) * self.level)
-        if size > 1.01 * self.largest:
-            self.largest, self.has_news = size, True
+        shifted = transition.reward - (1 - transition.discount) * self.level
+        if self.has_fines and shifted < 0:
+            return
+        if self.is_settled and shifted < -FINE_GAP * self.largest:
+            self.has_fines = self.has_news = True
+            self._tell_of_fines()
+        elif abs(shifted) > 1.01 * self.largest:
+            self.largest, self.has_news = abs(shifted), True
 
     def prepare(self, replay: Replay) -> None:
         if not self.is_settled and (self.has_news or len(replay) >= 2 * self.fitted_rows):
@@ -100,14 +119,24 @@ class AutoRewardScale(RewardScale):
                     f"Inside the learner, rewards are multiplied by {self.factor.item():.3g} and "
                     f"values are counted from {self.level:.4g}. The logs keep the task's units."
                 )
+            if self.is_settled and self.has_fines:
+                self._tell_of_fines()
         elif self.has_news:
             self._publish()
 
+    def _tell_of_fines(self) -> None:
+        self.say(
+            f"Some losses are over {FINE_GAP:g} times as large as any other reward. The learner "
+            "takes them for fines, and cuts them to a size that deters without burying the rest."
+        )
+
     def _fit(self, replay: Replay) -> None:
-        rewards, discounts = (x.double().cpu().numpy() for x in replay.newest_rewards(MOST_ROWS))
+        rewards, discounts = (x.cpu().double().numpy() for x in replay.newest_rewards(MOST_ROWS))
         self.level = _baseline(rewards, discounts)
-        sizes = np.abs(rewards - (1 - discounts) * self.level)
-        overall = float(np.abs(rewards).mean())
+        shifted = rewards - (1 - discounts) * self.level
+        is_fine = _fines(shifted, rounding=1e-5 * np.abs(rewards))
+        sizes, self.has_fines = np.abs(shifted[~is_fine]), bool(is_fine.any())
+        overall = float(np.abs(rewards[~is_fine]).mean())
         varies = float(sizes.max()) > 1e-5 * overall  # by more than float32's rounding
         self.typical = float(sizes.mean()) if varies else overall
         self.largest = max(float(sizes.max()), 1e-5 * overall)
@@ -119,6 +148,13 @@ class AutoRewardScale(RewardScale):
         self.factor.fill_(1 / unit if unit > 1e-30 else 1.0)
         self.baseline.fill_(self.level)
         self.has_news = False
+        self._set_floors()
+
+    def _set_floors(self) -> None:
+        # Ending the episode must cost more than going on badly, or the policy would seek it.
+        final = min(max(FINAL_FINE * TYPICAL * self.horizon, FINE), OFF_THE_SCALE)
+        self.floor.fill_(-FINE if self.has_fines else -OFF_THE_SCALE)
+        self.final_floor.fill_(-final if self.has_fines else -OFF_THE_SCALE)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -128,15 +164,35 @@ class AutoRewardScale(RewardScale):
             "fitted_rows": self.fitted_rows,
             "is_settled": self.is_settled,
             "has_news": self.has_news,
+            "has_fines": self.has_fines,
             "in_force": [self.factor, self.baseline],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.level, self.typical, self.largest = state["level"], state["typical"], state["largest"]
         self.fitted_rows, self.is_settled = state["fitted_rows"], state["is_settled"]
-        self.has_news = state["has_news"]
+        self.has_news, self.has_fines = state["has_news"], state["has_fines"]
+        self._set_floors()
         for mine, saved in zip((self.factor, self.baseline), state["in_force"], strict=True):
             mine.copy_(saved)
+
+
+def _fines(shifted: np.ndarray, rounding: np.ndarray) -> np.ndarray:
+    """Marks the losses that lie beyond a wide gap in the rewards' sizes.
+
+    The gap may hold a few stragglers: up to a tenth of the rewards on either side of it.
+    """
+    order = np.argsort(np.abs(shifted))
+    sizes, count = np.abs(shifted)[order], len(shifted)
+    near = np.arange(int(ORDINARY_SHARE * count), count - 1)
+    far = near + 1 + np.minimum(near, count - 2 - near) // 10
+    # Where the other rewards are all alike, the losses are the task itself.
+    others_vary = sizes[near] - sizes[0] > rounding[order][near]
+    is_gap = others_vary & (sizes[near] >= shifted.max()) & (sizes[far] > FINE_GAP * sizes[near])
+    if not is_gap.any():
+        return np.zeros(count, bool)
+    near, far = near[is_gap], far[is_gap]
+    return np.abs(shifted) > sizes[near[np.argmax(sizes[far] / sizes[near])]]
 
 
 def _baseline(rewards: np.ndarray, discounts: np.ndarray) -> float:

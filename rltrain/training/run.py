@@ -17,7 +17,7 @@ from rltrain.replay.replay import Replay
 from rltrain.settings.compare import OPERATIONAL, dotted
 from rltrain.settings.schema import Settings
 from rltrain.storage.folder import RunFolder, Summary
-from rltrain.support.errors import BadInput
+from rltrain.support.errors import BadInput, RunFailed
 from rltrain.tracking.clock import Clock
 from rltrain.tracking.monitor import Monitor
 from rltrain.tracking.sinks import Sink
@@ -76,13 +76,24 @@ class Run:
             self.write_summary("running")
         self.folder.write_config(config)
         self.write_summary("running")
-        self.results.rewrite()
+        self.results.rewrite(self.steps)
         self.sinks.open(
             self.steps, {k: v for k, v in dotted(config).items() if k not in OPERATIONAL}
         )
         self.diagnostics.check_setup()
         self.clock.restart()
         self.saved_seconds = self.clock.seconds
+
+    def prepare(self) -> None:
+        """Compiles before the plant moves, and outside the time that the speed is taken from."""
+        hparams, obs = self.settings.hparams, None
+        steps_left = self.settings.steps - max(self.steps, hparams.warmup_steps)
+        if isinstance(self.collector, Collector):
+            shape = self.settings.env.num_envs, self.policy.history.size
+            obs = np.random.default_rng(0).random(shape, np.float32)
+        with self.clock.left_out():
+            if not self.is_over():
+                self.learner.prepare(steps_left * hparams.updates_per_step, obs)
 
     def is_over(self) -> bool:
         goal, score = self.settings.stop_at_return, self.results.last_return
@@ -93,6 +104,22 @@ class Run:
         """Every so many steps (never, for 0), and once more at the end."""
         last, steps = self.done_at[task], self.collector.steps
         return steps > last and (self.is_over() or (every > 0 and steps // every > last // every))
+
+    def needs_evaluating(self) -> bool:
+        if not (self.evaluator and self.is_due("evaluation", self.settings.eval.every)):
+            return False
+        if not (collector := self._collector_to_interrupt()) or self.is_over():
+            return True
+        # An episode that spans a whole interval is waited for, or none would ever be played out.
+        return collector.episode_length < self.steps - max(self.done_at["evaluation"], 0) or (
+            not collector.episode_length
+        )
+
+    def _collector_to_interrupt(self) -> Collector | None:
+        """If evaluation may leave the plant elsewhere, training's episode cannot go on after it."""
+        if self.envs and self.envs.may_be_one_machine and isinstance(self.collector, Collector):
+            return self.collector
+        return None
 
     def needs_saving(self) -> bool:
         every = self.settings.checkpoint.every
@@ -137,6 +164,8 @@ class Run:
     def evaluate(self, interrupted: Callable[[], bool]) -> None:
         assert self.evaluator
         seed, count = self.settings.eval.seed, self.settings.eval.episodes
+        if collector := self._collector_to_interrupt():
+            collector.start_new_episodes()
         with self.clock.left_out():
             self._refresh_policy()
             episodes = []
@@ -191,8 +220,11 @@ class Run:
 
     def finish(self) -> None:
         self.save()
-        if not self.learner.updates:
-            self.diagnostics.never_updated(self.schedule.first_update())
+        if not self.learner.updates and self.steps >= self.settings.steps:
+            raise RunFailed(
+                "the run has made no updates, so its policy is untrained. Resume it with steps= "
+                f"above {self.schedule.first_update()}."
+            )
 
     def write_summary(self, status: str, error: str | None = None) -> Summary:
         return self.status.write(status, self.figures(), error)

@@ -4,6 +4,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from psutil import Process
+
 from rltrain.settings import gamma
 from rltrain.settings.compare import OPERATIONAL, differences
 from rltrain.settings.schema import Settings
@@ -13,8 +15,9 @@ from rltrain.storage.tensor_file import State
 from rltrain.support import processes
 from rltrain.support.errors import BadInput
 from rltrain.support.signals import GaveUp, StopRequest, Watchdog
+from rltrain.support.unwinding import passing_signals_on
 from rltrain.tracking.status import Display
-from rltrain.training import build, changes, checkpoint, warm_start
+from rltrain.training import build, changes, checkpoint, code, warm_start
 from rltrain.training.build import Seat
 from rltrain.training.ending import Ending
 from rltrain.training.loop import interact
@@ -31,7 +34,7 @@ def train(
     A folder that holds this run already is continued. Only `resume` may change its settings.
     """
     folder = RunFolder(path.absolute())
-    with ExitStack() as stack:
+    with passing_signals_on(), ExitStack() as stack:
         stack.callback(display.close)
         stack.enter_context(folder.claimed())
         stored = folder.read_config() if folder.holds_run() else None
@@ -42,6 +45,9 @@ def train(
         state = stored and _checkpoint(stored, settings, folder, resume)
         # config.yaml may have been edited, but the checkpoint knows what the run has done.
         saved = state["settings"] if state else stored
+        is_finished = folder.read_summary().get("status") == "finished"
+        if not resume and (state or is_finished):
+            code.refuse_changed(folder, settings)
         if saved and _is_finished(saved, settings, folder):
             display.say("This run has finished already. To extend it, resume it with more steps=.")
             return folder.read_summary() | {"folder": str(path)}
@@ -56,35 +62,41 @@ def train(
                 display.warn(
                     "This run ended before its first checkpoint, so it starts again from step 0."
                 )
+                folder.set_policies_aside()
             if settings.init_from and not state:
-                display.say(warm_start.start(settings, run.learner, run.policy))
+                display.say(warm_start.start(run))
                 run.done_at["evaluation"] = -1  # so that the policy is scored as it came
             if saved:
                 changes.record(saved, run, display)
             del state  # it maps the old checkpoint, whose room on the disk is needed
-            summary = _take_turn(run, parts, path, is_new=not saved)
+            summary = _take_turn(run, parts, path, not saved, earlier)
         except BaseException:
             parts.close()
-            processes.kill(processes.descendants() - earlier)  # a failed simulator's helpers
+            processes.kill(processes.started_since(earlier))  # a failed simulator's helpers
             raise
         if summary["status"] == "stopped":
-            processes.kill(processes.descendants() - earlier)
+            processes.kill(processes.started_since(earlier))
         if folder.path != path.absolute():
             display.say(f"The run's folder has been moved to {folder.path}.")
             path = folder.path
         return summary | {"folder": str(path)}
 
 
-def _take_turn(run: Run, parts: ExitStack, path: Path, is_new: bool) -> Summary:
+def _take_turn(
+    run: Run, parts: ExitStack, path: Path, is_new: bool, earlier: set[Process]
+) -> Summary:
+    """`earlier` are the calling program's own processes."""
     display, stop = run.status.display, StopRequest()
     # Without a step made nothing is lost, and a corrected command can use the folder.
-    ending = Ending(run, stop, undo=run.folder.clear if is_new else run.folder.undoer())
+    ending = Ending(run, stop, earlier, undo=run.folder.clear if is_new else run.folder.undoer())
     # This comes after building the simulator, which may install handlers of its own.
     with stop, Watchdog(stop, display.say, ending.rescue):
         try:
+            run.status.keep_code(code.of(run), run.steps)
             run.open()
             shown = run.status.summary("running", run.figures()) | {"folder": str(path)}
             display.start(run.settings, shown)
+            run.prepare()
             return ending.record("finished" if interact(run, stop) else "stopped")
         except BaseException as error:
             return ending.after(error)
@@ -103,7 +115,10 @@ def _checkpoint(stored: State, settings: Settings, folder: RunFolder, resume: bo
         )
     if folder.checkpoint.exists():
         return tensor_file.load(folder.checkpoint, "checkpoint")
-    was_saved = folder.read_summary().get("checkpoint_step") is not None
+    if summary := folder.read_summary():
+        was_saved = summary.get("checkpoint_step") is not None
+    else:
+        was_saved = folder.has_policies()
     if was_saved and not _is_finished(stored, settings, folder):
         raise BadInput(f"{folder.checkpoint} is missing. Restore it, or start a new run.")
     return None
@@ -121,5 +136,8 @@ def _load(state: State, run: Run, display: Display) -> None:
     checkpoint.restore(run, state)
     changes.refuse_idle(state["settings"], run)
     display.say(f"Resuming at step {run.steps:,}.")
+    if run.folder.read_summary().get("status") == "finished" and not run.is_over():
+        run.results.keep_by_step()
+        display.say(f"Its final policy so far is kept: use it with policy={run.steps}.")
     for warning in checkpoint.inexactness(run, state):
         display.warn(warning)

@@ -67,7 +67,7 @@ class UsersCode:
         return list(self._attributes(Tensor).values())
 
     def untrained(self) -> str | None:
-        """A warning about weights that the user has added and no optimiser moves."""
+        """A message about weights that the user has added and no optimiser moves."""
         trained = [p for m in self.agent.modules() if isinstance(m, Adam) for p in m.trained]
         for optimizer in self._attributes(Optimizer).values():
             trained += [p for group in optimizer.param_groups for p in group["params"]]

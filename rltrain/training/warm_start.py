@@ -1,11 +1,14 @@
 """`init_from`: a new run takes over another's networks and normaliser."""
 
+import copy
 from dataclasses import asdict
 
 from torch import Tensor
 
 from rltrain.accel.nn.optimizer import Adam, TargetNetwork
 from rltrain.envs.actions import Actions
+from rltrain.experience.collector import Collector
+from rltrain.networks.normalizer import IGNORED_STD, Normalizer
 from rltrain.policy.policy import Policy
 from rltrain.settings.compare import critics_carry_over
 from rltrain.settings.schema import Settings
@@ -14,7 +17,7 @@ from rltrain.storage.folder import RunFolder
 from rltrain.storage.tensor_file import State
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
-from rltrain.training.learner import Learner
+from rltrain.training.run import Run
 
 
 def _source(settings: Settings) -> RunFolder:
@@ -24,8 +27,9 @@ def _source(settings: Settings) -> RunFolder:
         raise BadInput(f"init_from: {error}") from None
 
 
-def start(settings: Settings, learner: Learner, policy: Policy) -> str:
+def start(run: Run) -> str:
     """Returns what to tell the user."""
+    settings, learner, policy = run.settings, run.learner, run.policy
     source = _source(settings)
     if not source.checkpoint.exists():
         raise BadInput(f"init_from: {source.path} has no checkpoint yet. Let it train first.")
@@ -40,7 +44,7 @@ def start(settings: Settings, learner: Learner, policy: Policy) -> str:
         own = {k.removeprefix(f"{name}."): v for k, v in theirs.items() if k.startswith(f"{name}.")}
         if all(_shapes(own).get(key) == shape for key, shape in _shapes(part.state_dict()).items()):
             part.load_state_dict(own, strict=False)  # the other run may have more critics
-    learner.policy.load_state_dict(latest["weights"])
+    _take_policy(run, latest["weights"])
     for part in agent.modules():
         if isinstance(part, TargetNetwork) and part.leader is agent.actor_optimizer.vector:
             part.follow(1.0)
@@ -56,6 +60,22 @@ def start(settings: Settings, learner: Learner, policy: Policy) -> str:
         else "with new critics, since its own are laid out otherwise"
     )
     return f"Starting from the policy of {source.path} at step {latest['step']:,}, {critics}."
+
+
+def _take_policy(run: Run, weights: dict[str, Tensor]) -> None:
+    """The normaliser stays the other run's, but for the entries that never varied there."""
+    normalizer = run.learner.normalizer
+    before = copy.deepcopy(normalizer)
+    run.learner.policy.load_state_dict(weights)
+    if not isinstance(normalizer, Normalizer):
+        return
+    unknown = normalizer.never_varied()
+    if isinstance(run.collector, Collector) and run.collector.moments:
+        normalizer.std[unknown] = IGNORED_STD  # until they are seen to vary
+        run.collector.moments.learn_only(unknown.cpu().numpy())
+    else:  # this run's log has set its own
+        for mine, own in zip(normalizer.buffers(), before.buffers(), strict=True):
+            mine[unknown] = own[unknown]
 
 
 def _shapes(weights: dict[str, Tensor]) -> dict[str, list[int]]:

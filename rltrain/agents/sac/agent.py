@@ -12,6 +12,7 @@ from rltrain.agents.base import ActorClass, Agent, Blueprint, Footprint, Metrics
 from rltrain.networks.actor_critic import Critics, make_critic
 from rltrain.replay.store import Batch
 from rltrain.settings.schema import SACAlgo
+from rltrain.support.errors import BadInput
 
 LOG_STD_RANGE = (-20.0, 2.0)
 
@@ -78,6 +79,11 @@ class SAC(Agent):
         self.alpha_optimizer = self.optimizer(self.log_alpha, h.actor_lr)
         self.target_critics = TargetNetwork(self.critics, follows=self.critic_optimizer)
         self.target_entropy = -action_size if algo.target_entropy is None else algo.target_entropy
+        if self.target_entropy >= (most := action_size * math.log(2)):  # that of uniform actions
+            raise BadInput(
+                f"algo.target_entropy={self.target_entropy:g} cannot be reached: the most that "
+                f"these actions can have is {most:.2f}. Lower it; the default is {-action_size}."
+            )
 
     @property
     def alpha(self) -> Tensor:

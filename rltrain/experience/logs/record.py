@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.spaces import flatten_space
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from rltrain.envs.actions import refuse_nan
@@ -39,7 +40,7 @@ def play(
     rng, inputs = np.random.default_rng(derive(seed, "record")), env.reset(seed)
     if isinstance(player, Controller):
         player.begin(env)
-    observations, actions, rewards, limited = [copy.deepcopy(env.raw)], [], list[float](), 0
+    observations, actions, rewards = [copy.deepcopy(env.raw)], [], list[float]()
     terminated = truncated = False
     while not (terminated or truncated or len(rewards) == cap):
         if isinstance(player, Controller):
@@ -47,7 +48,6 @@ def play(
         else:
             refuse_nan(wanted := env.actions.scale(player.act(inputs)))
         low, high = env.actions.low, env.actions.high
-        limited += not np.array_equal(wanted, wanted := wanted.clip(low, high))
         noise = sigma * env.actions.radius * rng.standard_normal(env.actions.size)
         actions.append((wanted + noise.reshape(low.shape)).clip(low, high).astype(low.dtype))
         inputs, reward, terminated, truncated, *_ = env.step_in_units(actions[-1])
@@ -55,6 +55,7 @@ def play(
         rewards.append(reward)
     is_last = np.arange(len(rewards)) == len(rewards) - 1
     ends = is_last & terminated, is_last & (truncated or not terminated)
+    limited = player.limited if isinstance(player, Controller) else 0
     return Recording(seed, observations, np.array(actions), rewards, *ends, limited)
 
 
@@ -125,8 +126,9 @@ def _as_minari(episodes: Iterable[Recording], env: Environment, to: Path) -> Non
 
     with replacing(to) as partial:
         partial.mkdir(exist_ok=True)
+        actions = flatten_space(env.action_space) if env.actions.layout else env.action_space
         storage = MinariStorage.new(
-            partial.absolute() / "data", space, env.env.action_space, jpeg_encoding=False
+            partial.absolute() / "data", space, actions, jpeg_encoding=False
         )
         storage.update_metadata({"dataset_id": to.name, "minari_version": minari.__version__})
         storage.update_episodes(map(buffer, episodes))

@@ -1,0 +1,48 @@
+"""Which of the user's code a run rests on, and whether that has changed under it."""
+
+import inspect
+from contextlib import suppress
+
+from rltrain.envs.make import CALLER, find_spec
+from rltrain.settings.names import code_names
+from rltrain.settings.schema import Settings
+from rltrain.storage import sources
+from rltrain.storage.folder import RunFolder
+from rltrain.support import imports, own_files
+from rltrain.support.errors import BadInput
+from rltrain.training.run import Run
+
+
+def of(run: Run) -> dict[str, bytes]:
+    """The source of each of the user's modules that shapes training or its scores."""
+    names = code_names(run.settings)
+    del names["eval.baseline"]  # it only stands beside the run
+    modules = [name.rpartition(":")[0] for name in names.pop("env")]
+    modules += [imports.split(name)[0] for named in names.values() for name in named]
+    if run.envs:  # an id may be registered far from its class
+        modules += [kind.__module__ for kind in type(run.envs.example.env.unwrapped).__mro__]
+    files = own_files.with_imports(modules)
+    return {module: file.read_bytes() for module, file in files.items()} | _given(run.settings)
+
+
+def changed(folder: RunFolder, settings: Settings) -> list[str]:
+    return sources.changed(folder, _given(settings))
+
+
+def refuse_changed(folder: RunFolder, settings: Settings) -> None:
+    if not (modules := changed(folder, settings)):
+        return
+    remedy = "give it more steps" if _given(settings) else "use rltrain resume"
+    raise BadInput(
+        f"{folder.path} holds a run made with another version of {', '.join(modules)}, of which "
+        f"{folder.code} has a copy. Choose another out=. To go on with the new code, {remedy}."
+    )
+
+
+def _given(settings: Settings) -> dict[str, bytes]:
+    """A class from the calling script counts alone, since the rest of that is edited freely."""
+    if settings.env.id.startswith(f"{CALLER}:"):
+        with suppress(OSError, TypeError):  # as in a notebook, whose classes have no source
+            creator = find_spec(settings.env.id).entry_point
+            return {CALLER: inspect.getsource(creator).encode()} if callable(creator) else {}
+    return {}
