@@ -3,9 +3,12 @@
 The launchers give up at the first job that is lost, though the others are still at work.
 """
 
+import signal
+import threading
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import count
 
 from hydra.core.plugins import Plugins
@@ -15,8 +18,10 @@ from omegaconf import DictConfig
 from rltrain.storage.folder import RunFolder
 from rltrain.sweep import slurm
 from rltrain.sweep.job import Job, Order, mark_failed
+from rltrain.sweep.mailbox import Mailbox
 
 SILENT_SECONDS = 10  # a job that gives no sign of life for so long is lost
+POLL_SECONDS = 0.25
 LOST = "Its job was cancelled or lost. Repeat the command to resume it."
 
 
@@ -41,7 +46,8 @@ class Dispatcher:
             slurm.outlast(self._launch, self.config.hydra.launcher.submitit_folder, self.mailbox)
         else:
             try:
-                self._launch()
+                with _cut_short_after_a_stop(self.mailbox):
+                    self._launch()
             except Exception:
                 if not any(self.mailbox.news(order.name).exists() for order in batch):
                     raise  # it is the launcher itself that fails
@@ -66,3 +72,31 @@ class Dispatcher:
         while (now := [f.stat().st_mtime_ns for f in self.mailbox.path.glob("*.news")]) != before:
             before = now
             time.sleep(SILENT_SECONDS)
+
+
+@contextmanager
+def _cut_short_after_a_stop(mailbox: Mailbox) -> Iterator[None]:
+    """Gives the launcher a Ctrl-C of its own, once the runs that were live have been saved.
+
+    It would otherwise compose and start every job that is left, only for each to return.
+    """
+    over = threading.Event()
+
+    def watch() -> None:
+        quiet_polls = 0
+        while quiet_polls < 2:  # a job that has just missed the stop may not have posted yet
+            if over.wait(POLL_SECONDS):
+                return
+            is_quiet = mailbox.stop.exists() and not mailbox.has_live_runs()
+            quiet_polls = quiet_polls + 1 if is_quiet else 0
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` has it ignored
+    thread = threading.Thread(target=watch, daemon=True)
+    with suppress(KeyboardInterrupt):
+        thread.start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join()

@@ -16,7 +16,7 @@ from rltrain.storage import config_file
 from rltrain.support import processes
 from rltrain.support.errors import reporting_errors
 from rltrain.sweep.dispatch import Dispatcher
-from rltrain.sweep.job import Job, Order, launcher_name
+from rltrain.sweep.job import Job, Order, launcher_name, notice_seconds
 from rltrain.sweep.mailbox import Mailbox
 
 
@@ -35,12 +35,14 @@ def main() -> int:
     if launcher != "SlurmLauncher":  # a cluster's jobs outlive the command
         processes.when_orphaned(mailbox.stop.touch)
     context = HydraContext(composer.loader, Callbacks(config))
-    dispatcher = Dispatcher(config, context, Job(Path(order["out"]), mailbox, Path.cwd(), launcher))
+    job = Job(Path(order["out"]), mailbox, Path.cwd(), launcher, notice_seconds(config))
+    dispatcher = Dispatcher(config, context, job)
     context.callbacks.on_multirun_start(config=config, config_name=composer.name)
     if "trials" in order:
         from rltrain.sweep.tuning.tuner import Tuner
 
-        Tuner(composer, config, order["arguments"], dispatcher).run(order["trials"])
+        tuner = Tuner(composer, config, order["arguments"], order["study_name"], dispatcher)
+        tuner.run(order["trials"])
     else:
         dispatcher.run([Order(*run) for run in order["runs"]])
     context.callbacks.on_multirun_end(config=config, config_name=composer.name)

@@ -3,10 +3,7 @@
 The run has a process of its own, so a crash or a leak in a simulator costs only that run.
 """
 
-import os
-import signal
 import subprocess
-import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,19 +17,29 @@ from rltrain.support import processes
 from rltrain.support.errors import RltrainError
 from rltrain.support.files import check_room
 from rltrain.support.signals import STOPPING
+from rltrain.sweep.eviction import Eviction
 from rltrain.sweep.mailbox import Mailbox
 
 SAVING_SECONDS = 300  # after which a run that was asked to stop is killed
+LOCAL_NOTICE = 30  # submitit_local's signal_delay_s, for which Hydra has no key
 
 
 def launcher_name(config: DictConfig) -> str:
     return config.hydra.launcher._target_.rpartition(".")[2]
 
 
+def notice_seconds(config: DictConfig) -> int | None:
+    """How long before its time limit the launcher warns a job, if it does."""
+    if launcher_name(config) in ("SlurmLauncher", "LocalLauncher"):
+        return config.hydra.launcher.get("signal_delay_s", LOCAL_NOTICE)
+    return None
+
+
 class Order(NamedTuple):
     name: str
     overrides: list[str]
     settings: dict[str, Any]
+    preset: str  # as a run's first lines describe it
 
 
 @dataclass
@@ -41,54 +48,58 @@ class Job:
     mailbox: Mailbox
     cwd: Path
     launcher: str  # its class's name
+    notice: int | None
     orders: dict[int, Order] = field(default_factory=dict)  # by job number
-    is_evicted: bool = False
 
     def __call__(self, config: DictConfig) -> None:
-        name, _, settings = self.orders[HydraConfig.get().job.num]
+        order = self.orders[HydraConfig.get().job.num]
         if self.mailbox.stop.exists():
             return
-        if self.launcher == "SlurmLauncher":  # submitit would ignore the signal
-            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "is_evicted", True))
-        folder = RunFolder(self.out / name)
-        self.mailbox.post(name, "running")
+        with Eviction(self.notice) as eviction:
+            self.mailbox.post(order.name, "running")
+            status, error = self._train(order, eviction)
+            if status == "stopped" and not self.mailbox.stop.exists():
+                eviction.leave_if_due()
+            self.mailbox.post(order.name, status, error)
+
+    def _train(self, order: Order, eviction: Eviction) -> tuple[str, str]:
+        """Returns the run's status and error."""
+        folder = RunFolder(self.out / order.name)
         try:
-            status, error = _outcome(folder, self._watch(folder, settings))
-            if status == "stopped" and self.mailbox.prune(name).exists():
+            status, error = _outcome(folder, self._watch(folder, order, eviction))
+            if status == "stopped" and self.mailbox.prune(order.name).exists():
                 status = "pruned"
                 folder.write_summary(folder.read_summary() | {"status": status})
+            elif status == "stopped" and not folder.holds_run():
+                folder.log.unlink(missing_ok=True)  # a log alone stands for a run that failed
         except (OSError, RltrainError) as fault:
-            status, error = "failed", str(fault)
-        if status == "stopped" and self.launcher == "SlurmLauncher":
-            self._leave_if_evicted()
-        self.mailbox.post(name, status, error)
+            return "failed", str(fault)
+        return status, error
 
-    def _leave_if_evicted(self) -> None:
-        """Slurm cancels and preempts alike. With no result left behind, a requeue just goes on."""
-        time.sleep(1)  # the run may have had its signal first
-        if self.is_evicted:
-            os._exit(128 + signal.SIGTERM)
-
-    def _watch(self, folder: RunFolder, settings: dict[str, Any]) -> int:
+    def _watch(self, folder: RunFolder, order: Order, is_evicted: Eviction) -> int:
         folder.path.mkdir(exist_ok=True)
-        mailbox, name = self.mailbox, folder.path.name
+        mailbox, name, settings = self.mailbox, order.name, order.settings
         threads = dict.fromkeys(
             ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(settings["threads"])
         )
         with folder.log.open("a") as log, mailbox.slot() as slot:
-            order = {"settings": settings, "folder": str(folder.path), "slot": slot}
-            order |= {"mailbox": str(mailbox.path), "hides_gpus": self._reserved_no_gpu(settings)}
+            task = {
+                "settings": settings,
+                "preset": order.preset,
+                "folder": str(folder.path),
+                "mailbox": str(mailbox.path),
+                "slot": slot,
+                "hides_gpus": self._reserved_no_gpu(settings),
+            }
             options = {"stdout": log, "stderr": log, "cwd": self.cwd, "process_group": 0}
-            run = processes.start("rltrain.sweep.worker", order, threads, **options)
+            run = processes.start("rltrain.sweep.worker", task, threads, **options)
             try:
-                while not (
-                    mailbox.stop.exists() or mailbox.prune(name).exists() or self.is_evicted
-                ):
+                while not (mailbox.stop.exists() or mailbox.prune(name).exists() or is_evicted()):
                     mailbox.news(name).touch()
                     with suppress(subprocess.TimeoutExpired):
                         run.wait(0.5)
                         break
-            finally:  # also when Slurm's warning ends this job for a requeue: the run saves first
+            finally:  # also when a requeue ends this job: the run may still save in time
                 run.terminate()
                 with suppress(subprocess.TimeoutExpired):
                     run.wait(SAVING_SECONDS)

@@ -2,13 +2,16 @@
 
 import shutil
 import signal
+import subprocess
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import psutil
 from omegaconf import DictConfig
 
 from rltrain.compose.composer import IGNORED_IN_A_SWEEP, Composer
@@ -20,8 +23,8 @@ from rltrain.support import processes
 from rltrain.support.errors import BadInput
 from rltrain.support.files import check_room, user_path, writing
 from rltrain.support.signals import StopRequest
-from rltrain.sweep import plan
-from rltrain.sweep.job import last_words, launcher_name
+from rltrain.sweep import plan, presets
+from rltrain.sweep.job import Order, last_words, launcher_name
 from rltrain.sweep.mailbox import Mailbox
 from rltrain.sweep.tuning.study import Study
 from rltrain.sweep.tuning.trials import status, trials
@@ -30,6 +33,7 @@ from rltrain.tracking.terminal import command, say
 
 DRIVER = "rltrain.sweep.driver"
 LOG = "sweep.log"
+LAST_SECONDS = 3  # that runs have to close their plants after a second Ctrl-C
 
 
 def sweep(request: Request, composer: Composer, config: DictConfig) -> int:
@@ -56,7 +60,11 @@ def _grid(request: Request, config: DictConfig, planned: list[plan.Planned]) -> 
         planned = plan.place(planned, out)
         todo = [run for run in planned if not plan.is_done(run, out)]
         say(f"Sweep in {out}: {len(todo)} to run, {len(planned) - len(todo)} finished already.")
-        runs = [(run.name, run.overrides, asdict(run.settings)) for run in todo]
+        say(presets.overview([run.preset for run in planned]))
+        runs = [
+            Order(run.name, run.overrides, asdict(run.settings), run.preset.description)
+            for run in todo
+        ]
         statuses = {run.name: "finished" for run in planned} | {
             run.name: "not started" for run in todo
         }
@@ -78,8 +86,16 @@ def _study(request: Request, config: DictConfig, study: Study) -> int:
     with _folder(request, study.settings, "study") as out, StopRequest() as stop:
         left = max(sweeper.n_trials - study.count_done(out), 0)
         say(f"Study in {out}: {left} of {sweeper.n_trials} trials to run.")
-        order = {"arguments": study.arguments, "trials": left}
-        ended = _drive(launch, out, order, left * study.seeds, stop) if left else {}
+        say(presets.overview(study.presets))
+        ended: dict[str, str] = {}
+        if left:
+            from rltrain.sweep.tuning.store import find_study  # Optuna is an extra
+
+            with writing(out / LOG):
+                (out / LOG).touch()  # it marks the folder as ours, so it is the first file
+            name = find_study(sweeper.storage, sweeper.study_name, out)
+            order = {"arguments": study.arguments, "trials": left, "study_name": name}
+            ended = _drive(launch, out, order, left * study.seeds, stop)
     runs = (run for trial in trials(out).values() for run in trial)
     show_statuses(out, {run.path.name: status(run) for run in runs} | ended)
     if stop.signal:
@@ -117,7 +133,13 @@ def _drive(
     order |= asdict(request) | {"out": str(out.absolute()), "mailbox": str(mailbox.path)}
     with writing(out / LOG), (out / LOG).open("a") as log:
         driver = processes.start(DRIVER, order, start_new_session=True, stdout=log, stderr=log)
-    ended = watch(driver, mailbox, out, total, stop)
+    try:
+        ended = watch(driver, mailbox, out, total, stop)
+    except KeyboardInterrupt:  # the second one
+        mailbox.stop.touch()  # it stays, for the jobs on other machines
+        _end_at_once(driver)
+        raise
+    processes.kill_group(driver.pid)  # a launcher that was cut short may leave idle workers
     if driver.returncode:
         check_room(out)
         reason = last_words(out / LOG) or f"it ended with code {driver.returncode}."
@@ -125,6 +147,22 @@ def _drive(
     else:
         shutil.rmtree(mailbox.path, ignore_errors=True)
     return {name: status for name, (status, _) in ended.items()}
+
+
+def _end_at_once(driver: subprocess.Popen[str]) -> None:
+    """The runs get the two Ctrl-Cs that make a single run leave, and are killed soon after."""
+    family = processes.descendants(driver.pid)
+    try:
+        processes.kill_group(driver.pid)
+        driver.wait()
+        for _ in range(2):
+            for process in family:
+                with suppress(psutil.Error):
+                    process.send_signal(signal.SIGINT)
+            time.sleep(0.1)  # or the two would arrive as one
+        psutil.wait_procs(family, LAST_SECONDS)
+    finally:
+        processes.kill(family)
 
 
 def _stopped(request: Request, out: Path, number: int) -> int:

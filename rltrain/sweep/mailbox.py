@@ -33,6 +33,17 @@ class Mailbox:
         files = sorted(file for file in self.path.glob("*.news") if file.stem not in apart_from)
         return {file.stem: json.loads(file.read_text()) for file in files}
 
+    def has_live_runs(self) -> bool:
+        return any(status == "running" for status, _ in self.read(apart_from=set()).values())
+
+    def post_warnings(self, name: str, messages: list[str]) -> None:
+        """All that a run has given so far."""
+        write_text(self.path / f"{name}.warnings", json.dumps(messages))
+
+    def warnings(self, name: str) -> list[str]:
+        file = self.path / f"{name}.warnings"
+        return json.loads(file.read_text()) if file.exists() else []
+
     @contextmanager
     def slot(self) -> Iterator[int]:
         """The lowest number that no live run on this machine has. It picks the GPU."""

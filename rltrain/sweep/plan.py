@@ -29,6 +29,7 @@ from rltrain.settings.compare import OPERATIONAL, differences, experiment
 from rltrain.settings.schema import Settings
 from rltrain.storage.folder import RunFolder, safe_name
 from rltrain.support.errors import BadInput
+from rltrain.sweep.presets import Preset, preset_of
 from rltrain.tracking.terminal import Terminal
 
 LONGEST_NAME, MOST_RUNS = 80, 10_000
@@ -43,6 +44,7 @@ class Planned(NamedTuple):
     overrides: list[str]
     settings: Settings
     automatic: list[tuple[str, str]]  # the keys that were given as `auto`
+    preset: Preset
 
 
 def sweep_arguments(config: DictConfig, composer: Composer, arguments: Sequence[str]) -> list[str]:
@@ -66,14 +68,15 @@ def grid(composer: Composer, arguments: Sequence[str]) -> list[Planned]:
     seen: set[str] = set()
     lengths: dict[str, int] = {}
     with closing(Terminal()) as terminal:
-        for job, values in zip(jobs, _values(composer, jobs, swept, terminal), strict=True):
+        composed = _values(composer, jobs, swept, terminal)
+        for job, (values, preset) in zip(jobs, composed, strict=True):
             settings, varied = validate(values, lengths), [job[i] for i in swept]
             if repr(settings) in seen:
                 twice = " ".join(argument.lstrip("+") for argument in varied)
                 raise BadInput(f"The sweep has the run {twice} twice. Remove the repeated value.")
             seen.add(repr(settings))
             name = _name(varied, taken=planned)
-            planned[name.lower()] = Planned(name, job, settings, automatic_keys(values))
+            planned[name.lower()] = Planned(name, job, settings, automatic_keys(values), preset)
     check_environments([run.settings for run in planned.values()])
     return list(planned.values())
 
@@ -90,7 +93,7 @@ def count_values(override: Override) -> int:
 
 def _values(
     composer: Composer, jobs: list[list[str]], swept: list[int], terminal: Terminal
-) -> list[dict[str, Any]]:
+) -> list[tuple[dict[str, Any], Preset]]:
     """Each job's settings. Composing is slow, so jobs that differ only in plain values share it."""
     read = cache(overrides.read)
     families: dict[tuple[str, ...], list[int]] = defaultdict(list)
@@ -102,9 +105,10 @@ def _values(
     ]
     for number, job in enumerate(jobs):
         families[tuple(job[i] for i in swept if i not in plain)].append(number)
-    values: dict[int, dict[str, Any]] = {}
+    values: dict[int, tuple[dict[str, Any], Preset]] = {}
     for numbers in families.values():
         config = composer.compose(jobs[numbers[0]])
+        preset = preset_of(composer, config)
         with resolving(config):
             for number in numbers:
                 for override in (read(jobs[number][i]) for i in plain):
@@ -112,7 +116,7 @@ def _values(
                         config, override.key_or_group, override.value(), force_add=True
                     )
                 composer.check_env(config)
-                values[number] = values_of(config)
+                values[number] = values_of(config), preset
                 terminal.show_if_slow(len(values), len(jobs), "Checking the runs")
     return [values[number] for number in range(len(jobs))]
 

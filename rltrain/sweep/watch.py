@@ -1,5 +1,6 @@
 """Follows a sweep on the terminal, and passes on a request to stop."""
 
+import re
 import subprocess
 from contextlib import closing, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ def watch(
     driver: subprocess.Popen[str], mailbox: Mailbox, out: Path, total: int, stop: StopRequest
 ) -> Outcomes:
     ended: Outcomes = {}
+    warned: set[str] = set()
     told = False
     with closing(Terminal()) as terminal:
         while True:
@@ -29,6 +31,10 @@ def watch(
                 say("Stopping: the live runs are being saved, and no more will start.")
             news = mailbox.read(apart_from=set(ended))
             for name, (status, error) in news.items():
+                for message in mailbox.warnings(name):
+                    if (kind := _kind(message, out.absolute() / name)) not in warned:
+                        warned.add(kind)
+                        terminal.warn(f"{name}: {message}")
                 if status != "running":
                     ended[name] = [status, error]
                     say(f"[{len(ended)}/{total}] {_ending(RunFolder(out / name), status, error)}")
@@ -38,6 +44,11 @@ def watch(
             shown = [f"{name} {share:.0%}" for name, share in list(live.items())[:3]]
             line = f"{len(ended)}/{total} done, {len(live)} running  {'  '.join(shown)}"
             terminal.show(len(ended) + sum(live.values()), total, line)
+
+
+def _kind(warning: str, folder: Path) -> str:
+    """The same for runs whose warnings differ only in their folders and figures."""
+    return re.sub(r"(?<![\w\[])-?\d[\d,.]*(e[-+]?\d+)?", "", warning.replace(str(folder), ""))
 
 
 def _share(folder: RunFolder) -> float:

@@ -3,14 +3,31 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from rltrain.compose.checks import validate
 from rltrain.support import processes
-from rltrain.support.errors import reporting_errors
+from rltrain.support.errors import RunFailed, reporting_errors
+from rltrain.sweep.mailbox import Mailbox
 from rltrain.tracking.terminal import Terminal, conclude
 from rltrain.training.build import Seat
 from rltrain.training.session import train
+
+
+class ForwardingTerminal(Terminal):
+    """Writes a run's log, and passes its warnings on to the sweep's terminal."""
+
+    def __init__(self, preset: str, mailbox: Mailbox, name: str) -> None:
+        super().__init__(preset)
+        self.mailbox, self.name = mailbox, name
+        self.warnings: list[str] = []
+
+    def warn(self, message: str) -> None:
+        super().warn(message)
+        self.warnings.append(message)
+        with suppress(RunFailed):  # a full disk is for the run's own files to report
+            self.mailbox.post_warnings(self.name, self.warnings)
 
 
 def main() -> int:
@@ -19,9 +36,11 @@ def main() -> int:
     settings, folder = validate(order["settings"]), Path(order["folder"])
     if order["hides_gpus"]:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    seat = Seat(order["slot"], Path(order["mailbox"]), sweep=folder.parent.name)
+    mailbox = Mailbox(Path(order["mailbox"]))
+    seat = Seat(order["slot"], mailbox.path, sweep=folder.parent.name)
+    terminal = ForwardingTerminal(order["preset"], mailbox, folder.name)
     # The plan has checked the folder's settings, and may be extending the run.
-    return conclude(train(settings, folder, Terminal(), resume=True, seat=seat))
+    return conclude(train(settings, folder, terminal, resume=True, seat=seat))
 
 
 if __name__ == "__main__":

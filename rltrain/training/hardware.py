@@ -47,15 +47,31 @@ class Hardware:
             stack.enter_context(modes.standard(self.torch_threads))
             if self.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self.device))
-                # cuDNN rounds a convolution's inputs to TF32 unless it is told not to.
-                conv = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-                stack.callback(setattr, conv, "fp32_precision", conv.fp32_precision)
-                conv.fp32_precision = "ieee"
-                # Its quickest ones sum in no fixed order, and then a resume would not be exact.
-                cudnn = torch.backends.cudnn
-                stack.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
-                cudnn.deterministic = True
+                stack.enter_context(_exact_cudnn())
             yield
+
+
+@contextmanager
+def _exact_cudnn() -> Iterator[None]:
+    """Left alone, cuDNN rounds to TF32 and sums in no fixed order, so no resume would be exact."""
+    cudnn: Any = torch.backends.cudnn
+    was_deterministic = cudnn.deterministic
+    precisions = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    cudnn.deterministic = True
+    _set_cudnn_precisions("ieee", "ieee")
+    try:
+        yield
+    finally:
+        cudnn.deterministic = was_deterministic
+        _set_cudnn_precisions(*precisions)
+
+
+def _set_cudnn_precisions(conv: str, rnn: str) -> None:
+    """Reading torch's older `allow_tf32` raises unless it agrees with both of these."""
+    cudnn: Any = torch.backends.cudnn
+    cudnn.allow_tf32 = conv == "tf32"  # first, since it overwrites the other two
+    cudnn.conv.fp32_precision = conv
+    cudnn.rnn.fp32_precision = rnn
 
 
 def _is_tf32_forced() -> bool:

@@ -7,10 +7,13 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import faulty, outcome, start, tiny, toy, train, wait_for
+from helpers import ROOT, faulty, is_gone, outcome, start, summary, tiny, toy, train, wait_for
 
 from rltrain.compose.composer import Composer
-from rltrain.sweep import plan, slurm
+from rltrain.storage.folder import RunFolder
+from rltrain.support import processes
+from rltrain.sweep import plan, presets, slurm
+from rltrain.sweep.eviction import Eviction
 from rltrain.sweep.mailbox import Mailbox
 
 # Ray asks a public address for its own IP, so it only ever starts where there is just loopback.
@@ -62,9 +65,95 @@ def test_an_interrupted_sweep_resumes_and_takes_new_values(tmp_path, cli):
     assert "other settings" in cli("-m", *tiny("seed=0,1", "out=sweep")).err
 
 
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_ctrl_c_does_not_wait_for_the_launcher_to_pass_every_job_that_is_left(tmp_path, jobs):
+    (tmp_path / "gate").touch()
+    gated = (toy("Gated"), f"env.kwargs.gate={tmp_path / 'gate'}")
+    Path("counter.py").write_text(
+        "from hydra.experimental.callback import Callback\n"
+        "class Counter(Callback):\n"
+        "    def on_job_start(self, config, **_):\n"
+        "        open(f'job-{config.hydra.job.num}', 'w').close()\n"
+    )
+    counted = "+hydra.callbacks.counter._target_=counter.Counter"
+    arguments = tiny(*gated, "seed=range(200)", f"jobs={jobs}", counted, "out=sweep")
+    process = start("-m", *arguments, prefix=["env", f"PYTHONPATH={ROOT}:{ROOT}/tests:{tmp_path}"])
+    wait_for(lambda: len(list(tmp_path.glob("waiting-*"))) == jobs, process)
+    family = processes.descendants(process.pid)
+    process.send_signal(signal.SIGINT)
+    output = process.communicate()[0]
+    assert process.returncode == 130 and "failed" not in output, output
+    assert list(statuses("sweep").values()) == ["stopped"] * jobs
+    assert jobs <= len(list(tmp_path.glob("job-*"))) < 100
+    wait_for(lambda: all(is_gone(member.pid) for member in family))
+
+
+def test_a_second_ctrl_c_closes_a_hung_plant_and_leaves_no_process(tmp_path):
+    Path("hung.py").write_text(
+        "import pathlib, time, toy_envs\n"
+        "class Plant(toy_envs.Aim):\n"
+        "    steps = 0\n"
+        "    def step(self, action):\n"
+        "        self.steps += 1\n"
+        "        if self.steps > 45:\n"
+        "            pathlib.Path('hangs').touch()\n"
+        "            time.sleep(1000)\n"
+        "        return super().step(action)\n"
+        "    def close(self):\n"
+        "        pathlib.Path('hangs').unlink(missing_ok=True)\n"
+    )
+    process = start("-m", *tiny("env=hung:Plant", "env.max_episode_steps=9", "out=sweep"))
+    wait_for(Path("hangs").exists, process)
+    family = processes.descendants(process.pid)
+    process.send_signal(signal.SIGINT)
+    wait_for(lambda: list(Path("sweep").glob(".launch-*/stop")), process)
+    process.send_signal(signal.SIGINT)
+    output = process.communicate()[0]
+    assert process.returncode == 130 and "Traceback" not in output, output
+    assert all(is_gone(member.pid) for member in family) and not Path("hangs").exists()
+
+
+def overview(*arguments):
+    composer = Composer()
+    return presets.overview(
+        [run.preset for run in plan.grid(composer, composer.prepare(arguments))]
+    )
+
+
+def test_a_sweep_says_which_environment_gets_which_preset():
+    both = "env=Pendulum-v1,toy_envs:toy/Aim-v0"
+    _, first, second, remedy = overview(both).splitlines()
+    assert first.startswith("    Pendulum-v1: none, since env/Pendulum-v1.yaml")
+    assert second.startswith("    toy_envs:toy/Aim-v0: auto, the default")
+    assert "preset=auto or preset=paper" in remedy
+    assert overview(both, "preset=auto") == "  preset  auto"
+    assert overview(both, "preset=paper") == "  preset  paper"
+    assert overview(both, "preset=auto,paper") == "  preset  auto, paper, as swept"
+    assert overview(toy("Aim"), "algo=td3,sac").startswith("  preset  auto, the default")
+
+
+def test_a_sweep_with_the_default_preset_warns_once_and_is_repeated_and_extended(cli):
+    common = (toy("Aim"), "network.hidden=[8,8]", "eval.episodes=1", "jobs=2", "out=sweep")
+    common += ("backend=torch", "algo._target_=own_agents.Counting")
+    result = cli("-m", *common, "seed=0,1", "steps=60")
+    line = "  preset  auto, the default; preset=paper gives the authors' settings"
+    assert result.code == 0 and result.out.splitlines()[1] == line
+    assert result.err.count("Training eagerly") == 1
+    for seed in (0, 1):
+        log = Path(f"sweep/seed-{seed}/train.log").read_text()
+        assert line in log.splitlines() and "Training eagerly" in log
+    assert "0 to run, 2 finished" in cli("-m", *common, "seed=0,1", "steps=60").out
+    assert (
+        "0 to run, 2 finished" in cli("-m", *common, "seed=0,1", "steps=60", "algo=choice(td3)").out
+    )
+    assert cli("-m", *common, "seed=choice(0)", "steps=80").code == 0
+    assert "Resuming at step 60" in Path("sweep/seed-0/train.log").read_text()
+    assert RunFolder(Path("sweep/seed-0")).read_config()["hparams"]["gamma"] == 0.95
+
+
 def test_a_sweep_writes_only_in_its_folder_whatever_its_name(cli):
     out = r"it's ${odd}, \${too}"
-    assert cli("-m", *tiny("steps=2", f"out={out}")).code == 0
+    assert cli("-m", *tiny("steps=50", f"out={out}")).code == 0
     assert [p.name for p in Path().iterdir()] == [out] and statuses(out) == {"run": "finished"}
 
 
@@ -93,13 +182,28 @@ def test_submitit_requeues_a_run_that_is_preempted(tmp_path):
     (waiting,) = wait_for(lambda: list(tmp_path.glob("waiting-*")), process)
     run = psutil.Process(int(waiting.name.split("-")[1]))
     run.parent().send_signal(signal.SIGUSR2)  # Slurm's warning
-    wait_for(lambda: not run.is_running(), process)
+    logs = list(Path("sweep").rglob("*_log.out"))
+    wait_for(lambda: any("Requeued job" in log.read_text() for log in logs), process)
+    assert is_gone(run.pid) and summary("sweep/run")["checkpoint_step"] > 75
     (tmp_path / "gate").unlink()
     output = process.communicate()[0]
     assert process.returncode == 0, output
     assert "Resuming at step" in (tmp_path / "sweep/run/train.log").read_text()
     train("alone", *common)
     assert outcome(tmp_path / "alone") == outcome(tmp_path / "sweep/run")
+
+
+def test_a_run_that_saves_too_slowly_is_requeued_before_the_time_limit():
+    pytest.importorskip("submitit")
+    requeued = []
+    before = signal.signal(signal.SIGUSR2, lambda *_: requeued.append(True))
+    try:
+        with Eviction(notice=1) as eviction:
+            signal.raise_signal(signal.SIGUSR2)
+            assert eviction() and not requeued
+            wait_for(lambda: requeued)
+    finally:
+        signal.signal(signal.SIGUSR2, before)
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,20 @@
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
-from helpers import summary, tiny, toy
+from helpers import ROOT, summary, tiny, toy
 
+from rltrain.compose.composer import Composer
 from rltrain.storage.folder import RunFolder
+from rltrain.support.errors import BadInput
+from rltrain.sweep import plan
 from rltrain.sweep.tuning.space import dimension, from_search_space
+from rltrain.sweep.tuning.study import Study
 
 optuna = pytest.importorskip("optuna")
 QUICK = ("tune=td3", "backend=torch", "jobs=2", "out=study")
+SHARED = "sqlite:///shared.db"
 
 
 def trials(file="study/study.db"):
@@ -50,6 +56,53 @@ def test_a_hopeless_trial_is_pruned_and_a_trial_may_have_several_seeds(cli):
     assert trials()[4].state.name == "PRUNED"
     runs = [summary(f"study/trial-004_seed-{seed}") for seed in (0, 1)]
     assert any(run["status"] == "pruned" and 1000 <= run["steps"] < 3000 for run in runs)
+
+
+def test_two_studies_in_one_storage_stay_apart_also_when_one_is_moved(cli):
+    common = ("tune=ddpg", toy("Aim"), "backend=torch", "network.hidden=[8,8]", "steps=60")
+    common += ("hparams.gamma=auto", "eval.episodes=1", f"hydra.sweeper.storage='{SHARED}'")
+    for out in ("first", "second"):
+        result = cli("-m", *common, "hydra.sweeper.n_trials=1", f"out={out}")
+        assert result.code == 0 and "  preset  auto, the default" in result.out
+        assert "  preset  auto, the default" in Path(out, "trial-000/train.log").read_text()
+    Path("first").rename("moved")
+    assert cli("-m", *common, "hydra.sweeper.n_trials=2", "out=moved").code == 0
+    studies = optuna.get_all_study_summaries(SHARED)
+    assert {s.study_name.partition("-")[0]: s.n_trials for s in studies} == {
+        "first": 2,
+        "second": 1,
+    }
+    forgotten = cli("-m", *common[:-1], "hydra.sweeper.n_trials=3", "out=moved")
+    assert forgotten.code == 2 and "hydra.sweeper.storage" in forgotten.err
+
+
+def test_an_earlier_releases_study_goes_on_in_a_shared_storage_and_leaves_a_merged_one():
+    from rltrain.sweep.tuning.store import find_study
+
+    shutil.copytree(ROOT / "tests/stored/format-2/study", "old")
+    Path("old/study.db").rename("shared.db")
+    assert find_study(SHARED, None, Path("old")) == "rltrain"
+
+    values = [trial.value for trial in trials("shared.db")]
+    optuna.load_study(study_name="rltrain", storage=SHARED).ask()  # interrupted, in another folder
+    Path("other/trial-002").mkdir(parents=True)
+    old, other = (find_study(SHARED, None, Path(out)) for out in ("old", "other"))
+    assert [t.value for t in optuna.load_study(study_name=old, storage=SHARED).trials] == values
+    states = [t.state.name for t in optuna.load_study(study_name=other, storage=SHARED).trials]
+    assert states == ["FAIL", "FAIL", "RUNNING"] and find_study(SHARED, None, Path("old")) == old
+    with pytest.raises(BadInput, match="takes a URL"):
+        find_study("shared.db", None, Path("old"))
+
+
+@pytest.mark.parametrize(("algo", "critics", "smooths"), [("td3", 2, True), ("ddpg", 1, False)])
+def test_the_shipped_searches_start_from_the_default_preset(algo, critics, smooths):
+    composer, arguments = Composer(), [f"tune={algo}", toy("Aim")]
+    config = composer.compose(arguments, sweep=True)
+    study = Study(composer, config, plan.sweep_arguments(config, composer, arguments))
+    chosen = study.settings
+    assert (chosen.algo.name, chosen.algo.critics, chosen.steps) == (algo, critics, 100_000)
+    assert chosen.network.normalize_obs and (chosen.algo.target_noise > 0) == smooths
+    assert chosen.noise.final_sigma < chosen.noise.sigma  # the lowest that is searched
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,11 @@
 An update is a hundred tiny kernels. One after another, they leave most of a GPU idle.
 """
 
+import gc
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -18,14 +21,29 @@ from rltrain.accel.trace import trace
 LANES = 8
 
 
+@dataclass
+class _Recording:
+    graph: torch.cuda.CUDAGraph
+    calls: Sequence[Call]  # they own the scratch memory, of which the graph has only addresses
+
+    def __call__(self) -> None:
+        self.graph.replay()
+
+
 def record(function: Function, generators: Sequence[torch.Generator], opaque: bool) -> Function:
+    """The caller must keep the tensors that an opaque function uses.
+
+    The recording does not keep `function`, which may be a method of the recording's owner. That
+    cycle would leave the graph to the garbage collector.
+    """
     main, *lanes = _streams(torch.cuda.current_device())
+    calls: Sequence[Call] = ()
     if not opaque:
         program = trace(function)
-        function = partial(_run, bind(program), assign_lanes(program, len(lanes)), lanes)
+        calls = bind(program)
+        function = partial(_run, calls, assign_lanes(program, len(lanes)), lanes)
 
     graph = torch.cuda.CUDAGraph()
-    graph.memory = function  # type: ignore[attr-defined]  # it owns the tensors that the graph uses
     main.wait_stream(torch.cuda.current_stream())
     try:
         with torch.cuda.stream(main):
@@ -35,11 +53,23 @@ def record(function: Function, generators: Sequence[torch.Generator], opaque: bo
                 with warnings.catch_warnings(action="ignore"):
                     for generator in generators:
                         graph.register_generator_state(generator)
-            with torch.cuda.graph(graph, stream=main):
+            with _no_collection(), torch.cuda.graph(graph, stream=main):
                 function()
     finally:
         torch.cuda.current_stream().wait_stream(main)
-    return graph.replay
+    return _Recording(graph, calls)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Garbage may hold an earlier graph, and destroying one during a capture ruins that capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @torch.inference_mode()

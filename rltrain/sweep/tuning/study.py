@@ -19,6 +19,7 @@ from rltrain.settings.schema import Count, Fraction
 from rltrain.support.errors import BadInput, missing_extra
 from rltrain.support.text import number
 from rltrain.sweep.plan import MOST_RUNS, TUNE, check_environments
+from rltrain.sweep.presets import preset_of
 from rltrain.sweep.tuning.space import dimension, from_search_space
 from rltrain.sweep.tuning.trials import LAST_EVALUATIONS, objective, outcome, trials
 from rltrain.tracking.terminal import command, say, warn
@@ -47,10 +48,12 @@ class Study:
         self.space = [dimension(argument) for argument in searched]
         self.keys = tuple(overrides.read(argument).key_or_group for argument in searched)
         # Every choice and both ends of every range are checked.
-        tried = [
-            self.values([d.override(d.values[min(i, len(d.values) - 1)]) for d in self.space])
+        configs = [
+            self.compose([d.override(d.values[min(i, len(d.values) - 1)]) for d in self.space])
             for i in range(max((len(d.values) for d in self.space), default=1))
         ]
+        self.presets = [preset_of(composer, composed) for composed in configs]
+        tried = [resolve(composed) for composed in configs]
         self.settings, *others = map(validate, tried)
         self.automatic = tuple(f"{section}.{key}" for section, key in automatic_keys(tried[0]))
         self.has_own_space = bool(sweeper.custom_search_space)
@@ -60,8 +63,8 @@ class Study:
             raise BadInput("Tuning needs evaluation. Set eval.episodes above 0.")
         check_environments([self.settings, *others])
 
-    def values(self, drawn: Sequence[str]) -> dict[str, Any]:
-        return resolve(self.composer.compose([*self.fixed, *drawn]))
+    def compose(self, drawn: Sequence[str]) -> DictConfig:
+        return self.composer.compose([*self.fixed, *drawn])
 
     def count_done(self, out: Path) -> int:
         """Also refuses to go on with a study of something else."""

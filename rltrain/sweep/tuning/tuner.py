@@ -14,6 +14,7 @@ from optuna.trial import TrialState
 
 from rltrain.compose.checks import validate
 from rltrain.compose.composer import Composer
+from rltrain.compose.interpolation import resolve
 from rltrain.settings.compare import dotted
 from rltrain.storage.folder import RunFolder
 from rltrain.support.errors import BadInput, RunFailed
@@ -32,7 +33,12 @@ RENAMED = " (changed)"  # Optuna refuses another kind of distribution under a na
 
 class Tuner:
     def __init__(
-        self, composer: Composer, config: DictConfig, arguments: list[str], dispatcher: Dispatcher
+        self,
+        composer: Composer,
+        config: DictConfig,
+        arguments: list[str],
+        name: str,
+        dispatcher: Dispatcher,
     ) -> None:
         self.config, self.sweeper, self.dispatcher = config, config.hydra.sweeper, dispatcher
         self.search = Study(composer, config, arguments)
@@ -40,7 +46,7 @@ class Tuner:
         spared = int(SPARED_SHARE * self.search.settings.steps)
         self.study = optuna.create_study(
             storage=open_storage(self.sweeper.storage, self.out),
-            study_name=self.sweeper.study_name or "rltrain",
+            study_name=name,
             direction="maximize",
             pruner=optuna.pruners.PercentilePruner(
                 HOPELESS_PERCENTILE, TRIALS_BEFORE_PRUNING, spared
@@ -99,17 +105,20 @@ class Tuner:
         drawn = [f"{name.partition(RENAMED)[0]}={value}" for name, value in params.items()]
         drawn = self.search.composer.prepare(drawn)
         try:
-            settings = validate(self.search.values(drawn))
+            config = self.search.compose(drawn)
+            settings = validate(resolve(config))
         except BadInput as error:  # values that are right one by one may clash
             name = run_name(number, None if seeds == 1 else self.search.settings.seed)
             mark_failed(RunFolder(self.out / name), str(error))
             return self.mailbox.post(name, "failed", str(error))
+        preset = self.search.composer.describe_preset(config)
         for seed in range(settings.seed, settings.seed + seeds):
             folder = RunFolder(self.out / run_name(number, None if seeds == 1 else seed))
             folder.path.mkdir(exist_ok=True)
             if status(folder) != "finished":
                 overrides = [*self.search.fixed, *drawn]
-                yield Order(folder.path.name, overrides, asdict(replace(settings, seed=seed)))
+                values = asdict(replace(settings, seed=seed))
+                yield Order(folder.path.name, overrides, values, preset)
 
     def _tell(self, number: int) -> str | None:
         runs = trials(self.out).get(number, [])

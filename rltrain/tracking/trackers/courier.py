@@ -21,6 +21,7 @@ LONGEST_PAUSE, AFTER_A_KILL = 10, 60  # seconds
 def main() -> None:
     for number in STOPPING:  # a scheduler signals every process, but the run has more to send
         signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPPING)  # they were held back until now
     name = processes.read_order()
     inbox: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_listen, args=(inbox,), daemon=True).start()

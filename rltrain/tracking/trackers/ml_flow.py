@@ -21,9 +21,7 @@ class Client:
         # The runs of a sweep would otherwise all set up a new local store at once.
         with FileLock(Path(tempfile.gettempdir(), f"rltrain-mlflow-{os.getuid()}.lock")):
             self.client = MlflowClient()
-            name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or start["sweep"] or "rltrain"
-            found = self.client.get_experiment_by_name(name)
-            experiment = found.experiment_id if found else self.client.create_experiment(name)
+            experiment = self._experiment(self._wanted_name(start["sweep"]))
         ours = f"tags.`rltrain.id` = '{start['id']}'"
         (run,) = self.client.search_runs([experiment], ours, max_results=1) or [
             self.client.create_run(
@@ -42,6 +40,26 @@ class Client:
         self._tag(
             changed | {"mlflow.note.content": start["notes"], "rltrain.sweep": start["sweep"]}
         )
+
+    def _wanted_name(self, sweep: str | None) -> str:
+        if name := os.environ.get("MLFLOW_EXPERIMENT_NAME"):
+            return name
+        if number := os.environ.get("MLFLOW_EXPERIMENT_ID"):
+            return self.client.get_experiment(number).name
+        return sweep or "rltrain"
+
+    def _experiment(self, wanted: str) -> str:
+        """Its id. A deleted experiment keeps its name, so `NAME-2` and so on take its place.
+
+        Restoring it would bring back the runs that the user has deleted.
+        """
+        name, number = wanted, 1
+        while found := self.client.get_experiment_by_name(name):
+            if found.lifecycle_stage == "active":
+                return found.experiment_id
+            number += 1
+            name = f"{wanted}-{number}"
+        return self.client.create_experiment(name)
 
     def scalars(self, step: int, values: dict[str, float]) -> None:
         now = int(time.time() * 1000)

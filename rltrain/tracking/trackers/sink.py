@@ -1,11 +1,12 @@
 """The run's end of a tracker."""
 
 import json
+import signal
 import subprocess
 import threading
 import uuid
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from queue import SimpleQueue
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 from rltrain.storage.folder import RunFolder, Summary
 from rltrain.support import processes
 from rltrain.support.errors import missing_extra
+from rltrain.support.signals import STOPPING
 
 PATIENCE = 30  # seconds that a run which has ended waits for its tracker
 
@@ -20,6 +22,16 @@ PATIENCE = 30  # seconds that a run which has ended waits for its tracker
 def refuse_missing(name: str) -> None:
     if not find_spec(name):
         raise missing_extra(f"log.to=[{name}]", name)
+
+
+@contextmanager
+def _signals_held_back() -> Iterator[None]:
+    """A new process inherits this, so no signal ends it before it can ignore them."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class Tracker:
@@ -41,7 +53,7 @@ class Tracker:
     def open(self, step: int, settings: Mapping[str, Any]) -> None:
         folder = self.folder.path
         start = {"id": self.id, "sweep": self.sweep, "notes": self.notes, "folder": str(folder)}
-        with (folder / self.log).open("a") as log:
+        with (folder / self.log).open("a") as log, _signals_held_back():
             options: Any = {"stdout": log, "stderr": log, "process_group": 0}
             self.process = processes.start(f"{__package__}.courier", self.name, **options)
         self.queue.put(["open", start | {"settings": settings}])
