@@ -14,7 +14,8 @@ for seed in range(1000, 1100):
     obs, over = env.reset(seed=seed)[0], False
     code.motor_reset(state)
     while not over:
-        code.motor_act(state, obs.ctypes, volts.ctypes)
+        if code.motor_act(state, obs.ctypes, volts.ctypes) != 0:
+            sys.exit(f"The policy rejected the reading {obs}.")
         obs, reward, _, over, _ = env.step(volts)
         total += reward
 print(f"mean return {total / 100:.1f}")

@@ -1,2 +1,3 @@
 policy: latest
 to: null
+wrappers_applied: false

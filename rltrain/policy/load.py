@@ -12,7 +12,7 @@ from rltrain.envs.pictures import Picture
 from rltrain.envs.spaces import Spaces
 from rltrain.policy.policy import Policy, Usage
 from rltrain.settings.parse import parse_value
-from rltrain.settings.schema import Algo, Network, Settings
+from rltrain.settings.schema import Algo, Env, Network, Settings
 from rltrain.storage import tensor_file
 from rltrain.storage.folder import RunFolder
 from rltrain.support.errors import BadInput
@@ -33,13 +33,28 @@ def load_policy(
     if file.is_dir():
         file = RunFolder(file).policy("latest")
     policy = _open(file, lambda network: _given_actor(file, network, actor))
-    if policy.usage and policy.usage.wrappers and not wrappers_applied:
-        raise BadInput(
-            f"{file} was trained behind {', '.join(policy.usage.wrappers)}, which changed its "
-            "observations or actions and is not part of it. Put the same around your plant, and "
-            "call load_policy(path, wrappers_applied=True)."
-        )
+    policy.usage = policy.usage or _usage_from_config(file)
+    if not wrappers_applied:
+        refuse_without_wrappers(policy, file, "call load_policy(path, wrappers_applied=True)")
     return policy
+
+
+def refuse_without_wrappers(policy: Policy, file: Path, remedy: str) -> None:
+    if policy.usage and policy.usage.wrappers:
+        raise BadInput(
+            f"{file} was trained behind {', '.join(policy.usage.wrappers)}. Wrappers are not part "
+            "of a policy, and without them it acts on other observations, or gives other actions, "
+            f"than in training. Put the same around your plant, and {remedy}."
+        )
+
+
+def _usage_from_config(file: Path) -> Usage | None:
+    """For a file that does not say, while it lies in its run's folder."""
+    run = RunFolder(file.parent.parent if file.parent.name == "policies" else file.parent)
+    if not run.holds_run():
+        return None
+    settings = parse_value(Env, run.read_config()["env"], "env")
+    return Usage.of(settings, dt=None, wrappers_matter=True)
 
 
 def load_for_run(file: Path, settings: Settings) -> Policy:

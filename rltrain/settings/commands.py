@@ -1,7 +1,7 @@
 """The keys of the commands that work on saved runs. Their defaults are in configs/commands/."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from rltrain.settings.schema import MOST_EPISODES, Jobs, NonNegative, Whole, within
 
@@ -26,6 +26,7 @@ class EvalCommand:
 class ExportCommand:
     policy: WhichPolicy
     to: str | None
+    wrappers_applied: bool
 
 
 @dataclass(frozen=True)
@@ -43,5 +44,5 @@ class ReportCommand:
     metric: str
     better: Literal["higher", "lower"] | None
     x: Literal["steps", "time"] | None
-    labels: list[str | int | float]
+    labels: Any  # {name: label}, where a name may be a number. The report checks it
     ylabel: str | None

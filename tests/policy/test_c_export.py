@@ -1,4 +1,5 @@
 import ctypes
+import platform
 import shutil
 import subprocess
 from pathlib import Path
@@ -9,19 +10,29 @@ import pytest
 from helpers import OWN_NETWORKS, toy, train
 
 import rltrain
+from rltrain.networks.normalizer import IGNORED_STD, MIN_STD
 from rltrain.policy.export import c_network
+from rltrain.storage import tensor_file
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 STRICT = ["-pedantic", "-Wall", "-Wextra", "-Werror", "-O2"]
+each_build = pytest.mark.parametrize(
+    ("compiler", "flags"),
+    [
+        (compiler, flags)
+        for compiler in filter(shutil.which, ("cc", "clang"))
+        for flags in ([], ["-O3", "-ffast-math"])
+    ],
+)
 
 
 class Compiled:
-    def __init__(self, source, prefix, size=1):
+    def __init__(self, source, prefix, size=1, compiler="cc", flags=()):
         library = Path(f"{prefix}.so").absolute()
-        subprocess.run(
-            ["cc", "-std=c99", *STRICT, "-shared", "-fPIC", source, "-o", library, "-lm"],
-            check=True,
-        )
+        # Linking with -ffast-math would change how this whole process rounds.
+        build = [compiler, "-std=c99", *STRICT, *flags, "-fPIC", "-c", source, "-o", "code.o"]
+        subprocess.run(build, check=True)
+        subprocess.run([compiler, "-shared", "code.o", "-o", library, "-lm"], check=True)
         if shutil.which("c++"):
             subprocess.run(["c++", "-x", "c++", *STRICT, "-fsyntax-only", source], check=True)
         code, self.size = ctypes.CDLL(library), size
@@ -31,7 +42,7 @@ class Compiled:
 
     def __call__(self, obs):
         obs, action = np.float32(obs), np.empty(self.size, np.float32)
-        self.act(self.state.ctypes, obs.ctypes, action.ctypes)
+        self.status = self.act(self.state.ctypes, obs.ctypes, action.ctypes)
         return action
 
 
@@ -59,15 +70,58 @@ def test_the_c_code_acts_as_the_policy_does(cli, name, mix):
             obs = env.step(action.reshape(env.action_space.shape).astype(env.action_space.dtype))[0]
 
 
-def test_a_non_finite_input_holds_the_last_action_and_is_counted(cli):
-    train("run", "env.history=2", "network.normalize_obs=true")
+@each_build
+@pytest.mark.parametrize("history", [0, 2])
+def test_a_non_finite_input_is_rejected_and_holds_the_last_action(cli, history, compiler, flags):
+    train("run", f"env.history={history}", "network.normalize_obs=true", "steps=45")
     cli("export", "run", "to=plant.c")
-    code = Compiled("plant.c", "plant")
+    code = Compiled("plant.c", "plant", 1, compiler, flags)
     code.reset()
-    clean = [code([0.3]), code([-0.2])]
+    first, second = code([0.3]), code([-0.2])
     code.reset()
-    dirty = [code([x]) for x in (np.nan, 0.3, np.inf, -np.inf, -0.2)]
-    assert dirty == [0, clean[0], clean[0], clean[0], clean[1]] and code.state[0] == 3
+    dirty = [(code([x]), code.status) for x in (np.nan, 0.3, np.inf, -np.inf, -0.2)]
+    assert dirty == [(0, 1), (first, 0), (first, 1), (first, 1), (second, 0)]
+    assert code.state[0] == 3
+
+
+@each_build
+@pytest.mark.parametrize(("std", "reading"), [(MIN_STD, 60.1), (IGNORED_STD, 90)])
+def test_an_entry_that_never_varied_adds_nothing(cli, std, reading, compiler, flags):
+    train("run", "network.normalize_obs=true", "steps=45")
+    state = tensor_file.load(file := Path("run/policy.safetensors"), "policy")
+    state["weights"]["normalizer.mean"].fill_(60.1)
+    state["weights"]["normalizer.std"].fill_(std)
+    tensor_file.save(file, "policy", state)
+    assert "it matches the policy" in cli("export", "run", "to=plant.c").out
+    fused = ["-march=native"] if flags and platform.machine() == "x86_64" else []
+    code = Compiled("plant.c", "plant", 1, compiler, flags + fused)
+    code.reset()
+    np.testing.assert_allclose(code([reading]), rltrain.load_policy("run")([60.1]), atol=1e-6)
+
+
+def test_long_names_link_together(cli):
+    train("run", "steps=45")
+    names = [f"conveyor_speed_controller_{side}" for side in ("left", "right")]
+    for name in names:
+        cli("export", "run", f"to={name}.c")
+    includes = "".join(f'#include "{name}.h"\n' for name in names)
+    calls = "".join(f"{{ {n}_state s; {n}_reset(&s); {n}_act(&s, x, y); }}" for n in names)
+    Path("main.c").write_text(f"{includes}int main(void) {{ float x[1] = {{0}}, y[1]; {calls} }}\n")
+    subprocess.run(["cc", *STRICT, *Path().glob("*.c"), "-lm"], check=True)
+
+
+def test_code_that_fails_to_compile_is_not_written(cli, monkeypatch):
+    train("run", "steps=45")
+    for compiler in ("false", "no-such-compiler", "cc -Dlinear=1"):
+        monkeypatch.setenv("CC", compiler)
+        result = cli("export", "run", "to=out/plant.c")
+        assert result.code == 1 and compiler.split()[0] in result.err and not Path("out").exists()
+
+
+def test_a_boards_compiler_leaves_the_check_to_this_machines(cli, monkeypatch):
+    train("run", "steps=45")
+    monkeypatch.setenv("CC", "cc -c")  # what it makes does not run either
+    assert "it matches the policy" in cli("export", "run", "to=plant.c").out
 
 
 def test_any_name_and_any_text_give_valid_c(cli):

@@ -53,8 +53,8 @@ def _made_up(policy: Policy, episodes: int) -> np.ndarray:
     if not isinstance(normalizer := policy.network.normalizer, Normalizer):
         return noise
     mean, std = normalizer.mean.numpy(), normalizer.std.numpy()
+    std = np.where(std < IGNORED_STD / 2, std, np.float32(0))  # what never varied keeps its value
     if not history.length:
         return mean + std * noise
-    moves = std[size : 2 * size]
-    walk = np.cumsum(noise * np.where(moves < IGNORED_STD / 2, moves, 0), axis=0)
+    walk = np.cumsum(noise * std[size : 2 * size], axis=0)
     return mean[:size] + std[:size] * noise[0] + walk

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from rltrain.envs.history import Frames
 from rltrain.policy.export.check import Player, verify
 from rltrain.policy.policy import Policy
+from rltrain.support import outputs
 from rltrain.support.errors import missing_extra
-from rltrain.support.files import replacing
+from rltrain.support.files import make_folder, replacing
 
 
 class _Deployed(nn.Module):
@@ -30,7 +31,10 @@ class _Deployed(nn.Module):
         self.low, self.high = map(_constant, actions.float32_bounds())
 
     def forward(self, observation: Tensor) -> Any:
-        return self.in_units(self.network(observation.flatten(1)))
+        obs = observation.flatten(1)
+        # There is no earlier action to hold, and a plausible one would hide the fault.
+        is_finite = _is_finite(obs).reshape(-1, *[1] * len(self.shape))
+        return torch.where(is_finite, self.in_units(self.network(obs)), torch.nan)
 
     def in_units(self, action: Tensor) -> Tensor:
         scaled = self.centre + self.radius * action
@@ -38,7 +42,10 @@ class _Deployed(nn.Module):
 
 
 class _DeployedWithHistory(_Deployed):
-    """Its state is a flag that the episode has begun, the last input and the last action."""
+    """Its state is a flag that the episode has begun, the last input and the last action.
+
+    As in C, a row that is not finite gets the last action, and its state stays as it was.
+    """
 
     def forward(self, observation: Tensor, state: Tensor) -> Any:  # type: ignore[override]
         history, obs = self.history, observation.flatten(1)
@@ -51,7 +58,14 @@ class _DeployedWithHistory(_Deployed):
             has_begun > 0, torch.cat(history.parts(before, last_action, obs), 1), first
         )
         action = self.network(inputs)
-        return self.in_units(action), torch.cat([torch.ones_like(has_begun), inputs, action], dim=1)
+        advanced = torch.cat([torch.ones_like(has_begun), inputs, action], dim=1)
+        next_state = torch.where(_is_finite(advanced), advanced, state)
+        return self.in_units(next_state[:, -history.action_size :]), next_state
+
+
+def _is_finite(rows: Tensor) -> Tensor:
+    """A column of flags. More runtimes have a comparison than have IsNaN and IsInf."""
+    return (rows.abs() <= torch.finfo(torch.float32).max).all(dim=1, keepdim=True)
 
 
 def state_size(policy: Policy) -> int:
@@ -74,33 +88,52 @@ def export(policy: Policy, to: Path) -> float:
     """Returns the largest difference from the policy, as a share of the action range."""
     if not all(find_spec(name) for name in ("onnx", "onnxscript", "onnxruntime")):
         raise missing_extra("An ONNX file", "export")
+    outputs.refuse_to_overwrite([to])
+    model = outputs.sealed(_model(policy))
+    play = _player(policy, model)
+    difference = max(verify(policy, play, rows, "ONNX model") for rows in (1, 8))
+    make_folder(to.parent, "to")
+    with replacing(to) as partial:
+        partial.write_bytes(model)
+    return difference
+
+
+def _model(policy: Policy) -> bytes:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    module, inputs, outputs = _Deployed, {"observation": input_shape(policy)}, ["action"]
+    module, inputs, results = _Deployed, {"observation": input_shape(policy)}, ["action"]
     if policy.history.length:
         module, inputs["state"] = _DeployedWithHistory, (state_size(policy),)
-        outputs.append("next_state")
+        results.append("next_state")
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             module(policy).eval(),
             tuple(torch.zeros(2, *shape) for shape in inputs.values()),
             input_names=list(inputs),
-            output_names=outputs,
+            output_names=results,
             dynamic_shapes=({0: "batch"},) * len(inputs),
             verbose=False,
         )
     assert program is not None
     for node in program.model.graph:
         node.metadata_props.clear()  # stack traces, with this machine's paths
-    program.model.metadata_props["observations"] = json.dumps(policy.observations.describe())
-    with replacing(to) as partial:
-        program.save(partial, external_data=False)
-        return max(verify(policy, _player(policy, partial), rows, "ONNX model") for rows in (1, 8))
+    program.model.metadata_props.update(_metadata(policy))
+    return program.model_proto.SerializeToString()
 
 
-def _player(policy: Policy, file: Path) -> Player:
+def _metadata(policy: Policy) -> dict[str, str]:
+    assert policy.usage is not None
+    facts = {
+        "observations": policy.observations.describe(),
+        **policy.usage._asdict(),
+        "constant_entries": policy.constant_entries(),
+    }
+    return {"checksum": outputs.BLANK_SEAL} | {key: json.dumps(v) for key, v in facts.items()}
+
+
+def _player(policy: Policy, model: bytes) -> Player:
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(str(file), providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
 
     def play(observations: np.ndarray) -> np.ndarray:
         rows, size, actions = observations.shape[1], state_size(policy), []
