@@ -2,5 +2,5 @@ to: null
 metric: eval/return
 better: null
 x: null
-labels: []
+labels: null
 ylabel: null

@@ -2,10 +2,11 @@
 
 from rltrain.cli.arguments import split_paths
 from rltrain.compose.commands import command_settings
-from rltrain.report.report import report
+from rltrain.report.report import files_in, report
 from rltrain.settings.commands import ReportCommand
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
+from rltrain.support.outputs import refuse_to_overwrite
 
 
 def main(arguments: list[str]) -> int:
@@ -13,5 +14,7 @@ def main(arguments: list[str]) -> int:
     options = command_settings("report", ReportCommand, pairs)
     if not folders:
         raise BadInput("Give the folders that hold the runs: rltrain report FOLDER...")
-    report(folders, to=user_path(options.to) if options.to else folders[0], options=options)
+    to = user_path(options.to) if options.to else folders[0]
+    refuse_to_overwrite(files_in(to))
+    report(folders, to, options)
     return 0

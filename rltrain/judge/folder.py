@@ -13,11 +13,21 @@ from typing import Any
 from rltrain.judge.findings import Findings
 from rltrain.judge.play import Match
 from rltrain.settings.compare import scoring
+from rltrain.support import outputs
 from rltrain.support.errors import BadInput
 from rltrain.support.files import check_writable, make_folder, replacing, write_text
 from rltrain.support.text import write_csv
 
 RECORD, PAGE = "request.json", "eval.html"
+RESULTS = (
+    PAGE,
+    "episodes.csv",
+    "trace.csv",
+    "returns.png",
+    "grid-*.png",
+    "typical.png",
+    "worst.png",
+)
 
 
 def _record(match: Match) -> str:
@@ -40,6 +50,10 @@ def _is_free(folder: Path, match: Match) -> bool:
     return not any(not file.name.startswith(".") for file in folder.glob("*"))
 
 
+def _results_in(folder: Path) -> list[Path]:
+    return [file for pattern in RESULTS for file in folder.glob(pattern)]
+
+
 def check(folder: Path, match: Match) -> None:
     check_writable(folder, "to")
     if not _is_free(folder, match):
@@ -47,6 +61,7 @@ def check(folder: Path, match: Match) -> None:
             f"{folder} holds other results or files, which are left as they are. "
             "Choose a new or an empty folder with to=."
         )
+    outputs.refuse_to_overwrite(_results_in(folder))
 
 
 def first_free(wanted: Path, match: Match, findings: Findings) -> Path:
@@ -57,7 +72,9 @@ def first_free(wanted: Path, match: Match, findings: Findings) -> Path:
     wanted = wanted if wanted.name not in ("", "..") else wanted.resolve()
     others = (wanted.with_name(f"{wanted.name}-{n}") for n in count(2))
     for folder in chain([wanted], others):
-        if not folder.is_file() and _is_free(folder, match) and _agrees(folder, findings):
+        if folder.is_file() or outputs.why_kept(_results_in(folder)):
+            continue
+        if _is_free(folder, match) and _agrees(folder, findings):
             break
     return folder
 
@@ -75,18 +92,20 @@ def write(folder: Path, match: Match, findings: Findings) -> Path:
     from rltrain.judge.plots import pictures  # late, as Matplotlib is slow to import
     from rltrain.report.style import page
 
+    rows, drawn = findings.rows(), pictures(findings)
+    tables: dict[str, Any] = {"episodes.csv": chain([rows[0]], (row.values() for row in rows))}
+    if match.options.trace:
+        tables["trace.csv"] = _steps(findings)
+    images = [(picture, base64.b64encode(picture.png).decode()) for picture in drawn]
     make_folder(folder, "to")
     write_text(folder / RECORD, _record(match))
-    rows = findings.rows()
-    write_csv(folder / "episodes.csv", chain([rows[0]], (row.values() for row in rows)))
-    if match.options.trace:
-        write_csv(folder / "trace.csv", _steps(findings))
-    drawn = pictures(findings)
-    for picture in drawn:
-        with replacing(folder / picture.name) as partial:
-            partial.write_bytes(picture.png)
-    images = [(picture, base64.b64encode(picture.png).decode()) for picture in drawn]
-    write_text(folder / PAGE, page("judge/page.html", findings=findings, images=images))
+    with outputs.listed(folder, [PAGE, *tables, *(picture.name for picture in drawn)]):
+        for name, table in tables.items():
+            write_csv(folder / name, table)
+        for picture in drawn:
+            with replacing(folder / picture.name) as partial:
+                partial.write_bytes(picture.png)
+        write_text(folder / PAGE, page("judge/page.html", findings=findings, images=images))
     return folder / PAGE
 
 

@@ -60,6 +60,11 @@ def compare(environment: str, groups: Sequence[Group], better: str | None = "hig
         verdict += f" This leaves out {missing} of the runs, which may bias it."
     if skipping := sum(group.with_skips for group in groups):
         verdict += f" Episodes that failed are not in the scores of {skipping} of the runs."
+    if unknown := sum(group.codes.count(None) for group in groups if any(group.codes)):
+        verdict += (
+            f" {unknown} of the runs did not note the version of your source files, and count "
+            "with those that did."
+        )
     return Comparison(environment, standings, verdict, baselines)
 
 

@@ -1,8 +1,9 @@
-"""Finds runs, and groups them by environment and by everything but the seed."""
+"""Finds runs, and groups them by environment and by everything but the seed, code included."""
 
 import os
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rltrain.report.versions import Code, edited_modules, version
 from rltrain.settings.compare import OPERATIONAL, dotted, experiment, scoring
 from rltrain.settings.parse import parse
 from rltrain.settings.schema import Settings
@@ -40,6 +42,14 @@ class LeftOut(NamedTuple):
     reason: str
 
 
+class Run(NamedTuple):
+    folder: RunFolder
+    config: Config  # without the seed
+    seed: int
+    summary: Summary
+    code: Code
+
+
 @dataclass
 class Group:
     config: Config  # dotted, without the seed
@@ -47,6 +57,7 @@ class Group:
     left_out: list[LeftOut] = field(default_factory=list)
     label: str = ""
     with_skips: int = 0  # runs whose evaluations skipped episodes that failed
+    codes: list[Code] = field(default_factory=list)  # of the runs that have a curve
     baselines: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -59,25 +70,18 @@ def collect(
 ) -> tuple[dict[str, list[Group]], list[LeftOut]]:
     """The groups of each environment, and every run that counts in none."""
     groups: dict[str, Group] = {}
-    unreadable = []
-    tags: set[str] = set()  # those that the runs have logged, if the metric is not the return
+    runs: list[Run] = []
+    unreadable: list[LeftOut] = []
     for folder in _find(folders):
-        try:
-            if not folder.config.exists():
-                raise BadInput(f"It never started; see {folder.log.name}.")
-            config, summary = folder.read_config(), folder.read_summary()
-            seed = parse(Settings, config).seed
-            del config["seed"]
-            if changes := summary.get("changes"):
-                config["changed"] = "; ".join(changes)  # it is not a run of its last settings
+        with _noting_faults(folder, unreadable):
+            runs.append(_read(folder))
+    tags: set[str] = set()  # those that the runs have logged, if the metric is not the return
+    for run, config in zip(runs, _with_versions(runs), strict=True):
+        with _noting_faults(run.folder, unreadable):
             kept = {k: v for k, v in dotted(config).items() if k not in OPERATIONAL}
             group = groups.get(experiment(config)) or Group(kept)
-            _add(group, folder, summary, seed, metric, tags)
+            _add(group, run, metric, tags)
             groups[experiment(config)] = group
-        except BadInput as error:
-            unreadable.append(LeftOut(folder.path, "unreadable", str(error)))
-        except (KeyError, TypeError):
-            unreadable.append(LeftOut(folder.path, "unreadable", "Its summary.json lacks entries."))
     if tags and metric not in tags:
         listed = ", ".join(sorted(tags))
         raise BadInput(f"No run has logged {metric}. Set metric= to one of: {listed}.")
@@ -96,6 +100,42 @@ def collect(
             group.label = _unused(label, [other.label for other in members])
     left_out = [run for group in groups.values() for run in group.left_out]
     return dict(sorted(environments.items())), left_out + unreadable
+
+
+@contextmanager
+def _noting_faults(folder: RunFolder, unreadable: list[LeftOut]) -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        unreadable.append(LeftOut(folder.path, "unreadable", str(error)))
+    except (KeyError, TypeError):
+        unreadable.append(LeftOut(folder.path, "unreadable", "Its summary.json lacks entries."))
+
+
+def _read(folder: RunFolder) -> Run:
+    if not folder.config.exists():
+        raise BadInput(f"It never started; see {folder.log.name}.")
+    config, summary = folder.read_config(), folder.read_summary()
+    seed = parse(Settings, config).seed
+    del config["seed"]
+    if changes := summary.get("changes"):
+        config["changed"] = "; ".join(changes)  # it is not a run of its last settings
+    noted = summary.get("code")
+    code = {module: str(noted[module]) for module in noted} if isinstance(noted, dict) else None
+    return Run(folder, config, seed, summary, code)
+
+
+def _with_versions(runs: Sequence[Run]) -> Iterator[Config]:
+    """Each run's config, with `code` added if its environment's runs differ in a module it uses."""
+    by_task, by_settings = defaultdict(list), defaultdict(list)
+    for run in runs:
+        by_task[experiment(scoring(run.config))].append(run.code)
+        by_settings[experiment(run.config)].append(run.code)
+    edited = {task: edited_modules(codes) for task, codes in by_task.items()}
+    for run in runs:
+        namesakes = by_settings[experiment(run.config)]
+        name = version(run.code, namesakes, edited[experiment(scoring(run.config))])
+        yield run.config | {"code": name} if name else run.config
 
 
 def _unused(label: str, taken: Container[str]) -> str:
@@ -118,9 +158,8 @@ def _find(folders: Sequence[Path]) -> Iterator[RunFolder]:
                 yield folder
 
 
-def _add(
-    group: Group, folder: RunFolder, summary: Summary, seed: int, metric: str, tags: set[str]
-) -> None:
+def _add(group: Group, run: Run, metric: str, tags: set[str]) -> None:
+    folder, _, seed, summary, code = run
     rows = evaluations.read(folder.evaluations)
     points = [(row.step, row.return_mean) for row in rows]
     if metric != RETURN:
@@ -145,6 +184,7 @@ def _add(
         group.with_skips += bool(summary.get("skipped_evaluation_episodes"))
         if metric == RETURN and (baseline := summary.get("baseline")):
             group.baselines[baseline["name"]] = baseline["return"]
+        group.codes.append(code)
         steps, values = np.array(points).T
         return group.curves.append(Curve(seed, steps, _time_at(steps, rows, summary), values))
     group.left_out.append(LeftOut(folder.path, *fault))

@@ -1,4 +1,5 @@
 import csv
+import shutil
 from dataclasses import asdict
 from pathlib import Path
 
@@ -9,13 +10,19 @@ from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
+from rltrain.compose.commands import command_settings
 from rltrain.report.groups import collect
+from rltrain.report.labels import rename
+from rltrain.report.report import FILES, files_in, report
 from rltrain.report.statistics import chance_of_beating, iqm
+from rltrain.settings.commands import ReportCommand
 from rltrain.storage import evaluations
 from rltrain.storage.folder import RunFolder
+from rltrain.support.errors import BadInput
+from rltrain.support.outputs import CHECKSUMS
 
 
-def made_up_runs(name, scores, *overrides, status="finished", changes=()):
+def made_up_runs(name, scores, *overrides, status="finished", changes=(), code=None):
     for seed, score in enumerate(scores):
         folder = RunFolder(Path("runs", f"{name}-{seed}"))
         folder.path.mkdir(parents=True)
@@ -28,6 +35,7 @@ def made_up_runs(name, scores, *overrides, status="finished", changes=()):
                 "changes": changes,
                 "eval_seconds": [1, 2 + seed],
             }
+            | ({} if code is None else {"code": code})
         )
         evaluations.write(folder.evaluations, [(10, 0, 0, 5, None), (20, score, 0, 5, None)])
 
@@ -171,10 +179,9 @@ def test_every_run_is_in_one_group_or_is_left_out(tmp_path_factory, runs):
 def test_a_report_is_fit_for_a_paper_whatever_its_labels_hold(cli, monkeypatch):
     made_up_runs("a", [1, 2, 6], "algo=td3")
     made_up_runs("b", [-4, -5], "algo=ddpg")
-    assert "algo=ddpg\n  algo=td3" in cli("report", "runs", "labels=[A]").err
     monkeypatch.setenv("COLUMNS", "80")
     odd = "_[50%] $a^b & \\input{x} é 电 " + "long " * 8
-    out = cli("report", "runs", f"labels=['=1+1','{odd}']", "x=time").out
+    out = cli("report", "runs", f"labels={{ddpg:'=1+1',td3:'{odd}'}}", "x=time").out
     assert max(map(len, out.split("toy/Aim-v0")[1].split("Too few")[0].splitlines())) <= 80
     with Path("runs/curves.csv").open(encoding="utf-8") as file:
         points = list(csv.DictReader(file))
@@ -196,10 +203,105 @@ def test_any_logged_tag_can_be_the_metric(cli):
     assert float(table()[0]["iqm"]) == curves("runs/fast")["loss/critic"][-1][1]
 
 
-def test_a_papers_own_files_are_left_alone(cli):
+def contents(folder):
+    return {file: file.read_bytes() for file in Path(folder).iterdir() if file.is_file()}
+
+
+def test_a_users_own_file_is_never_replaced(cli):
     made_up_runs("a", [1, 2])
-    Path("paper").mkdir()
-    Path("paper/report.tex").write_text("mine")
+    for name in FILES:
+        Path(name).mkdir()
+        Path(name, name).write_text("mine")
+        result = cli("report", "runs", f"to={name}")
+        assert result.code == 2 and f"{name} exists, and rltrain did not write it" in result.err
+        assert contents(name) == {Path(name, name): b"mine"}
+
+
+def test_a_report_replaces_its_own_files_until_they_are_edited(cli):
+    made_up_runs("a", [1, 2])
+    assert cli("report", "runs").code == cli("report", "runs", "x=time").code == 0
+    Path("runs", CHECKSUMS).unlink()  # as a report of an earlier version is
+    assert cli("report", "runs").code == 0
+    for file in files_in(Path("runs")):
+        original = file.read_bytes()
+        file.write_bytes(original + b"mine")
+        before = contents("runs")
+        assert f"{file} has been changed" in cli("report", "runs").err
+        assert contents("runs") == before
+        file.write_bytes(original)
+
+
+def test_a_sweeps_report_goes_elsewhere_if_a_users_file_is_in_the_way(capsys):
+    made_up_runs("a", [1, 2])
+    Path("runs/report.html").write_text("mine")
     for _ in range(2):
-        (warning,) = cli("report", "runs", "to=paper").err.splitlines()
-        assert "report.tex" in warning and Path("paper/report.tex").read_text() == "mine"
+        report([Path("runs")], to=Path("runs"))
+        assert "Wrote runs/report-2/report.html" in capsys.readouterr().out
+    assert contents("runs") == {Path("runs/report.html"): b"mine"}
+
+
+def test_an_evaluations_edited_file_is_kept(cli):
+    train("run", "steps=45")
+    words = ("eval", "run", "episodes=1", "trace=true")
+    cli(*words)
+    Path("run/eval", CHECKSUMS).unlink()  # as an evaluation of an earlier version is
+    assert "run/eval/eval.html" in cli(*words).out
+    Path("run/eval/worst.png").write_text("mine")
+    assert "worst.png has been changed" in cli(*words, "to=run/eval").err
+    assert "run/eval-2/eval.html" in cli(*words).out
+    assert Path("run/eval/worst.png").read_text() == "mine"
+
+
+def labelled(labels):
+    """The score under each label."""
+    environments, _ = collect([Path("runs")])
+    rename(environments, command_settings("report", ReportCommand, [f"labels={labels}"]).labels)
+    return {group.label: group.scores[0] for groups in environments.values() for group in groups}
+
+
+def test_labels_go_by_name(cli):
+    made_up_runs("a", [1], "algo=td3")
+    made_up_runs("b", [2], "algo=ddpg")
+    assert labelled("{td3:Ours,ddpg:Theirs}") == {"Ours": 1, "Theirs": 2}
+    assert labelled("[TD3,DDPG]") == labelled("[DDPG,TD3]") == {"TD3": 1, "DDPG": 2}
+    assert labelled(r"{algo\=td3:7}") == {"7": 1, "algo=ddpg": 2}
+    for labels in ("[Ours,Theirs]", "{sac:A}", "{td3:A,ddpg:A}", "{td3:A,TD3:B}", "{td3:[A]}", "A"):
+        result = cli("report", "runs", f"labels={labels}")
+        assert result.code == 2 and "td3: for algo=td3" in result.err and not result.out
+
+
+def test_a_setting_is_named_by_its_values_or_by_its_class():
+    made_up_runs("a", [1], "hparams.tau=0.001")
+    made_up_runs("b", [2], "hparams.tau=0.5")
+    assert labelled("{1e-3:Slow,0.5:Fast}") == {"Slow": 1, "Fast": 2}
+    made_up_runs("c", [3], "hparams.tau=0.5", "algo._target_=own_agents.Scaled")
+    assert labelled("{0.001:A,0.5:B,Scaled:C}") == {"A": 1, "B": 2, "C": 3}
+    made_up_runs("d", [4], "hparams.tau=0.001", "algo._target_=own_agents.Scaled")
+    assert labelled("{Scaled 1e-3:D}")["D"] == 4
+    with pytest.raises(BadInput, match="several settings"):
+        labelled("{Scaled:C}")
+
+
+def seeds_by_label():
+    (groups,) = collect([Path("runs")])[0].values()
+    return {group.label: len(group.curves) for group in groups}
+
+
+def test_versions_of_the_users_code_are_kept_apart():
+    made_up_runs("first", [1, 2], code={"plant": "a" * 64, "tools": "c" * 64})
+    made_up_runs("second", [3], code={"plant": "b" * 64, "tools": "c" * 64})
+    made_up_runs("unknown", [4, 5, 6])
+    assert seeds_by_label() == {
+        "code=plant@aaaaaaaa": 2,
+        "code=plant@bbbbbbbb": 1,
+        "code=unknown": 3,
+    }
+
+
+def test_other_modules_are_no_other_version(cli):
+    made_up_runs("a", [1, 2], "algo=ddpg", code={"plant": "a" * 64, "agent": "b" * 64})
+    made_up_runs("b", [1, 2], code={"plant": "a" * 64})
+    shutil.rmtree("runs/b-0")
+    made_up_runs("old", [3])
+    assert seeds_by_label() == {"algo=ddpg": 2, "algo=td3": 2}
+    assert "1 of the runs did not note the version" in cli("report", "runs").out
