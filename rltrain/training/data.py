@@ -1,6 +1,5 @@
 """Brings a log into a run: its sizes, what is said of it, and what follows from it."""
 
-import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -20,6 +19,12 @@ from rltrain.settings.schema import Data, Env, Settings
 CHUNK = 2**14  # rows
 MARGIN = 1e-3  # added to each standard deviation, as Fujimoto and Gu (2021) do
 NO_NOISE = 0.02  # of actions that are scaled to [-1, 1]
+WILD = 10  # times the range of an entry's other values
+HIDDEN = (
+    "  data.past_actions=auto hides the past actions. The log has almost no noise, so a policy "
+    "that saw them would learn to repeat them."
+)
+SHOWN = "  data.past_actions=auto shows the past actions, since they do not give away the next one."
 NO_SCORE = (
     "With env=none there is no score. data/action_gap in TensorBoard is the policy's distance from "
     "the logged actions on the rows held out. It shows that training works, not that the policy is "
@@ -41,7 +46,14 @@ def load(
 ) -> Logged:
     has_no_score = not settings.env.exists
     logged = Logged(log, str(settings.data.path), spaces, settings.hparams, device, has_no_score)
-    say("\n".join(logged.lines + [NO_SCORE] * has_no_score))
+    lines = list(logged.lines)
+    if (repeat := settings.env.action_repeat) > 1:
+        lines.append(f"  Each row is taken as {repeat} of the plant's steps (env.action_repeat).")
+    if settings.data.past_actions == "auto":
+        lines.append(HIDDEN if _is_noiseless(logged.store) else SHOWN)
+    if has_no_score:
+        lines.append(NO_SCORE)
+    say("\n".join(lines))
     return logged
 
 
@@ -49,53 +61,48 @@ def standardize(normalizer: nn.Module, store: Store, history: History, settings:
     """Sets a normaliser, once and for all, to the log's moments."""
     if not isinstance(normalizer, Normalizer):
         return
-    chunks = store.columns().obs.split(CHUNK)
-    mean = sum(chunk.cpu().double().sum(0) for chunk in chunks) / len(store)
-    squares = sum((chunk.cpu() - mean).square().sum(0) for chunk in chunks)
-    std = torch.as_tensor(squares / len(store)).sqrt()
-    is_idle_history = (std == 0) & (torch.arange(len(std)) >= history.obs_size)
-    is_idle_history[history.first_action :] |= not settings.past_actions
+    entries = store.columns().obs.unbind(1)
+    mean, std = torch.tensor([_moments(entry.cpu().double().numpy()) for entry in entries]).T
+    is_ignored = std == 0  # the weights on such an entry stay untrained
+    if not settings.past_actions or (settings.past_actions == "auto" and _is_noiseless(store)):
+        is_ignored[history.first_action :] = True
     std += (MARGIN * 10 * std).clamp(MIN_STD, MARGIN)  # less for small units, which it would drown
-    normalizer.mean.copy_(torch.as_tensor(mean))
-    normalizer.std.copy_(std.masked_fill(is_idle_history, IGNORED_STD))
+    normalizer.mean.copy_(mean)
+    normalizer.std.copy_(std.masked_fill(is_ignored, IGNORED_STD))
+
+
+def _moments(values: np.ndarray) -> tuple[float, float]:
+    """The mean and the standard deviation, without a few values that are far from all others."""
+    values = values[_is_tame(values)]
+    return values.mean(), (values.std() if np.ptp(values) else np.float64(0))
+
+
+def _is_tame(values: np.ndarray) -> np.ndarray:
+    """Along the first axis. An entry that hardly ever moves has no bulk to be far from."""
+    few = min(max(len(values) // 1000, 1), (len(values) - 1) // 20)
+    low, high = np.partition(values, (few, -1 - few), axis=0)[[few, -1 - few]]
+    reach = np.where(high > low, WILD * (high - low), np.inf)
+    return (values >= low - reach) & (values <= high + reach)
 
 
 def faults(settings: Settings, logged: Logged, history: History) -> Iterator[tuple[str, str]]:
     """A kind of warning, and its message."""
-    yield from ((doubt, doubt) for doubt in logged.doubts)
-    if logged.kept < 0.7 * logged.census.rows:
-        yield "dropped", (
-            f"Only {logged.kept:,} of the log's {logged.census.rows:,} rows can be used. Check "
-            "that they are in the order of time, and the columns for data.episode and data.time."
-        )  # fmt: skip
-    if (repeat := settings.env.action_repeat) > 1:
-        yield "repeat", (
-            f"With env.action_repeat={repeat}, each row of the log is taken as an action held for "
-            f"{repeat} of the plant's steps. If a row is a single step, set env.action_repeat=1."
-        )  # fmt: skip
-    if len(logged.census.returns) == 1 and logged.census.rows > 1_000:
-        yield "one episode", (
-            f"{logged.name} is read as a single episode. If it holds several, mark them: in a "
-            "table with data.episode, and in an HDF5 file with an array named timeouts."
-        )  # fmt: skip
-    sees_actions = history.length and settings.data.past_actions and not settings.init_from
-    if settings.data.share == 1 and sees_actions and _unexplained(logged.store) < NO_NOISE:
+    is_chosen = settings.data.past_actions is True and not settings.init_from
+    if is_chosen and history.length and settings.data.share == 1 and _is_noiseless(logged.store):
         yield "copying", (
-            "The logged actions follow from the history with almost no noise. A policy may then "
-            "learn to repeat its last action, and drift. Record with noise (rltrain record ... "
-            "noise=0.1), or add data.past_actions=false and keep algo.alpha at 0.1 or less."
+            "The logged actions follow from the history with almost no noise. A policy that sees "
+            "them may learn to repeat its last action, and drift. In a new run, leave "
+            "data.past_actions at auto and network.normalize_obs on."
         )  # fmt: skip
-    if not settings.env.exists and not len(logged.held_out):
-        yield "held out", "The log is too short to hold episodes out, so no gap is logged."
 
 
-def _unexplained(store: Store) -> float:
-    """The typical miss of the best linear rule from the policy's input to the logged action."""
+def _is_noiseless(store: Store) -> bool:
+    """Whether a linear rule from the policy's input typically hits the logged action."""
     rows, stride = store.columns(), -(-len(store) // CHUNK)
     obs, action = (column[::stride].cpu().double().numpy() for column in (rows.obs, rows.action))
-    is_free = (np.abs(action) < SATURATED).all(axis=1)
+    is_free = (np.abs(action) < SATURATED).all(axis=1) & _is_tame(obs).all(axis=1)
     if is_free.sum() < 3 * obs.shape[1]:  # too few to tell
-        return math.inf
+        return False
     obs, action = (x[is_free] - x[is_free].mean(axis=0) for x in (obs, action))
     obs /= np.maximum(obs.std(axis=0), MIN_STD)
-    return float(np.median(np.abs(action - obs @ np.linalg.lstsq(obs, action)[0])))
+    return bool(np.median(np.abs(action - obs @ np.linalg.lstsq(obs, action)[0])) < NO_NOISE)

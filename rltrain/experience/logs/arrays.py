@@ -9,17 +9,26 @@ import h5py
 import numpy as np
 
 from rltrain.envs.observations import Observations
-from rltrain.experience.logs.block import AFTER_GAP, NEW_EPISODE, Block, as_float32, rows_per_block
+from rltrain.experience.logs.block import (
+    AFTER_GAP,
+    NEW_EPISODE,
+    Block,
+    as_float32,
+    rows_per_block,
+    with_last,
+)
+from rltrain.experience.logs.ends import LATE, is_late
 from rltrain.support.errors import BadInput
 
 NEEDED = ("observations", "actions", "rewards", "terminals")
 OTHER_ENDS = ("timeouts", "episode_terminals")  # of episodes that may not have terminated
 FOLLOWING = "next_observations"
+HEAD_ROWS = 20_000  # in which late timeouts are looked for
 
 
 class FlatArrays:
     def __init__(self, path: Path) -> None:
-        self.path, self.remarks, self.doubts = path, list[str](), list[str]()
+        self.path, self.remarks = path, list[str]()
         with h5py.File(path, "r") as file:
             shapes = {
                 k: v.shape for k, v in file.items() if isinstance(v, h5py.Dataset) and v.shape
@@ -46,16 +55,20 @@ class FlatArrays:
     def blocks(self) -> Iterator[Block]:
         size, next_begins = rows_per_block(self.observations.size), NEW_EPISODE
         with h5py.File(self.path, "r", rdcc_nbytes=2**23) as file:
+            has_late_timeouts = self._has_late_timeouts(file)
+            self.remarks = [LATE] if has_late_timeouts else []
             for start in range(0, self.estimated_rows, size):
                 arrays = {name: _rows(file[name], start, size) for name in self.names}
+                if has_late_timeouts:
+                    later = _rows(file["timeouts"], start + 1, size)
+                    arrays["timeouts"][:] = 0
+                    arrays["timeouts"][: len(later)] = later
                 obs, action, reward, terminals = (arrays[name] for name in NEEDED)
                 ends = np.any(
                     [arrays[k] for k in ("terminals", *OTHER_ENDS) if k in arrays], (0, 2)
                 )
                 breaks = ends * NEW_EPISODE
-                if (
-                    FOLLOWING in arrays
-                ):  # a row that the next one does not continue comes before a gap
+                if FOLLOWING in arrays:  # a gap follows a row that the next does not continue
                     after = _rows(file["observations"], start + 1, size)
                     is_joined = np.zeros(len(obs), bool)
                     is_joined[: len(after)] = (arrays[FOLLOWING][: len(after)] == after).all(axis=1)
@@ -65,21 +78,16 @@ class FlatArrays:
                 block = Block(
                     obs, action, reward[:, 0], terminals[:, 0] != 0, begins, numbers >= 0, numbers
                 )
-                yield (
-                    _with_last(block, arrays[FOLLOWING], breaks > 0)
-                    if FOLLOWING in arrays
-                    else block
-                )
+                if FOLLOWING in arrays:
+                    block = with_last(block, arrays[FOLLOWING], breaks > 0)
+                yield block
+
+    def _has_late_timeouts(self, file: h5py.File) -> bool:
+        if "timeouts" not in self.names:
+            return False
+        timeouts, obs = (_rows(file[name], 0, HEAD_ROWS) for name in ("timeouts", "observations"))
+        return is_late(timeouts[:, 0] != 0, obs)
 
 
 def _rows(array: Any, start: int, count: int) -> np.ndarray:
     return as_float32(array[start : start + count]).reshape(-1, math.prod(array.shape[1:]))
-
-
-def _with_last(block: Block, following: np.ndarray, is_last: np.ndarray) -> Block:
-    """After each row that the next one does not continue, adds one for where it led."""
-    added = np.cumsum(1 + is_last)[is_last] - 1
-    block = block.take(np.repeat(np.arange(len(is_last)), 1 + is_last))
-    block.obs[added] = following[is_last]
-    block.acted[added] = block.terminated[added] = block.begins[added] = 0
-    return block

@@ -19,7 +19,7 @@ class Block(NamedTuple):
     reward: np.ndarray
     terminated: np.ndarray
     begins: np.ndarray  # FOLLOWS, NEW_EPISODE or AFTER_GAP
-    acted: np.ndarray  # false for a row that only holds the observation after a last action
+    acted: np.ndarray  # false for a row that lacks a value, or holds only a last observation
     number: np.ndarray  # of the row in its file, for messages
 
     def take(self, rows: Any) -> "Block":
@@ -33,12 +33,20 @@ class Log(Protocol):
     observations: Observations
     action_size: int
     estimated_rows: int  # known at once, for the memory check
-    remarks: list[str]  # on how it is read
-    doubts: list[str]  # warnings that it may be read otherwise than was meant
+    remarks: list[str]  # on how it is read; complete once the blocks have been read
 
     def most_rows(self) -> int: ...
 
     def blocks(self) -> Iterator[Block]: ...
+
+
+def with_last(block: Block, following: np.ndarray, is_last: np.ndarray) -> Block:
+    """After each row that the next one does not continue, adds one for where it led."""
+    added = np.cumsum(1 + is_last)[is_last] - 1
+    block = block.take(np.repeat(np.arange(len(is_last)), 1 + is_last))
+    block.obs[added] = following[is_last]
+    block.acted[added] = block.terminated[added] = block.begins[added] = 0
+    return block
 
 
 def rows_per_block(width: int) -> int:

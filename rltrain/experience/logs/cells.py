@@ -1,128 +1,139 @@
-"""Reads a table's cells as numbers, flags, labels or times, and names the one that is none."""
+"""Reads a column's cells as numbers, flags or labels. A cell that holds none becomes NaN."""
 
-import re
-from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from rltrain.support.errors import BadInput
 
+NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+LIKE_THOUSANDS, HUNDREDS = r"^[+-]?[1-9]\d{0,2}[,.]\d{3}$", r"^[+-]?[1-9]\d\d$"
 FLAGS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
-LIKE_THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2}[,.]\d{3}\s*")
-HUNDREDS = re.compile(r"\s*[+-]?[1-9]\d\d\s*")
 
 
 class Column(NamedTuple):
+    path: Path
     name: str
     rows: np.ndarray  # their numbers
-    cells: Any  # texts, or an array that has a type already
+    cells: pa.ChunkedArray
 
     @property
     def is_text(self) -> bool:
-        return not isinstance(self.cells, np.ndarray) or self.cells.dtype.kind == "O"
+        return not (pa.types.is_primitive(self.cells.type) or pa.types.is_decimal(self.cells.type))
 
     @property
-    def texts(self) -> Any:
-        if isinstance(self.cells, np.ndarray):
-            return ["" if cell is None else str(cell) for cell in self.cells]
-        return self.cells
+    def is_plain(self) -> bool:
+        """Whether it holds numbers or text, and not pictures or records."""
+        return not self.is_text or self.cells.type in (pa.string(), pa.large_string())
+
+    def texts(self) -> pa.ChunkedArray:
+        """Without padding, and with plain digits and signs in place of typographic ones."""
+        texts = self.cells.cast(pa.string()).fill_null("")
+        texts = pc.ascii_trim(texts, " \t\n\"'")
+        if pc.all(pc.string_is_ascii(texts)).as_py():
+            return texts
+        texts = pc.utf8_trim_whitespace(pc.utf8_normalize(texts, "NFKC"))
+        return pc.replace_substring(texts, "\N{MINUS SIGN}", "-")
+
+    def take(self, indices: np.ndarray) -> "Column":
+        return self._replace(rows=self.rows[indices], cells=self.cells.take(indices))
+
+    def place(self, index: int) -> str:
+        return f"row {self.rows[index]}, column {self.name!r}"
+
+    def shown(self, index: int) -> str:
+        text = self._replace(cells=self.cells[index : index + 1]).texts()[0].as_py()
+        return repr(text[:40]) if text else "empty"
+
+    def fault(self, index: int, problem: str) -> BadInput:
+        return BadInput(
+            f"{self.path}, {self.place(index)}: the cell is {self.shown(index)}, {problem}"
+        )
 
 
-class CellReader:
+def matches(texts: pa.ChunkedArray, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(texts, pattern).to_numpy()
+
+
+def floats(column: Column) -> np.ndarray:
+    """With either decimal mark."""
+    if not column.is_text:
+        return column.cells.cast(pa.float64(), safe=False).to_numpy()
+    # Chunk by chunk, so that one odd cell does not slow the whole column.
+    chunks = [pa.chunked_array([chunk]) for chunk in column.cells.chunks]
+    return np.concatenate([np.zeros(0), *(_parsed(column._replace(cells=c)) for c in chunks)])
+
+
+def _parsed(column: Column) -> np.ndarray:
+    with suppress(pa.ArrowInvalid):
+        return _cast(column.cells)
+    texts = pc.replace_substring(column.texts(), ",", ".")
+    with suppress(pa.ArrowInvalid):
+        return _cast(texts)
+    return _cast(pc.if_else(matches(texts, NUMBER), texts, None))
+
+
+def _cast(texts: pa.ChunkedArray) -> np.ndarray:
+    texts[:8].cast(pa.float64())  # a cast that fails is slow, so it had better fail on a few
+    return texts.cast(pa.float64()).to_numpy()
+
+
+def flags(column: Column) -> np.ndarray:
+    """0, 1 or NaN, and any other number as it is."""
+    values = floats(column).copy()
+    unread = np.flatnonzero(np.isnan(values))
+    words = pc.utf8_lower(column.take(unread).texts()).to_numpy()
+    for word, value in FLAGS.items():
+        values[unread[words == word]] = value
+    if not (values == 0).any():  # only the rows that are set have been filled in
+        values[unread[words == ""]] = 0
+    return values
+
+
+def labels(column: Column) -> np.ndarray:
+    """A number for each distinct cell, in the order in which they first occur."""
+    texts = column.texts()
+    named = pc.unique(texts.filter(~matches(texts, "^(nan|NaN)?$")))
+    return pc.index_in(texts, named).cast(pa.float64()).to_numpy()
+
+
+class DecimalMarks:
     """A file has one decimal mark. With both, one of them might separate thousands."""
 
     def __init__(self, path: Path, separator: str) -> None:
         self.path, self.separator = path, separator
-        self.marks: dict[str, str] = {}  # where each decimal mark was first met
+        self.met: dict[str, str] = {}  # where each mark was first met
         self.proven: set[str] = set()  # marks in a cell such as 0,5, which cannot be thousands
-        self.suspect: set[str] = (
-            set()
-        )  # unusual for the separator, or in a column with 980 and 1.010
+        self.suspect: set[str] = set()  # unusual for the separator, or beside 980 in one column
 
-    def numbers(self, column: Column) -> np.ndarray:
-        values = self._floats(column)
-        if not (is_fine := np.abs(values) <= np.finfo(np.float32).max).all():
-            raise self._fault(column, int(np.argmin(is_fine)), "a finite number")
-        return values
-
-    def flags(self, column: Column) -> np.ndarray:
-        values = self._floats(column, lambda text: FLAGS[text.casefold()], "0, 1, true or false")
-        if not (is_fine := (values == 0) | (values == 1)).all():
-            raise self._fault(column, int(np.argmin(is_fine)), "0, 1, true or false")
-        return values == 1
-
-    def labels(self, column: Column) -> np.ndarray:
-        labels = np.strings.strip(np.array(column.texts)) if column.is_text else column.cells
-        if (is_empty := labels == "" if column.is_text else labels != labels).any():
-            raise self._fault(column, int(np.argmax(is_empty)), "the episode's name or number")
-        return labels
-
-    def times(self, column: Column) -> np.ndarray:
-        if not column.is_text and column.cells.dtype.kind in "mM":
-            return column.cells.astype(np.int64).astype(float)
-        wanted = "a number, or a time such as 2026-01-31 12:00:00"
-        values = self._floats(column, lambda text: datetime.fromisoformat(text).timestamp(), wanted)
-        if not (is_fine := np.isfinite(values)).all():
-            raise self._fault(column, int(np.argmin(is_fine)), wanted)
-        return values
-
-    def _floats(
-        self, column: Column, other: Callable[[str], float] = float, wanted: str = "a number"
-    ) -> np.ndarray:
-        """`other` reads the cells that are no numbers."""
-        if not column.is_text:
-            return column.cells.astype(float)
-        texts = column.texts
-        joined = "\0".join(texts)
-        with suppress(ValueError):
-            pointed = joined.replace(",", ".").split("\0") if "," in joined else texts
-            values = np.fromiter(map(float, pointed), float, len(texts))
-            self._note_marks(column, joined)
-            return values
-        values = np.empty(len(texts))
-        for index, text in enumerate(texts):
-            try:
-                values[index] = _either(text.strip(), other)
-            except (ValueError, KeyError):
-                raise self._fault(column, index, wanted) from None
-        return values
-
-    def _note_marks(self, column: Column, joined: str) -> None:
-        for mark in {",", "."} - self.proven:
-            if mark not in joined:
+    def note(self, column: Column, values: np.ndarray) -> None:
+        for mark in sorted({",", "."} - self.proven) if column.is_text else ():
+            if not _occurs(mark, column.cells):
                 continue
-            texts = column.texts
-            marked = [i for i, text in enumerate(texts) if mark in text]
-            self.marks.setdefault(mark, f"{self._place(column, marked[0])} has {texts[marked[0]]}")
-            if not all(LIKE_THOUSANDS.fullmatch(texts[i]) for i in marked):
+            texts = column.texts()
+            is_marked = pc.match_substring(texts, mark).to_numpy() & ~np.isnan(values)
+            if not is_marked.any():
+                continue
+            first = int(np.argmax(is_marked))
+            self.met.setdefault(mark, f"{column.place(first)} has {texts[first]}")
+            if not matches(texts.filter(is_marked), LIKE_THOUSANDS).all():
                 self.proven.add(mark)
-            elif (mark == ",") != (self.separator == ";") or any(map(HUNDREDS.fullmatch, texts)):
+            elif (mark == ",") != (self.separator == ";") or matches(texts, HUNDREDS).any():
                 self.suspect.add(mark)
 
-    def refuse_doubtful_marks(self) -> None:
-        if len(self.marks) == 2 or self.suspect - self.proven:
+    def refuse_doubt(self) -> None:
+        if len(self.met) == 2 or self.suspect - self.proven:
             raise BadInput(
-                f"{self.path}: {', and '.join(self.marks.values())}, so it is unclear what the "
+                f"{self.path}: {', and '.join(self.met.values())}, so it is unclear what the "
                 "decimal mark is. Save it with one mark and no thousands separators."
             )
 
-    def _place(self, column: Column, index: int) -> str:
-        return f"row {column.rows[index]}, column {column.name!r}"
 
-    def _fault(self, column: Column, index: int, wanted: str) -> BadInput:
-        text = column.texts[index].strip()
-        return BadInput(
-            f"{self.path}, {self._place(column, index)}: the cell is "
-            f"{repr(text[:40]) if text else 'empty'}, but must be {wanted}. "
-            "Correct it, or remove the row."
-        )
-
-
-def _either(text: str, other: Callable[[str], float]) -> float:
-    with suppress(ValueError):
-        return float(text.replace(",", "."))
-    return other(text)
+def _occurs(mark: str, cells: pa.ChunkedArray) -> bool:
+    """Looks through the characters of all cells at once, which is many times quicker."""
+    buffers = (chunk.buffers()[2] for chunk in cells.cast(pa.string()).chunks)
+    return any(buffer and mark.encode() in buffer.to_pybytes() for buffer in buffers)

@@ -10,6 +10,8 @@ from rltrain.support.errors import BadInput
 from rltrain.support.text import number
 
 ROUNDING = 1e-3  # of the action range: so far may a logged action lie outside the bounds
+NARROW = 0.02  # of the action range: a log that fills less is in other units
+FEWEST_ROWS = 100  # from which that can be told
 STRETCH = 2_000  # rows; a longer episode is held out in such stretches
 
 
@@ -18,6 +20,7 @@ class Census:
         self.name, self.actions = name, actions
         self.rows = self.gaps = self.terminations = self.outside = 0
         self.returns: list[float] = []
+        self.least, self.most = np.full(actions.size, np.inf), np.full(actions.size, -np.inf)
         self.position = 0  # of the next row in its episode
 
     def admit(self, block: Block) -> Block:
@@ -25,7 +28,7 @@ class Census:
         self._refuse_non_finite(block)
         action, is_new = self._scaled(block), block.begins == NEW_EPISODE
         self.rows += int(block.acted.sum())
-        self.gaps += int((block.begins == AFTER_GAP).sum())
+        self.gaps += int(((block.begins == AFTER_GAP) & block.acted).sum())
         self.terminations += int(block.terminated.sum())
 
         index, later = np.arange(len(is_new)), np.cumsum(is_new)
@@ -59,10 +62,32 @@ class Census:
                 f"{self.name}, row {block.number[row]}: action[{column}] is "
                 f"{block.action[row, column]:g}, outside the bounds {low[column]:g} to "
                 f"{high[column]:g}. Log the action that the plant got, in its own units, or "
-                "correct the bounds: env.action_low and env.action_high."
+                "correct the bounds: env.action_low and env.action_high. A code for no reading "
+                "goes in data.missing."
             )
         self.outside += int((excess > 0).sum())
+        acted = block.acted[:, None]
+        self.least = np.minimum(self.least, block.action.min(0, where=acted, initial=np.inf))
+        self.most = np.maximum(self.most, block.action.max(0, where=acted, initial=-np.inf))
         return self.actions.unscale(block.action).clip(-1, 1)
+
+    def refuse_other_units(self) -> None:
+        """Actions in other units pass the bounds if they are smaller, as shares of 100% are."""
+        low, high = self.actions.flat_low, self.actions.flat_high
+        varies = self.most > self.least
+        if self.rows < FEWEST_ROWS or not varies.any():
+            return
+        size = np.maximum(-self.least, self.most)
+        is_wrong = varies & (size > 0.9) & (size <= 1) & (high - low >= 20)
+        if (self.most - self.least < NARROW * (high - low))[varies].all():
+            is_wrong = varies
+        if is_wrong.any():
+            i = np.argmax(is_wrong)
+            raise BadInput(
+                f"{self.name}: action[{i}] runs from {self.least[i]:g} to {self.most[i]:g}, but "
+                f"its bounds are {low[i]:g} to {high[i]:g}, so it seems to be in other units. Log "
+                "it in the plant's units or, if it is, narrow env.action_low and env.action_high."
+            )
 
     def lines(self, kept: int) -> list[str]:
         returns = [number(x) for x in (fmean(self.returns), min(self.returns), max(self.returns))]

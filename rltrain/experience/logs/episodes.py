@@ -46,7 +46,7 @@ class MinariSet:
             )
         self.observations = expected if expected and len(own.parts) > 1 else own
         self.action_size, self.estimated_rows = math.prod(actions.shape), self.storage.total_steps
-        self.remarks, self.doubts = list[str](), list[str]()
+        self.remarks = list[str]()
 
     def most_rows(self) -> int:
         return self.estimated_rows

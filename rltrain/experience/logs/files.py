@@ -1,133 +1,115 @@
-"""The cells of a CSV or a Parquet file, a block of rows at a time. table.py gives them meaning."""
+"""The named columns of a Parquet file or a workbook. text.py has those of a text file."""
 
 import csv
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
-from itertools import islice
+import io
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
-import charset_normalizer
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import parquet
+from python_calamine import CalamineError, CalamineWorkbook
 
-from rltrain.experience.logs.block import rows_per_block
+from rltrain.experience.logs.header import HEAD_LINES, find_header
+from rltrain.experience.logs.text import TextFile
 from rltrain.support.errors import BadInput
 
-Cells = tuple[np.ndarray, list[Any]]  # the rows' numbers, and the cells of each wanted column
-HEAD_BYTES, HEAD_LINES = 2**18, 200  # within which the header must lie
-SEPARATORS = "\t;|,"  # a comma comes last, since it may also be part of a name
 
+class TableFile(Protocol):
+    path: Path
+    names: list[str]
+    separator: str
+    most_rows: int
 
-def plain_name(name: str) -> str:
-    """Letter case, spaces and punctuation do not tell columns apart."""
-    return re.sub(r"[\W_]", "", name).casefold()
+    def row_numbers(self) -> np.ndarray:
+        """As a spreadsheet would show them, for messages."""
 
+    def column(self, place: int) -> pa.ChunkedArray: ...
 
-class TextFile:
-    def __init__(self, path: Path, wanted: str) -> None:
-        """The header is the line with most names that match `wanted`, or else with most names."""
-        self.path = path
-        with path.open("rb") as file:
-            head = file.read(HEAD_BYTES)
-        if not (guess := charset_normalizer.from_bytes(head).best()):
-            raise BadInput(f"{path} is not text. Save it as CSV.")
-        self.encoding = guess.encoding
-        with self._open() as text:
-            lines = list(islice(text, HEAD_LINES))
-        scores = [_likeness_to_a_header(line, wanted) for line in lines]
-        if not max(scores, default=(0, 0))[1]:
-            raise BadInput(f"{path} has no header. Put a line of column names above the numbers.")
-        self.header_line = scores.index(max(scores))
-        self.separator = self._sniff(lines[self.header_line].strip("\r\n"))
-        with self._reader() as reader:
-            self.names = [name.strip("\ufeff\"' \t") for name in next(reader)]
-        while not self.names[-1]:
-            self.names.pop()
-        self.estimated_rows = path.stat().st_size * max(_line_ends(head), 1) // len(head)
+    def head(self, place: int) -> pa.ChunkedArray:
+        """The first cells of a column, which may be too large to read whole."""
 
-    def _sniff(self, header: str) -> str:
-        sniffer = csv.Sniffer()
-        sniffer.preferred = list(SEPARATORS)
-        try:
-            return sniffer.sniff(header, SEPARATORS).delimiter
-        except csv.Error:
-            raise BadInput(
-                f"{self.path}: the header {header[:80]!r} has no clear separator. Save the "
-                "table with commas, semicolons or tabs between its columns."
-            ) from None
-
-    def _open(self) -> Any:
-        return self.path.open(encoding=self.encoding, errors="replace", newline="")
-
-    @contextmanager
-    def _reader(self) -> Iterator[Any]:
-        with self._open() as text:
-            lines = islice(text, self.header_line, None)
-            reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
-            try:
-                yield reader
-            except csv.Error as error:
-                row = self.header_line + reader.line_num
-                raise BadInput(f"{self.path}, row {row}: {error}. Look for a lone quote.") from None
-
-    def most_rows(self) -> int:
-        with self.path.open("rb") as file:
-            return 1 + sum(map(_line_ends, iter(partial(file.read, 2**20), b"")))
-
-    def cells(self, wanted: list[int]) -> Iterator[Cells]:
-        with self._reader() as reader:
-            next(reader)
-            rows = (
-                (self.header_line + reader.line_num, row)
-                for row in reader
-                if row and (row[0].strip() or "".join(row).strip())
-            )
-            while batch := list(islice(rows, rows_per_block(4 * len(self.names)))):
-                numbers, whole = zip(*batch, strict=True)
-                if set(map(len, whole)) != {len(self.names)}:
-                    whole = tuple(self._evened(number, row) for number, row in batch)
-                columns = list(zip(*whole, strict=True))
-                yield np.array(numbers), [columns[index] for index in wanted]
-
-    def _evened(self, number: int, row: list[str]) -> list[str]:
-        """Some programs leave out empty cells at a row's end, and others add them."""
-        if "".join(row[len(self.names) :]).strip():
-            raise BadInput(
-                f"{self.path}, row {number}: it has {len(row)} cells, and the header "
-                f"{len(self.names)}. If the numbers have decimal commas, separate the columns with "
-                "semicolons."
-            )
-        return (row + [""] * len(self.names))[: len(self.names)]
-
-
-def _likeness_to_a_header(line: str, wanted: str) -> tuple[int, int]:
-    words = [plain_name(word) for word in re.split(f"[{SEPARATORS}]", line)]
-    names = [word for word in words if re.search(r"[^\W\de]", word) or word == "e"]  # not 1e5
-    return sum(bool(re.fullmatch(wanted, name)) for name in names), len(names)
-
-
-def _line_ends(data: bytes) -> int:
-    return max(data.count(b"\n"), data.count(b"\r"))
+    def close(self) -> None:
+        """Frees the cells."""
 
 
 class ParquetFile:
+    """A column `q` of lists becomes the columns `q[0]`, `q[1]` and so on."""
+
     separator = ""
 
-    def __init__(self, path: Path, wanted: str) -> None:
-        from pyarrow import parquet
+    def __init__(self, path: Path) -> None:
+        self.path, self.file = path, parquet.ParquetFile(path)
+        self.most_rows = self.file.metadata.num_rows
+        self.names: list[str] = []
+        self.sources: list[tuple[str, int | None]] = []  # the file's column, and the list's entry
+        self.lists: dict[str, pa.ChunkedArray] = {}
+        for field in self.file.schema_arrow:
+            if width := self._list_width(field):
+                self.names += [f"{field.name}[{entry}]" for entry in range(width)]
+                self.sources += [(field.name, entry) for entry in range(width)]
+            else:
+                self.names.append(field.name)
+                self.sources.append((field.name, None))
 
-        self.path, self.file = path, parquet.ParquetFile(path, buffer_size=2**16, pre_buffer=False)
-        self.names, self.estimated_rows = self.file.schema_arrow.names, self.file.metadata.num_rows
+    def _list_width(self, field: pa.Field) -> int:
+        if not isinstance(field.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+            return 0
+        first = next(self.file.iter_batches(100, columns=[field.name]), None)
+        return (first and pc.max(pc.list_value_length(first[0])).as_py()) or 0
 
-    def most_rows(self) -> int:
-        return self.estimated_rows
+    def row_numbers(self) -> np.ndarray:
+        return 1 + np.arange(self.most_rows)
 
-    def cells(self, wanted: list[int]) -> Iterator[Cells]:
-        names, start = [self.names[index] for index in wanted], 1
-        size = rows_per_block(4 * len(self.names))
-        for batch in self.file.iter_batches(size, columns=list(set(names)), use_threads=False):
-            columns = [batch[name].to_numpy(zero_copy_only=False) for name in names]
-            yield start + np.arange(len(batch)), columns
-            start += len(batch)
+    def column(self, place: int) -> pa.ChunkedArray:
+        name, entry = self.sources[place]
+        if entry is None:
+            return self._read(name)
+        if name not in self.lists:
+            self.lists[name] = self._read(name)
+            lengths = pc.list_value_length(self.lists[name]).drop_null().unique()
+            if len(lengths) > 1:
+                raise BadInput(
+                    f"{self.path}: the column {name!r} has lists of {lengths[0]} and of "
+                    f"{lengths[1]} numbers. Give every row the same number."
+                )
+        return pc.list_element(self.lists[name], entry)
+
+    def head(self, place: int) -> pa.ChunkedArray:
+        name, entry = self.sources[place]
+        if entry is not None:
+            return pa.chunked_array([], pa.float64())  # a list is too slow to read for each entry
+        return pa.chunked_array([next(self.file.iter_batches(HEAD_LINES, columns=[name]))[0]])
+
+    def _read(self, name: str) -> pa.ChunkedArray:
+        return self.file.read([name], use_threads=False)[0]
+
+    def close(self) -> None:
+        self.lists.clear()
+
+
+def open_workbook(path: Path, wanted: str) -> TextFile:
+    """The sheet whose header has most names that match `wanted`."""
+    try:
+        with CalamineWorkbook.from_path(path) as book:
+            texts = {name: _as_text(book, name) for name in book.sheet_names}
+    except CalamineError as error:
+        raise ValueError(error) from None
+    headers = {name: find_header(text, wanted) for name, text in texts.items()}
+    matches = {name: header.matches if header else -1 for name, header in headers.items()}
+    best = [name for name in matches if matches[name] == max(matches.values())]
+    if len(best) > 1 and matches[best[0]] > 0:
+        raise BadInput(
+            f"{path}: the sheets {best[0]!r} and {best[1]!r} both look like the log. Save the one "
+            "that you mean, or all their rows together, as CSV."
+        )
+    return TextFile(path, texts[best[0]], wanted)
+
+
+def _as_text(book: CalamineWorkbook, sheet: str) -> bytes:
+    """A sheet has titles, units and footers just as a CSV file does, so it is read as one."""
+    text = io.StringIO()
+    rows = book.get_sheet_by_name(sheet).to_python(skip_empty_area=False)
+    csv.writer(text, delimiter="\t", lineterminator="\n").writerows(rows)
+    return text.getvalue().encode()

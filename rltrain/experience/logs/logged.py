@@ -18,6 +18,8 @@ from rltrain.settings.schema import Hparams
 from rltrain.support.errors import BadInput
 
 MOST_HELD_OUT = 10_000
+FEWEST_KEPT = 0.1  # of the rows
+READER = 2  # raise it when some file comes to give other transitions than it did
 
 
 class Logged:
@@ -30,7 +32,10 @@ class Logged:
         device: torch.device,
         holds_out: bool,
     ) -> None:
-        """With `holds_out`, every tenth episode is kept from training, to judge the policy by."""
+        """With `holds_out`, a tenth is kept from training, to judge the policy by.
+
+        That is every tenth episode or, where there are too few, the log's end.
+        """
         _refuse_other_sizes(log, name, spaces)
         self.name, self.actions, self.checksum = name, spaces.actions, 0
         sizes, successor = (spaces.history.size, spaces.actions.size), keeps_successor(hparams)
@@ -43,17 +48,32 @@ class Logged:
                 blocks, spaces.history, hparams.n_step, hparams.gamma
             ):
                 self._keep(rows, may_hold)
-        if not len(self.store):
-            raise BadInput(
-                f"{name} has {self.census.rows:,} rows, and none is followed by the next step of "
-                "its episode. Give rows in the order of time, one episode after another."
-            )
+        self.kept = len(self.store) + len(self.held_out)
+        self._refuse_few(log, spaces.history.length)
+        self.census.refuse_other_units()
+        if holds_out and not len(self.held_out):
+            self._hold_out_the_end()
         self.largest_reward = float(self.store.columns().reward.abs().max())
-        self.doubts, self.kept = log.doubts, len(self.store) + len(self.held_out)
         self.lines = self.census.lines(self.kept)
         if holds_out:
             self.lines.append(f"  held out  {len(self.held_out):,} rows")
         self.lines += [f"  {remark}" for remark in log.remarks]
+
+    def _refuse_few(self, log: Log, history: int) -> None:
+        if len(self.store) and self.kept >= FEWEST_KEPT * self.census.rows:
+            return
+        before = f", and has the {history} before it (env.history)" if history else ""
+        message = (
+            f"{self.name} has {self.census.rows:,} rows, of which {self.kept:,} can be used. A row "
+            f"can if it is followed by the next step of its episode{before}. Give rows in the "
+            "order of time, one episode after another, and check data.episode and data.time."
+        )
+        raise BadInput("\n  ".join([message, *log.remarks]))
+
+    def _hold_out_the_end(self) -> None:
+        count = min(len(self.store) // 10, self.held_out.capacity)
+        self.store.added -= count
+        self.held_out.extend(self.store.rows[len(self.store) :][:count].cpu().numpy())
 
     def _keep(self, transitions: Transition, may_hold: np.ndarray) -> None:
         rows = self.store.as_rows(transitions)
@@ -71,15 +91,22 @@ class Logged:
 
     def state_dict(self) -> dict[str, Any]:
         """The rows are read again on resuming, so a checkpoint only has to recognise them."""
-        return {"checksum": self.checksum, "rows": self.census.rows}
+        return {"checksum": self.checksum, "rows": self.census.rows, "reader": READER}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state != self.state_dict():
+        if (state["checksum"], state["rows"]) == (self.checksum, self.census.rows):
+            return
+        if state.get("reader") != READER:
             raise BadInput(
-                f"{self.name} has changed since the run began: it had {state['rows']:,} rows, and "
-                f"now has {self.census.rows:,} that are not the same. Restore it, or start a new "
-                "run on it with init_from= this run's folder."
+                f"{self.name} gives other transitions than when the run began. Either the file has "
+                "changed, or this version of rltrain finds gaps, episodes or an order in it that "
+                "the run's version missed. Start a new run on it with init_from= this run's folder."
             )
+        raise BadInput(
+            f"{self.name} has changed since the run began: it had {state['rows']:,} rows, and "
+            f"now has {self.census.rows:,} that are not the same. Restore it, or start a new "
+            "run on it with init_from= this run's folder."
+        )
 
 
 def _refuse_other_sizes(log: Log, name: str, spaces: Spaces) -> None:

@@ -45,6 +45,8 @@ def _of_rows(
     going = np.ones(len(rows), bool)
     for _ in range(n_step):
         going &= is_step[at]
+        if not going.any():
+            break
         reward += going * discount * block.reward[at]
         terminates = going & block.terminated[at]
         discount *= np.where(going, gamma, 1) * ~terminates
