@@ -63,6 +63,8 @@ def floats(column: Column) -> np.ndarray:
     """With either decimal mark."""
     if not column.is_text:
         return column.cells.cast(pa.float64(), safe=False).to_numpy()
+    with suppress(pa.ArrowInvalid):
+        return _cast(column.cells)
     # Chunk by chunk, so that one odd cell does not slow the whole column.
     chunks = [pa.chunked_array([chunk]) for chunk in column.cells.chunks]
     return np.concatenate([np.zeros(0), *(_parsed(column._replace(cells=c)) for c in chunks)])

@@ -1,5 +1,6 @@
 """The named columns of a text file, as pyarrow's CSV reader splits them."""
 
+import codecs
 import csv
 import io
 from collections import Counter
@@ -18,22 +19,23 @@ from rltrain.experience.logs.header import HEAD_LINES, LONGEST_LINE, find_header
 from rltrain.support.errors import BadInput
 
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+BLOCK = 2**19  # bytes that are parsed at once; a row must fit
 
 
 def read_text(path: Path, encoding: str | None) -> bytes:
     """In UTF-8, with one kind of line end. A compressed file is unpacked."""
-    text = _decode(path, encoding).removeprefix("\ufeff").encode()
+    text = _as_utf8(path, encoding).removeprefix(codecs.BOM_UTF8)
     if b"\r" in text:
         text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     return text
 
 
-def _decode(path: Path, encoding: str | None) -> str:
+def _as_utf8(path: Path, encoding: str | None) -> bytes:
     with pa.input_stream(path) as stream:
         data = stream.read()
     if encoding:
         try:
-            return data.decode(encoding)
+            return data.decode(encoding).encode()
         except (LookupError, UnicodeError) as error:
             raise BadInput(
                 f"data.encoding={encoding} does not read {path} ({error}). Name the file's "
@@ -46,7 +48,7 @@ def _decode(path: Path, encoding: str | None) -> str:
             f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Name its encoding, as in "
             "data.encoding=shift_jis or data.encoding=utf-16-le, or save it as CSV."
         )
-    return str(best)
+    return data if best.encoding == "utf_8" else str(best).encode()  # a copy takes time
 
 
 class TextFile:
@@ -120,7 +122,7 @@ class TextFile:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(pa.py_buffer(self.text)[start:]),
             # Only a single thread knows a row's number.
-            pyarrow.csv.ReadOptions(column_names=schema.names, use_threads=False),
+            pyarrow.csv.ReadOptions(column_names=schema.names, use_threads=False, block_size=BLOCK),
             pyarrow.csv.ParseOptions(
                 delimiter=self.separator,
                 newlines_in_values=has_quotes,
