@@ -43,3 +43,7 @@ class Needy:
 
 def still(obs):
     return np.zeros_like(obs["desired_goal"])
+
+
+def wild(obs):
+    return [50]

@@ -215,6 +215,70 @@ class BlackFilm(Line):
         return np.full((64, 64, 3), shade, np.uint8)
 
 
+class Grey(Line):
+    """Its picture may have another range than it declares."""
+
+    def __init__(self, declared=1, actual=1):
+        self.observation_space, self.actual = Box(0, declared, (12, 12)), actual
+
+    def obs(self):
+        return np.full((12, 12), 0.45 * self.actual, np.float32)
+
+
+class Oven(gym.Env):
+    """It observes its temperature and setpoint, and is driven with 0 to 100 %."""
+
+    observation_space, action_space = Box(-np.inf, np.inf, (2,)), Box(0, 100, (1,))
+
+    def __init__(self, setpoint=60.0, spread=0.0, trip=0.0, wild_at=None):
+        self.centre, self.spread, self.trip = setpoint, spread, trip
+        self.wild_at, self.count = wild_at, 0
+
+    def obs(self):
+        return np.float32([65535 if self.count == self.wild_at else self.T, self.setpoint])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.T, self.t = self.np_random.uniform(30, 90), 0
+        self.setpoint = self.centre + self.spread * self.np_random.uniform(-1, 1)
+        return self.obs(), {}
+
+    def step(self, action):
+        self.T += 0.15 * (20 + float(action[0]) - self.T)
+        self.t, self.count = self.t + 1, self.count + 1
+        if self.trip and self.T > 95:
+            return self.obs(), -self.trip, True, False, {}
+        return self.obs(), -abs(self.T - self.setpoint), False, self.t == 50, {}
+
+
+class Rig(Line):
+    """Stands for hardware: it never repeats, and writes each call to rig.log."""
+
+    def __init__(self, period=0.0, drifts_from=0):
+        self.period, self.drifts_from = period, drifts_from
+
+    def note(self, *words):
+        with Path("rig.log").open("a") as file:
+            print(*words, file=file)
+
+    def obs(self):
+        drift = np.random.default_rng().normal(0, 0.1) if self.t >= self.drifts_from else 0
+        return np.float32(self.x + drift)
+
+    def reset(self, **options):
+        self.note("reset")
+        return super().reset(**options)
+
+    def step(self, action):
+        self.note("step", action[0])
+        time.sleep(self.period)
+        obs, reward, *_ = super().step(action)
+        return obs, reward, False, self.t == 20, {}
+
+    def close(self):
+        self.note("close")
+
+
 class EndsAtGoal(gym.Env):
     """Ends at the goal with reward 1, and has no compute_terminated (nor has panda-gym)."""
 

@@ -39,6 +39,7 @@ TINY = [
     "device=cpu",
     "backend=torch",  # compiling would take longer than the run
 ]
+AT_ONCE = ["hparams.warmup_steps=1"]
 LEARN = [
     "network.hidden=[32,32]",
     "hparams.batch_size=64",
@@ -151,6 +152,10 @@ def filled_learner(*overrides, obs_size=3, action_size=2, **other_hardware):
 
 def fail(message):
     raise AssertionError(message)
+
+
+def files(folder):
+    return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
 
 
 def checkpoint(folder):

@@ -57,6 +57,14 @@ class HalfFloat(Aim):
     action_space = spaces.Box(-0.1, 0.7, (2,), np.float16)
 
 
+class TwoHands(Aim):
+    action_space = spaces.Dict(left=box([0], [10]), right=box([-1, -1], [1, 1]))
+
+    def pay(self, action):
+        assert self.action_space.contains(action), action
+        return -float(np.square(action["right"] - self.target).mean())
+
+
 class Nested(Aim):
     observation_space = spaces.Dict(
         {

@@ -1,10 +1,11 @@
 # @package _global_
 defaults:
-  - override /network: small
-  - override /hparams: quick
+  - override /network: small_auto
+  - override /hparams: auto
+  - override /noise: auto
 
 env:
   id: Pendulum-v1
-steps: 10_000
+steps: 15_000
 eval:
-  every: 2_000
+  every: 2_500

@@ -2,6 +2,9 @@
 # DrQ-v2 at a size for a CPU, for pictures of about 32x32. docs/results.md has what it scores.
 defaults:
   - override /algo: drqv2
+  - override /network: default
+  - override /hparams: default
+  - override /noise: gaussian
 
 algo:
   channels: 16

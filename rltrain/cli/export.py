@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from rltrain.api import trust
 from rltrain.cli.arguments import split_run
 from rltrain.compose.commands import command_settings, run_settings
 from rltrain.policy.export import c, onnx
@@ -19,13 +20,21 @@ MOST_ENTRIES = 10  # of those that never varied, on the terminal
 
 def main(arguments: list[str]) -> int:
     folder, pairs = split_run("export", arguments)
-    options, settings = command_settings("export", ExportCommand, pairs), run_settings(folder)
+    actor = [pair for pair in pairs if pair.startswith("network.actor._target_=")]
+    options = command_settings("export", ExportCommand, [p for p in pairs if p not in actor])
+    settings = run_settings(folder, actor)
     file = folder.saved_policy(options.policy)
     to = user_path(options.to) if options.to else file.with_suffix(".onnx")
     if to.suffix not in (".onnx", ".c") or to.is_dir():
         raise BadInput(f"to={to} must name a file that ends in .onnx or .c.")
     check_writable(to.parent, "to")
+    trust.check(folder, settings, actor, trust.actor_key(file))
     policy = load_for_run(file, settings)
+    if policy.step <= settings.hparams.warmup_steps and not settings.init_from:
+        raise BadInput(
+            f"{file} is of step {policy.step:,}, before the first update, so it is untrained. "
+            "Resume the run, or choose another policy=."
+        )
     if not options.wrappers_applied:
         refuse_without_wrappers(policy, file, "add wrappers_applied=true")
     if to.suffix == ".c":

@@ -91,12 +91,10 @@ class Composer:
             config = self.loader.load_configuration(self.name, prepared, mode)
             # The environment is known only now, since any of the files may have chosen it.
             default = self._default_for(config)
-            if (
-                config.hydra.runtime.choices.get("preset") == "default"
-                and default
-                and default.is_auto
-            ):
-                config = self.loader.load_configuration(self.name, [*prepared, "preset=auto"], mode)
+            is_unchosen = config.hydra.runtime.choices.get("preset") == "default"
+            if is_unchosen and default and default.option != "default":
+                prepared.append(f"preset={default.option}")
+                config = self.loader.load_configuration(self.name, prepared, mode)
             _fill_in_steps(config)
             self.check_env(config)
             _refuse_overruled(config, arguments)
@@ -105,7 +103,7 @@ class Composer:
     def describe_preset(self, config: DictConfig) -> str:
         """Which one applies, and why if the user did not choose it."""
         chosen, default = config.hydra.runtime.choices.get("preset"), self._default_for(config)
-        if default and (chosen == "default" or (chosen == "auto" and default.is_auto)):
+        if default and chosen in ("default", default.option):
             return default.description
         return chosen or ""
 

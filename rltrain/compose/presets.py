@@ -13,17 +13,21 @@ MUJOCO = re.compile(
 
 
 class Default(NamedTuple):
-    is_auto: bool
+    option: str  # of the group `preset`. "default" is the one that changes nothing
     description: str  # for the run's first lines
 
 
 def default_for(algo: str | None, env: str, has_own_file: bool, has_shipped_file: bool) -> Default:
     algorithm = ALGORITHMS.get(algo or "td3", ALGORITHMS["td3"])
-    # The shipped files are tuned for learning by playing, and say nothing about a log.
-    if has_own_file or (has_shipped_file and not algorithm.offline):
-        return Default(False, f"none, since env/{env}.yaml has the settings for this environment")
+    # The shipped files are tuned for playing with vector observations, not for a log or pictures.
+    is_tuned = has_shipped_file and not (algorithm.offline or algorithm.sees_pictures)
+    if has_own_file or is_tuned:
+        return Default(
+            "default", f"none, since env/{env}.yaml has the settings for this environment"
+        )
+    paper = "paper" if has_shipped_file else "default"
     if algorithm.sees_pictures:
-        return Default(False, "paper, the default for pictures; preset=pixels_small suits a CPU")
+        return Default(paper, "paper, the default for pictures; preset=pixels_small suits a CPU")
     if MUJOCO.fullmatch(env) and not has_shipped_file:
-        return Default(False, "paper, the default for MuJoCo tasks; preset=auto learns sooner")
-    return Default(True, "auto, the default; preset=paper gives the authors' settings")
+        return Default(paper, "paper, the default for MuJoCo tasks; preset=auto learns sooner")
+    return Default("auto", "auto, the default; preset=paper gives the authors' settings")

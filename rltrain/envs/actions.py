@@ -63,6 +63,10 @@ class Actions:
         """The reverse of `nested`."""
         return np.concatenate(_parts(self.layout, action)) if self.layout else action
 
+    def part_names(self) -> list[str]:
+        """Of a Dict or a Tuple, in their flat order."""
+        return list(_names(self.layout, "action")) if self.layout else []
+
     def has_bounds_of(self, other: "Actions") -> bool:
         """To float32's precision, and whatever the shape."""
         mine, theirs = (np.array([a.flat_low, a.flat_high], np.float32) for a in (self, other))
@@ -124,6 +128,13 @@ def _parts(layout: dict[str, Any], action: Any) -> list[np.ndarray]:
     if "parts" not in layout:
         return [np.reshape(action, layout["shape"]).ravel()]
     return [part for key, child in layout["parts"] for part in _parts(child, action[key])]
+
+
+def _names(layout: dict[str, Any], name: str) -> Iterator[str]:
+    if "parts" not in layout:
+        yield name
+    for key, child in layout.get("parts", ()):
+        yield from _names(child, f"{name}[{key!r}]")
 
 
 def _bound(space: spaces.Box, own: np.ndarray, given: Any, key: str) -> np.ndarray:

@@ -72,13 +72,14 @@ class Policy:
         indices = normalizer.never_varied()[: self.observations.size].nonzero().view(-1).tolist()
         return {self.observations.name(i): float(normalizer.mean[i]) for i in indices}
 
-    def __call__(self, observation: Any) -> np.ndarray:
+    def __call__(self, observation: Any) -> Any:
         """The action for one observation, as the environment returns it."""
-        return self._actions([observation], ONE_AT_A_TIME)[0]
+        return self.actions.nested(self._actions([observation], ONE_AT_A_TIME)[0])
 
-    def batch(self, observations: Iterable[Any]) -> np.ndarray:
+    def batch(self, observations: Iterable[Any]) -> Any:
         """An action for each observation. With a history, each row is an episode of its own."""
-        return self._actions(observations, ONE_A_ROW)
+        actions = self._actions(observations, ONE_A_ROW)
+        return list(map(self.actions.nested, actions)) if self.actions.layout else actions
 
     def reset(self) -> None:
         """Forgets the history. Call it before each episode."""

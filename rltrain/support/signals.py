@@ -54,15 +54,16 @@ def is_from_simulator(error: BaseException) -> bool:
 class StopRequest:
     def __init__(self) -> None:
         self.signal: int | None = None
-        self.is_overdue = False
+        self.is_overdue = self.was_interrupted = False
         self.previous: dict[int, Any] = {}
 
     def __call__(self) -> bool:
         return self.signal is not None
 
     def _receive(self, number: int, frame: object) -> None:
-        is_second = number == signal.SIGINT and self.signal == signal.SIGINT
+        is_second = number == signal.SIGINT and self.was_interrupted
         self.signal = number
+        self.was_interrupted |= number == signal.SIGINT
         if waiting.depth and (self.is_overdue or is_second):
             raise GaveUp
         if is_second and not self.is_overdue:

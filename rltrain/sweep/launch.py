@@ -17,8 +17,9 @@ from omegaconf import DictConfig
 from rltrain.compose.composer import IGNORED_IN_A_SWEEP, Composer
 from rltrain.compose.request import Request
 from rltrain.settings.schema import Settings
+from rltrain.storage import sources
 from rltrain.storage.claim import claiming
-from rltrain.storage.folder import new_folder
+from rltrain.storage.folder import RunFolder, new_folder
 from rltrain.support import processes
 from rltrain.support.errors import BadInput
 from rltrain.support.files import check_room, user_path, writing
@@ -120,7 +121,19 @@ def _folder(request: Request, settings: Settings, label: str) -> Iterator[Path]:
     chosen = request.out or settings.out
     out = user_path(chosen) if chosen else new_folder(label)
     with claiming(out, unless_foreign=not (out / LOG).exists()):
+        _refuse_changed_code(out)
         yield out
+
+
+def _refuse_changed_code(out: Path) -> None:
+    """A run that failed may go on, since the change is likely to be what mends it."""
+    for run in map(RunFolder, sorted(out.iterdir())):
+        is_sound = run.checkpoint.exists() and run.read_summary().get("status") != "failed"
+        if is_sound and (modules := sources.changed(run)):
+            raise BadInput(
+                f"{run.path} was made with another version of {', '.join(modules)}, of which "
+                f"{run.code} has a copy. Restore that, or choose another out=."
+            )
 
 
 def _drive(

@@ -205,7 +205,7 @@ def test_what_is_no_usable_picture_gets_a_message(cli):
 
 
 def test_a_repeated_action_sums_its_rewards_and_steps_count_the_policys():
-    train("run", toy("Salary"), "env.action_repeat=4", "steps=6", "env.max_episode_steps=10")
-    assert checkpoint("run")["replay"]["store"]["rows"][:, 2].tolist() == [4, 4, 2] * 2
+    train("run", toy("Salary"), "env.action_repeat=4", "steps=42", "env.max_episode_steps=10")
+    assert checkpoint("run")["replay"]["store"]["rows"][:, 2].tolist() == [4, 4, 2] * 14
     (row,) = rltrain.evaluate("run", "episodes=1")
     assert (row["return"], row["length"]) == (10, 3)

@@ -76,8 +76,8 @@ def test_no_way_of_keeping_state_or_drawing_is_frozen(habit, monkeypatch):
         filled_learner(own("Factored")).update()
 
 
-def test_weights_that_nothing_trains_are_warned_of():
-    assert "No optimiser trains your agent's gain" in train("run", own("Idle"))["warnings"][0]
+def test_weights_that_nothing_trains_are_refused(cli):
+    assert "No optimiser trains your agent's gain" in cli(*tiny(own("Idle"))).err
 
 
 def test_faults_in_its_keys_and_its_class_are_named(cli):

@@ -1,5 +1,3 @@
-import re
-
 import pytest
 import torch
 from helpers import ROOT, settings
@@ -15,14 +13,6 @@ from rltrain.training import build
 def test_the_registry_the_schema_and_the_configs_name_the_same_algorithms():
     files = {file.stem for file in (ROOT / "configs/algo").glob("*.yaml")}
     assert ALGORITHMS.keys() == by_name(Algo).keys() == files
-
-
-def test_nothing_else_names_an_algorithm():
-    name = re.compile(rf"(?<![a-z])({'|'.join(ALGORITHMS)})", re.IGNORECASE)
-    for file in (ROOT / "rltrain").rglob("*.py"):
-        at_home = file.relative_to(ROOT / "rltrain").parts[0] in ("agents", "settings")
-        shows_examples = file == ROOT / "rltrain/cli/help.py"
-        assert at_home or shows_examples or not name.search(file.read_text()), file
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)

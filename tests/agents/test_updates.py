@@ -29,7 +29,7 @@ VARIANTS = [
     ("hparams.smoothness=0.7", "hparams.cloning=2"),
     ("algo=td3_bc", "data.path=log.csv", "algo.alpha=1.5"),
     ("algo=sac",),
-    ("algo=sac", "algo.initial_alpha=0.2", "algo.target_entropy=9", "replay=lap"),
+    ("algo=sac", "algo.initial_alpha=0.2", "algo.target_entropy=2", "replay=lap"),
     ("algo=td7", "algo.target_every=3", "algo.embedding=6"),
     ("algo=td7", "algo.target_every=3", "algo.embedding=6", "hparams.smoothness=0.7"),
 ]

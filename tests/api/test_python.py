@@ -14,7 +14,7 @@ from helpers import ROOT, outcome, tiny, train
 import rltrain
 from rltrain.storage.folder import RunFolder
 
-SMALL = [*tiny("env.max_episode_steps=10")[1:]]
+SMALL = [o for o in tiny("env.max_episode_steps=10") if not o.startswith("env=")]
 
 
 def test_a_dict_means_what_the_list_does_and_its_text_stays_text(tmp_path):
@@ -43,7 +43,7 @@ def test_an_interrupted_run_of_a_local_class_is_saved_and_says_how_to_go_on(tmp_
     assert "with the same env= and the override 'out=run'" in capsys.readouterr().out
     assert "repeat that call" in cli("resume", "run").err
     rltrain.train([*SMALL, "out=run"], env=Local)
-    assert "cannot tell whether env= is still the same" in capsys.readouterr().err
+    assert "cannot tell whether what env= takes" in capsys.readouterr().err
     train("whole")
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
 

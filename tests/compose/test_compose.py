@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 from helpers import ROOT, outcome, tiny
+from omegaconf import OmegaConf
 
 from rltrain.compose.checks import validate
 from rltrain.compose.composer import Composer
@@ -44,21 +45,32 @@ def test_the_defaults_are_the_td3_authors():
     assert (ddpg.critics, ddpg.policy_delay, ddpg.target_noise) == (1, 1, 0)
 
 
+def shipped(*groups):
+    return [file for group in groups for file in sorted((ROOT / "configs" / group).glob("*.yaml"))]
+
+
+@pytest.mark.parametrize("file", shipped("algo", "env"), ids=lambda file: file.stem)
+def test_every_shipped_algorithm_and_environment_composes(file):
+    offline = ["algo=td3_bc", "data.path=log.csv", "env.action_low=0", "env.action_high=1"]
+    needed = offline if file.stem in ("td3_bc", "none") else []
+    chosen = compose(*needed, "hparams.gamma=0.9", f"{file.parent.name}={file.stem}")
+    assert file.stem in (chosen.algo.name, chosen.env.id)
+
+
 @pytest.mark.parametrize(
-    "option",
-    [
-        f"{file.parent.name}={file.stem}"
-        for group in ("algo", "env", "network", "hparams", "noise", "replay")
-        for file in sorted((ROOT / "configs" / group).glob("*.yaml"))
-    ],
+    "file",
+    shipped("network", "hparams", "noise", "replay"),
+    ids=lambda f: f"{f.parent.name}={f.stem}",
 )
-def test_every_shipped_option_composes(option):
-    group, name = option.split("=")
-    offline = "algo=td3_bc data.path=log.csv env.action_low=0 env.action_high=1"
-    chosen = compose(*offline.split() * (name in ("td3_bc", "none")), option)
-    assert group != "env" or chosen.env.id == name
-    assert group != "algo" or chosen.algo.name == name
-    assert option == "hparams=quick" or "hparams" not in option or chosen != compose()
+def test_a_shipped_option_sets_the_values_in_its_file(file):
+    group, text = file.parent.name, file.read_text()
+    written = OmegaConf.to_container(OmegaConf.create(text))
+    written = written[group] if "@package _global_" in text else written
+    chosen = asdict(compose("env=Hopper-v5", f"{group}={file.stem}"))[group]
+    plain = {key: value for key, value in written.items() if value != "auto"}
+    assert chosen == chosen | plain
+    is_default = file.stem in ("default", "gaussian", "uniform")
+    assert (chosen == asdict(compose("env=Hopper-v5"))[group]) == is_default
 
 
 def test_the_command_line_beats_the_environments_file():
@@ -79,7 +91,7 @@ defaults:
   - override /network: paper
 env:
   id: Hopper-v5
-steps: 2e3
+steps: 3e4
 """
 
 
@@ -88,13 +100,13 @@ steps: 2e3
 def test_the_users_files_read_the_same_from_windows(encoding, newline):
     write("mine/env/arm.yaml", ARM.replace("\n", newline), encoding)
     chosen = compose("env=arm", folders=["mine"])
-    assert (chosen.env.id, chosen.network.hidden, chosen.steps) == ("Hopper-v5", [400, 300], 2000)
+    assert (chosen.env.id, chosen.network.hidden, chosen.steps) == ("Hopper-v5", [400, 300], 30_000)
 
 
 @pytest.mark.parametrize("start", ["# Bras à ressort\n", "---\n"])
 def test_the_package_directive_need_not_come_first(start):
     write("mine/env/arm.yaml", start + ARM)
-    assert compose("env=arm", folders=["mine"]).steps == 2000
+    assert compose("env=arm", folders=["mine"]).steps == 30_000
 
 
 def test_the_users_own_main_config_and_groups():
@@ -121,7 +133,7 @@ def test_a_yaml_error_names_the_file(cli, text, says):
 
 def test_cfg_job_prints_the_settings(cli):
     assert yaml.safe_load(cli("--cfg", "job", "algo=ddpg").out) == asdict(compose("algo=ddpg"))
-    assert cli("--cfg", "job", "-p", "hparams.batch_size").out == "256\n"
+    assert cli("--cfg", "job", "-p", "hparams.batch_size").out == "128\n"
 
 
 @pytest.mark.parametrize(

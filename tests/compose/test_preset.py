@@ -2,7 +2,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, tiny
+from helpers import ROOT, tiny, train
 
 from rltrain.compose.checks import validate
 from rltrain.compose.composer import Composer
@@ -24,20 +24,23 @@ def auto(*overrides):
         ("env=Pendulum-v1 env.max_episode_steps=20", 0.95),
         ("env=Pendulum-v1 env.max_episode_steps=5000", 0.99),
         (f"{OWN_CLOCK} env.kwargs.length=250", 0.98),
-        (f"{OWN_CLOCK} env.kwargs.length=250 env.max_episode_steps=1000", 0.98),
         (f"{OWN_CLOCK} env.kwargs.length=250 env.kwargs.how=terminated", 0.98),
         (f"{OWN_CLOCK} env.kwargs.length=20 env.kwargs.how=fails", 0.99),
         ("env=toy_envs:Aim", 0.99),
     ],
 )
 def test_gamma_follows_the_episodes_length(overrides, gamma):
-    assert auto(*overrides.split()).hparams.gamma == gamma
+    train("run", "hparams.gamma=auto", "eval.episodes=0", *overrides.split(), stop_at=1)
+    assert RunFolder(Path("run")).read_config()["hparams"]["gamma"] == gamma
 
 
 @pytest.mark.parametrize("file", ["Pendulum-v1", "MountainCarContinuous-v0"])
 def test_it_beats_an_environments_file_and_never_goes_by_its_name(file):
     assert (ROOT / f"configs/env/{file}.yaml").exists()
-    by_file, plain = (auto(f"env={name}", "steps=2e4") for name in (file, f"gymnasium:{file}"))
+    by_file, plain = (
+        auto(f"env={name}", "steps=2e4", "hparams.gamma=0.9")
+        for name in (file, f"gymnasium:{file}")
+    )
     assert replace(by_file, env=None, eval=None) == replace(plain, env=None, eval=None)
 
 
@@ -64,11 +67,40 @@ def test_it_goes_with_the_other_groups_and_the_run_stores_numbers(mix, cli):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "tips"), [((), 1), (("preset=auto",), 0), (("env=Pendulum-v1",), 0)]
+    ("words", "steps", "hidden", "says"),
+    [
+        ("env=toy_envs:Aim", 100_000, [128, 128], "auto, the default"),
+        ("env=toy_envs:Aim steps=3000", 3_000, [128, 128], "auto, the default"),
+        ("env=toy_envs:Aim preset=paper", 1_000_000, [256, 256], "paper"),
+        ("env=toy_envs:Aim network=small", 100_000, [64, 64], "auto, the default"),
+        ("env=Hopper-v5", 1_000_000, [256, 256], "paper, the default for MuJoCo"),
+        ("env=Hopper-v5 preset=auto", 100_000, [128, 128], "auto"),
+        ("env=Reacher-v5", 60_000, [64, 64], "none, since env/Reacher-v5.yaml"),
+    ],
 )
-def test_it_is_named_once_where_nothing_is_tuned(overrides, tips, cli):
-    assert cli(*tiny("steps=45", "out=run", *overrides)).out.count("preset=auto") == tips
-    assert "preset=auto" not in cli("resume", "run", "steps=50").out
+def test_the_default_depends_on_the_environment_and_is_named(words, steps, hidden, says):
+    config = (composer := Composer()).compose(words.split())
+    chosen = validate(resolve(config))
+    assert (chosen.steps, chosen.network.hidden) == (steps, hidden)
+    assert composer.describe_preset(config).startswith(says)
+
+
+@pytest.mark.parametrize(("algo", "critics", "delay"), [("td3", 2, 2), ("ddpg", 1, 1)])
+def test_a_named_algorithm_stays_that_algorithm(algo, critics, delay):
+    chosen = auto(f"algo={algo}").algo
+    assert (chosen.critics, chosen.policy_delay) == (critics, delay)
+    assert bool(chosen.target_noise) == (algo == "td3")
+
+
+def test_a_short_run_keeps_all_its_rows():
+    assert auto("steps=3000").hparams.buffer_size >= 3000
+
+
+@pytest.mark.parametrize(("task", "camera"), [("cheetah-run", 0), ("quadruped-walk", 2)])
+def test_dm_control_is_seen_through_the_authors_camera(task, camera):
+    words = ["algo=drqv2", f"env=dm_control/{task}-v0", "env.pixels=84"]
+    view = validate(resolve(Composer().compose(words))).env.kwargs["render_kwargs"]
+    assert view == {"camera_id": camera, "height": 84, "width": 84}
 
 
 def test_a_sweep_that_is_given_more_steps_keeps_the_numbers_that_it_began_with(cli):
@@ -81,3 +113,14 @@ def test_a_sweep_that_is_given_more_steps_keeps_the_numbers_that_it_began_with(c
         20,
         6,
     )
+
+
+@pytest.mark.parametrize("choice", ["algo=drqv2", "preset=pixels_small"])
+def test_an_environments_file_does_not_tune_learning_from_pictures(choice):
+    by_file, plain = (
+        validate(
+            resolve(Composer().compose([choice, f"env={name}", "steps=2e4", "hparams.gamma=0.9"]))
+        )
+        for name in ("Pendulum-v1", "gymnasium:Pendulum-v1")
+    )
+    assert replace(by_file, env=None, eval=None) == replace(plain, env=None, eval=None)

@@ -92,10 +92,10 @@ def test_a_large_sweep_is_composed_once_for_each_choice_of_groups(monkeypatch):
 def test_an_experiment_group_and_shell_completion_work(cli, monkeypatch):
     Path("conf/experiment").mkdir(parents=True)
     Path("conf/experiment/mine.yaml").write_text(
-        "# @package _global_\ndefaults:\n  - override /algo: ddpg\nsteps: 7\n"
+        "# @package _global_\ndefaults:\n  - override /algo: ddpg\nsteps: 7000\n"
     )
     shown = cli("-cd", "conf", "+experiment=mine", "+env.kwargs.g=${steps}", "--cfg", "job").out
-    assert "name: ddpg" in shown and "g: 7" in shown
+    assert "name: ddpg" in shown and "g: 7000" in shown
     assert "complete " in cli("-sc", "install=bash").out
     for line, completion in {"hparams.gam": "hparams.gamma=", "algo=dd": "algo=ddpg"}.items():
         monkeypatch.setenv("COMP_LINE", f"rltrain {line}")

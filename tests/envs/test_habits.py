@@ -88,10 +88,7 @@ def test_a_simulator_may_change_directory(cli, tmp_path):
     [
         ((faulty("Unseeded"),), "will not repeat"),
         ((faulty("Unseeded"), "eval.episodes=0"), "will not repeat"),
-        (("env.wrappers=[gymnasium.wrappers.NormalizeReward]",), "env.train_wrappers"),
         (("env.wrappers=[faulty_envs.RunningReward]",), "hparams.reward_scale"),
-        ((faulty("SharedWorld"),), "env.subprocess=true"),
-        ((faulty("SharedWorld"), "env.num_envs=4", "eval.episodes=0"), "env.subprocess=true"),
         ((faulty("OwnLimit"), "env.max_episode_steps=15"), "a limit inside"),
         (
             (faulty("EndsAtGoal"), *HER, "steps=900", "hparams.warmup_steps=880"),
@@ -104,10 +101,25 @@ def test_what_cannot_be_put_right_gets_one_warning(overrides, says):
     assert says in warning
 
 
-def test_a_reward_that_ignores_its_goal_is_noticed():
-    assert any(
-        "ignores the goal" in w for w in train("run", faulty("GoalInInfo"), *HER)["warnings"]
-    )
+@pytest.mark.parametrize(
+    ("overrides", "says"),
+    [
+        (("env.wrappers=[gymnasium.wrappers.NormalizeReward]",), "env.train_wrappers"),
+        (("env.wrappers=[gymnasium.wrappers.NormalizeObservation]",), "network.normalize_obs"),
+        ((faulty("SharedWorld"),), "env.subprocess=true"),
+        ((faulty("SharedWorld"), "env.num_envs=4", "eval.episodes=0"), "env.subprocess=true"),
+        ((faulty("GoalInInfo"), *HER), "ignores the goal"),
+        ((toy("Reach"), *HER, "env.wrappers=[{_target_:toy_envs.Louder,by:2}]"), "disagree"),
+    ],
+)
+def test_what_would_give_a_wrong_policy_or_score_is_refused(overrides, says):
+    with pytest.raises(BadInput, match=says):
+        train("run", *overrides)
+
+
+def test_a_plant_that_ends_itself_late_is_scored_on_its_whole_episode():
+    train("run", "env=toy_envs:OwnClock", "env.kwargs.length=5200", "steps=41", "eval.episodes=1")
+    assert curves("run")["eval/length"] == [(41, 5200)]
 
 
 @pytest.mark.parametrize(

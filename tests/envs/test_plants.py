@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import toy_envs
-from helpers import LEARN, checkpoint, curves, outcome, settings, tiny, toy, train
+from helpers import AT_ONCE, LEARN, checkpoint, curves, outcome, settings, tiny, toy, train
 
 import rltrain
 from rltrain.envs.environment import Environment
@@ -40,7 +40,7 @@ def test_episodes_that_seem_to_have_no_end_are_pointed_out(steps, length):
     ["env.train_kwargs.scale=1000", "env.train_wrappers=[{_target_:toy_envs.Louder,by:1000}]"],
 )
 def test_training_only_settings_change_what_is_learnt_from_but_not_the_score(envs, shaping):
-    frozen = ("hparams.update_every=999", *envs.split())
+    frozen = ("hparams.actor_lr=1e-30", *envs.split())
     train("plain", *frozen)
     train("shaped", *frozen, shaping)
     plain, shaped = curves("plain"), curves("shaped")
@@ -81,7 +81,7 @@ def test_a_stored_history_holds_its_own_episode_and_nothing_else(envs):
 
 
 def test_a_hindsight_goal_has_stood_still():
-    train("run", toy("DriftingGoal"), "replay=her", "env.history=1", "steps=10")
+    train("run", toy("DriftingGoal"), "replay=her", "env.history=1", *AT_ONCE, "steps=10")
     rows = checkpoint("run")["replay"]["store"]["rows"]
     goal_changes, position_changes = rows[:, [8, 9, 25, 26]], rows[:, 23:25]
     assert (
@@ -163,3 +163,12 @@ def test_a_setpoint_that_never_moved_in_training_gives_no_jolt_when_it_does():
 def test_mistakes_get_one_message(arguments, says, cli):
     result = cli(*tiny(arguments))
     assert result.code == 2 and says in result.err
+
+
+def test_a_dict_of_actions_is_trained_played_and_exported(cli):
+    train("run", toy("TwoHands"), "steps=45")
+    policy, env = rltrain.load_policy("run"), toy_envs.TwoHands()
+    total = play(policy, env, seed=7)[2]
+    assert rltrain.evaluate("run", "episodes=1 seed=7")[0]["return"] == pytest.approx(total)
+    assert all(map(env.action_space.contains, policy.batch([[0.1], [0.2]])))
+    assert "action['left'], action['right']" in cli("export", "run", "to=p.c").out

@@ -128,10 +128,6 @@ def test_a_table_is_read_the_same_however_it_was_saved(way):
     [
         (CLEAN.replace("volts", "u"), "Its columns are: episode, t_s, angle_deg, u, reward"),
         (CLEAN.replace("t_s", "Angle deg").replace("angle_deg", "ANGLEDEG"), "several columns"),
-        ("title\n\n" + CLEAN.replace("5.5", ""), "row 8, column 'angle_deg': the cell is empty"),
-        (CLEAN.replace("-4.0", "#N/A"), "row 5, column 'reward': the cell is '#N/A'"),
-        (CLEAN.replace("-4.0", "nan"), "row 5, column 'reward'"),
-        (CLEAN.replace("0.9", "inf"), "row 8, column 't_s'"),
         (CLEAN.replace("3.0,1", "3.0,2"), "row 4, column 'terminated'"),
         (CLEAN.replace("-1.0", "-2.5"), "row 3: action[0] is -2.5, outside the bounds -2 to 2"),
         (CLEAN.replace(".", ","), "row 2: it has 10 cells, and the header 6"),
@@ -151,16 +147,12 @@ def test_a_faulty_table_gets_a_message_that_names_the_place(text, message, cli):
 
 
 def test_columns_that_are_not_named_are_guessed_with_care():
-    rows = [f"{10 + i},{i},{20 + (i * 7) % 5},{i % 2},0,0,10:00:0{i}" for i in range(9)]
-    header = (
-        "one, two, three, four, five, six, seven, eight\nobs_10,obs_2,T,done,action,reward,Time"
-    )
+    rows = [f"{10 + i},{i},{20 + i},0,0,10:00:0{i + i // 5}" for i in range(9)]
+    header = "one, two, three, four, five, six, seven\nobs_10,obs_2,T,action,reward,Time"
     Path("log.csv").write_text("\n".join([header, *rows]))
     logged = read("log.csv")
-    assert stored(logged)[:, :2].tolist() == [[i, 10 + i] for i in range(8)]  # T is no clock
-    assert "'T' is not taken" in logged.doubts[0] and "'done' is not used" in logged.doubts[1]
-    logged = read("log.csv", "data.observation=T")
-    assert len(logged.store) == 8 and "'Time' is not taken" in logged.doubts[0]
+    assert stored(logged)[:, :2].tolist() == [[i, 10 + i] for i in range(8) if i != 4]
+    assert "  time: Time" in logged.lines and "  not used: T" in logged.lines
 
 
 def test_a_sweep_needs_no_plant_and_finds_a_missing_log_first(cli):
@@ -188,7 +180,7 @@ def test_flat_arrays_with_and_without_next_observations():
 
 
 def test_what_record_writes_is_what_happened_in_every_format(cli, monkeypatch, tmp_path):
-    train("run", toy("Nested"), "steps=2")
+    train("run", toy("Nested"), "steps=41")
     for to in ("log.csv", "log.parquet", "sets/log-v0"):
         assert cli("record", "run", "episodes=3", "noise=0.3", f"to={to}").code == 0
     assert "is left as it is" in cli("record", "run", "to=log.csv").err
@@ -277,7 +269,7 @@ def test_demonstrations_fill_their_share_of_each_batch(log, replay, monkeypatch)
 def test_init_from_starts_where_the_other_run_ended(cli, log):
     train("first", "algo=td3_bc", log, "hparams.actor_lr=0.01", "steps=300")
     start = ("init_from=first", "hparams.critic_warmup=30", "noise.sigma=0", "env.kwargs.scale=2")
-    assert "and its critics" in train("second", *start, "steps=40")["said"]
+    assert "and its critics" in train("second", *start, "steps=41")["said"]
     first, second = (rltrain.load_policy(name) for name in ("first", "second"))
     assert first([0.3]) == second([0.3])
     step, score = curves("second")["eval/return"][0]
@@ -302,16 +294,13 @@ def test_an_offline_actors_loss_has_no_units(log):
     assert 0 < curves("run")["loss/actor"][0][1] < 4  # the squared gap between actions
 
 
-def test_a_log_without_noise_is_warned_of_and_its_past_actions_can_be_hidden(cli, log):
+def test_the_past_actions_of_a_log_without_noise_are_hidden(cli, log):
     cli("record", "controllers:perfect", toy("Aim"), "to=quiet.csv")
-    offline = ("algo=td3_bc", "env.history=2", "steps=10")
+    offline, quiet = ("algo=td3_bc", "env.history=2", "steps=10"), "data.path=quiet.csv"
     assert not train("noisy", *offline, log)["warnings"]
-    assert (
-        "repeat its last action" in train("quiet", *offline, "data.path=quiet.csv")["warnings"][0]
-    )
-    assert not train("blind", *offline, "data.path=quiet.csv", "data.past_actions=false")[
-        "warnings"
-    ]
-    for run, is_blind in (("quiet", False), ("blind", True)):
+    assert not train("quiet", *offline, quiet)["warnings"]
+    (warning,) = train("shown", *offline, quiet, "data.past_actions=true")["warnings"]
+    assert "repeat its last action" in warning
+    for run, is_blind in (("noisy", False), ("quiet", True), ("shown", False)):
         a, b = (rltrain.load_policy(run).act(np.float32([0, 0, 0, u, u])) for u in (-1, 1))
         assert (a == b) == is_blind

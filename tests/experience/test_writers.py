@@ -15,7 +15,7 @@ from rltrain.support.errors import BadInput
 
 
 def written(env, writer, actions, seed=0):
-    group = EnvGroup([Local(env)], seed, Failures("stop", fail))
+    group = EnvGroup([Local(env)], seed, Failures("stop", fail), repeats=True)
     for action in actions:
         group.observe()
         (step,) = group.step([action])
@@ -59,7 +59,7 @@ def test_stored_rows_never_span_a_reset(n, envs):
 
 def hindsight_rows(style, steps=10, warn=fail):
     env = Environment(settings(toy("Reach"), f"env.kwargs.style={style}").env)
-    writer = Hindsight(Goals(env, warn), 4, 0.9, seed=0)
+    writer = Hindsight(Goals(env, warn, warn), 4, 0.9, seed=0)
     actions = np.random.default_rng(0).uniform(-1, 1, (steps, 2)).astype(np.float32)
     return list(written(env, writer, actions))
 

@@ -85,15 +85,15 @@ def test_a_grid_is_the_same_in_several_processes_and_keeps_text_as_text(cli):
 
 
 def test_an_episode_that_fails_is_dropped_for_both():
-    train("run", faulty("Flaky"), "steps=2")
+    train("run", faulty("Flaky"), "steps=41")
     words = ["episodes=5", "env.kwargs.nan_share=0.7", "env.on_error=skip_episode"]
     seeds = [row["seed"] for row in rltrain.evaluate("run", [*words, "baseline=controllers:idle"])]
     assert seeds[:5] == seeds[5:] and seeds[4] > 1004
 
 
 def test_bad_input_gets_one_message_and_overwrites_nothing(cli, monkeypatch):
-    train("run", "steps=2")
-    train("painted", toy("Painted"), "steps=2")
+    train("run", "steps=41")
+    train("painted", toy("Painted"), "steps=41")
     monkeypatch.delenv("DISPLAY", raising=False)
     monkeypatch.delenv("WAYLAND_DISPLAY", raising=False)
     monkeypatch.setattr("sys.platform", "linux")
@@ -127,7 +127,7 @@ def test_bad_input_gets_one_message_and_overwrites_nothing(cli, monkeypatch):
 
 
 def test_results_of_a_controller_that_has_changed_since_are_kept(cli, monkeypatch):
-    train("run", "steps=2")
+    train("run", "steps=41")
     words = ("eval", "run", "episodes=2", "baseline=controllers:idle", "to=out")
     cli(*words)
     before = rows("out/episodes.csv")

@@ -134,7 +134,7 @@ def test_any_name_and_any_text_give_valid_c(cli):
                 env, lambda obs: {odd: obs}, gym.spaces.Dict({odd: env.observation_space})
             )
 
-    rltrain.train({"steps": 2, "out": "run", "network.hidden": [4], "eval.episodes": 0}, env=Odd)
+    rltrain.train({"steps": 20, "out": "run", "network.hidden": [4], "eval.episodes": 0}, env=Odd)
     for name, prefix in {
         '2 "b"??-.c': "policy_2_b",
         "电机.c": "policy",
@@ -147,7 +147,7 @@ def test_any_name_and_any_text_give_valid_c(cli):
 
 def test_what_is_not_checked_is_said_and_what_is_wrong_is_not_written(cli, monkeypatch):
     train("run")
-    train("own", *OWN_NETWORKS, "steps=2")
+    train("own", *OWN_NETWORKS, "steps=41")
     assert "ONNX" in cli("export", "own", "to=own.c").err
     Path("mine.h").write_text("the user's own")
     assert "rltrain did not write it" in cli("export", "run", "to=mine.c").err
@@ -160,7 +160,7 @@ def test_what_is_not_checked_is_said_and_what_is_wrong_is_not_written(cli, monke
 
 
 def test_the_header_counts_bytes_and_multiplications(cli):
-    train("run", "steps=2")  # 1, 16, 16 and 1 units
+    train("run", "steps=41")  # 1, 16, 16 and 1 units
     cli("export", "run", "to=plant.c")
     products, biases, bounds = 16 + 16 * 16 + 16, 16 + 16 + 1, 4
     header = Path("plant.h").read_text()

@@ -24,7 +24,7 @@ def test_load_policy_never_imports_what_a_file_names(tmp_path):
 
 
 def test_a_policy_says_that_it_takes_no_batch():
-    train("run", "steps=2")
+    train("run", "steps=41")
     with pytest.raises(BadInput, match="one observation"):
         rltrain.load_policy("run")(np.zeros((4, 1)))
 

@@ -55,7 +55,7 @@ def test_every_earlier_format_has_a_migration():
 
 
 def test_a_policy_gains_no_section_by_being_read():
-    train("run", "steps=2")
+    train("run", "steps=41")
     assert list(tensor_file.load(Path("run/policy.safetensors"), "policy")["settings"]) == [
         "algo",
         "network",
@@ -93,7 +93,7 @@ def test_an_upgraded_checkpoint_has_the_keys_that_are_written_today(name, cli):
 )
 @pytest.mark.parametrize("command", ["resume run", "eval run", "export run", "-cn run/config.yaml"])
 def test_a_config_from_a_later_version_gets_one_message(old, new, command, cli):
-    train("run", "steps=2")
+    train("run", "steps=41")
     config = Path("run/config.yaml")
     config.write_text(config.read_text().replace(old, new))
     result = cli(*command.split())

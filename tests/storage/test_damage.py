@@ -5,7 +5,7 @@ DAMAGE = {
     "truncated": lambda data: data[: len(data) // 2],
     "empty": lambda data: b"",
     "one bit": lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:],
-    "newer": lambda data: data.replace(rb"format\": 2", rb"format\": 9"),
+    "newer": lambda data: data.replace(rb"format\": 3", rb"format\": 9"),
 }
 
 

@@ -1,5 +1,7 @@
+from pathlib import Path
+
 import pytest
-from helpers import LEARN, toy, train
+from helpers import LEARN, PIXELS, tiny, toy, train
 
 from rltrain.training import diagnostics
 
@@ -10,9 +12,7 @@ from rltrain.training import diagnostics
         ((toy("Kelvin"),), "observation[0] reaches"),
         ((toy("Kelvin"),), "critic is diverging"),
         ((toy("Reach"),), "replay=her"),
-        (("hparams.update_every=500",), "no updates"),
-        (("steps=40",), "random warm-up"),
-        (("env.wrappers=[gymnasium.wrappers.NormalizeObservation]",), "NormalizeObservation"),
+        (("env=toy_envs:OwnClock", "env.kwargs={length:9,how:terminated}"), "a time limit. The"),
         (("hparams.actor_lr=5", "steps=400", "log.every=100"), "stuck at their bounds"),
     ],
 )
@@ -26,3 +26,39 @@ def test_each_warning_is_given_once(overrides, text, monkeypatch):
 )
 def test_a_healthy_run_gets_none(overrides):
     assert train("run", *LEARN, *overrides)["warnings"] == []
+
+
+def test_a_run_that_would_learn_nothing_is_refused_and_its_policy_is_not_exported(cli):
+    assert "would be warm-up" in cli(*tiny("steps=40")).err
+    idle = cli(*tiny("hparams.update_every=500", "out=idle"))
+    assert idle.code == 1 and "made no updates" in idle.err
+    train("early", stop_at=30)
+    assert "untrained" in cli("export", "early", "to=p.c").err and not Path("p.c").exists()
+
+
+@pytest.mark.parametrize(("declared", "actual"), [(255, 1), (1, 255)])
+def test_a_picture_outside_its_declared_range_is_refused(declared, actual, cli):
+    camera = ("env=faulty_envs:Grey", f"env.kwargs={{declared:{declared},actual:{actual}}}")
+    result = cli(*tiny(*PIXELS, *camera, "env.max_episode_steps=9"))
+    assert result.code == 2 and f"declares 0 to {declared}" in result.err
+
+
+@pytest.mark.parametrize(
+    ("words", "says"),
+    [
+        ("algo=sac algo.target_entropy=1", "the most that these actions can have is 0.69"),
+        ("lr=1e-3", "hparams.actor_lr"),
+        ("learning_rate=1e-3", "hparams.actor_lr"),
+        ("total_timesteps=1e4", "steps"),
+        ("env.kwargs.scale=1e66", "too large for a float32"),
+        ("hparams.n_step=1e9 data.path=log.csv", "1,000 at most"),
+        (
+            f"{' '.join(PIXELS)} {toy('Dot')} "
+            "env.wrappers=[{_target_:gymnasium.wrappers.FrameStackObservation,stack_size:2}]",
+            "a stack of colour pictures",
+        ),
+    ],
+)
+def test_a_mistake_is_told_by_its_true_cause(words, says, cli):
+    result = cli(*tiny(*words.split()))
+    assert result.code and says in result.err

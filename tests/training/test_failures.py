@@ -14,6 +14,7 @@ import pytest
 from helpers import (
     curves,
     faulty,
+    files,
     is_gone,
     outcome,
     start,
@@ -191,10 +192,6 @@ def test_a_checkpoint_with_very_many_values_keeps_a_small_header():
         tensor_file.save(Path("file"), "checkpoint", state)
         assert tensor_file.load(Path("file"), "checkpoint").keys() == state.keys()
     assert int.from_bytes(Path("file").read_bytes()[:8], "little") < 1000
-
-
-def files(folder):
-    return {file.name: file.read_bytes() for file in Path(folder).iterdir()}
 
 
 def test_a_change_that_fails_at_once_leaves_the_run_as_it_was(cli):

@@ -56,7 +56,7 @@ def test_q_bias_by_hand():
 
 
 def test_warm_up_is_uniform_and_then_the_noise_is_applied():
-    frozen = ("hparams.update_every=10000", "hparams.warmup_steps=1000", "steps=2000")
+    frozen = ("hparams.actor_lr=1e-30", "hparams.warmup_steps=1000", "steps=2000")
     train("run", *frozen, "noise.sigma=0.15", "eval.episodes=0")
     rows, policy = (
         checkpoint("run")["replay"]["store"]["rows"].numpy(),
@@ -157,7 +157,7 @@ CHANGES = {
     "replay=lap env.kwargs.scale=30": "replay.alpha=0.9",
     f"{toy('Reach')} replay=her": "replay.goals=2",
     toy("Endless") + " eval.max_steps=5": "eval.max_steps=6",
-    "algo=sac": "algo.initial_alpha=0.1 algo.target_entropy=5 algo.critics=1 hparams.smoothness=1",
+    "algo=sac": "algo.initial_alpha=0.1 algo.target_entropy=0.5 algo.critics=1 hparams.smoothness=1",
     "algo._target_=own_agents.Scaled": "algo.kwargs={weight:3} algo._target_=null",
     f"{' '.join(PIXELS)} {toy('Dot')} steps=50": """algo.channels=3
         algo.strides=[2] algo.trunk=5 algo.padding=0 algo.noise_clip=0.01

@@ -13,6 +13,7 @@ from helpers import (
     ROOT,
     checkpoint,
     curves,
+    files,
     outcome,
     start,
     tiny,
@@ -63,10 +64,9 @@ def test_extending_a_finished_run_equals_a_longer_one(cli, tmp_path, replay):
     assert outcome(tmp_path / "short") == outcome(tmp_path / "long")
 
 
-@pytest.mark.parametrize(
-    "overrides", [(toy("Unrepeatable"),), ("checkpoint.replay_episode=false",)]
-)
-def test_an_episode_that_cannot_be_replayed_is_replaced_and_that_is_said(overrides):
+@pytest.mark.parametrize("cause", [toy("Unrepeatable"), "checkpoint.replay_episode=false"])
+def test_an_episode_that_cannot_be_replayed_is_replaced_and_that_is_said(cause):
+    overrides = cause, "eval.episodes=0"
     train("run", *overrides, "hparams.n_step=3", stop_at=55)
     summary = train("run", *overrides, "hparams.n_step=3")
     assert "not exact" in summary["warnings"][0] and summary["updates"] == 80
@@ -145,12 +145,12 @@ def test_a_slow_run_is_saved_by_the_clock_and_a_restart_is_announced(
         "out=x",
     ],
 )
-def test_overrides_that_cannot_apply_are_refused_by_name(cli, tmp_path, override):
+def test_overrides_that_cannot_apply_are_refused_by_name(cli, override):
     train("run", stop_at=60)
-    before = {file: file.read_bytes() for file in (tmp_path / "run").iterdir()}
+    before = files("run")
     result = cli("resume", "run", override)
     assert result.code == 2 and override.partition("=")[0] in result.err
-    assert {file: file.read_bytes() for file in (tmp_path / "run").iterdir()} == before
+    assert files("run") == before
 
 
 def test_repeating_a_finished_command_does_nothing_and_other_settings_are_refused(cli, tmp_path):

@@ -189,3 +189,35 @@ def test_the_penalty_trades_reward_for_smoothness_as_the_sums_say(weight, slope)
     )
     policy = rltrain.load_policy("run")
     assert (policy([0.4]) - policy([-0.4])) / 0.8 == pytest.approx(slope, abs=0.12)
+
+
+def oven(folder, *overrides):
+    common = ("env=faulty_envs:Oven", "network.hidden=[32,32]", "steps=2500", "eval.episodes=0")
+    rltrain.train([*common, *overrides, f"out={folder}", "device=cpu"])
+
+
+def oven_score(folder, *overrides):
+    return np.mean([row["return"] for row in rltrain.evaluate(folder, ["episodes=20", *overrides])])
+
+
+def test_a_setpoint_that_never_moved_is_named_has_little_effect_and_can_be_learnt_later(cli):
+    oven("fixed")
+    nudged = oven_score("fixed", "env.kwargs.setpoint=60.001")
+    assert nudged == pytest.approx(oven_score("fixed"), abs=0.1)
+    assert "observation[1] = 60" in cli("eval", "fixed", "episodes=1").out
+    oven("moving", "init_from=fixed", "env.kwargs.spread=15", "steps=5000")
+    assert oven_score("moving") > 0.5 * oven_score("fixed", "env.kwargs.spread=15")
+
+
+@pytest.mark.parametrize("fault", ["trip=1e5", "wild_at=30", "wild_at=700"])
+def test_a_huge_fine_or_a_wild_reading_does_not_spoil_a_run(fault):
+    oven("run", "env.kwargs.spread=15", f"env.train_kwargs.{fault}")
+    assert oven_score("run") > -60  # holding the heater at half power gets about -600
+
+
+def test_a_fine_is_left_out_of_the_scale_and_still_outweighs_all_else():
+    costs = -np.random.default_rng(0).random(2000)
+    plain = fed(empty_learner(AUTO, "steps=9000"), costs)
+    fined = fed(empty_learner(AUTO, "steps=9000"), [*costs, *[-1e5] * 100])
+    assert fined[:2000].tolist() == pytest.approx(plain.tolist(), abs=0.05)
+    assert fined[-1] < 3 * plain.min()

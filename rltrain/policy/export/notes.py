@@ -13,6 +13,8 @@ def usage_notes(policy: Policy, most_entries: int | None = None) -> list[str]:
         notes = [f"dt = {dt:.7g}: call the policy at this interval, in the plant's unit of time."]
     steps = "step" if repeat == 1 else "steps"
     notes.append(f"action_repeat = {repeat}: hold each action for {repeat} {steps} of the plant.")
+    if parts := policy.actions.part_names():
+        notes.append(f"The action is flat, in this order: {', '.join(parts)}.")
     if wrappers:
         notes.append(f"Not included, so apply them yourself: the wrappers {', '.join(wrappers)}.")
     if entries := list(policy.constant_entries().items()):
