@@ -100,7 +100,7 @@ class Environment:
         repeat = settings.action_repeat
         self.time_limit: int | None = -(-min(limits) // repeat) if limits else None
         dt = getattr(inner, "dt", None)  # MuJoCo's name for it, and most plants'
-        self.step_seconds = float(dt) * repeat if isinstance(dt, Real) and dt > 0 else None
+        self.step_seconds = float(dt) * repeat if isinstance(dt, Real) and float(dt) > 0 else None
 
     def wrappers(self) -> Iterator[gym.Wrapper]:
         env = self.env

@@ -105,7 +105,7 @@ class RunFolder:
 
     def undoer(self) -> Callable[[], None]:
         """A function that takes the folder back to how it is now, if no checkpoint is written."""
-        before = {file.name for file in self.path.iterdir()}
+        before, kept = {file.name for file in self.path.iterdir()}, self.kept_steps()
         rewritten = (self.config, self.summary, self.evaluations, *map(self.policy, POLICY_FILES))
         contents = {file.name: file.read_bytes() for file in rewritten if file.exists()}
 
@@ -116,6 +116,8 @@ class RunFolder:
             for file in self.path.iterdir():
                 if file.name not in before and file.name.startswith(("events.", "best-")):
                     file.unlink()
+            for step in set(self.kept_steps()).difference(kept):
+                self.policy_of_step(step).unlink()
 
         return undo
 

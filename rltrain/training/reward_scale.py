@@ -5,7 +5,7 @@ exactly the baseline off every Q, with terminations and n-step returns too. So n
 changes which policy is best.
 
 A fine that dwarfs all other rewards would set the scale and bury them. So it is left out of the
-scale, and cut down to a size at which it still outweighs them.
+scale, and cut down to a size at which none of them outweighs it.
 """
 
 from collections.abc import Callable
@@ -27,10 +27,8 @@ BEST_SHARE = 0.05  # of the rewards, which lie above the one that the baseline i
 OFF_THE_SCALE = 1_000.0  # a scaled value far beyond what ordinary rewards add up to
 FINE_GAP = 10.0  # a loss is a fine if it is so many times as large as every ordinary reward
 ORDINARY_SHARE = 0.1  # of the rewards at least, for the others to count as fines
-FINE = float(__import__("os").environ.get("FINE", 30))  # the scaled size of a fine
-FINAL_FINE = float(
-    __import__("os").environ.get("FFINE", 2)
-)  # one that ends the episode, as a multiple of what typical rewards add up to
+FINE = 10.0  # the scaled size of a fine, and then of any loss at most. At 30 they buried the rest
+FINAL_FINE = 2.0  # one that ends the episode, as a multiple of what typical rewards add up to
 
 
 class RewardScale:

@@ -92,6 +92,9 @@ def _take_turn(
     # This comes after building the simulator, which may install handlers of its own.
     with stop, Watchdog(stop, display.say, ending.rescue):
         try:
+            if run.folder.read_summary().get("status") == "finished" and not run.is_over():
+                run.results.keep_by_step()
+                display.say(f"Its final policy so far is kept: use it with policy={run.steps}.")
             run.status.keep_code(code.of(run), run.steps)
             run.open()
             shown = run.status.summary("running", run.figures()) | {"folder": str(path)}
@@ -136,8 +139,5 @@ def _load(state: State, run: Run, display: Display) -> None:
     checkpoint.restore(run, state)
     changes.refuse_idle(state["settings"], run)
     display.say(f"Resuming at step {run.steps:,}.")
-    if run.folder.read_summary().get("status") == "finished" and not run.is_over():
-        run.results.keep_by_step()
-        display.say(f"Its final policy so far is kept: use it with policy={run.steps}.")
     for warning in checkpoint.inexactness(run, state):
         display.warn(warning)

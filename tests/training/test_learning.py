@@ -157,7 +157,7 @@ CHANGES = {
     "replay=lap env.kwargs.scale=30": "replay.alpha=0.9",
     f"{toy('Reach')} replay=her": "replay.goals=2",
     toy("Endless") + " eval.max_steps=5": "eval.max_steps=6",
-    "algo=sac": "algo.initial_alpha=0.1 algo.target_entropy=0.5 algo.critics=1 hparams.smoothness=1",
+    "algo=sac": "algo.initial_alpha=0.1 algo.target_entropy=0 algo.critics=1 hparams.smoothness=1",
     "algo._target_=own_agents.Scaled": "algo.kwargs={weight:3} algo._target_=null",
     f"{' '.join(PIXELS)} {toy('Dot')} steps=50": """algo.channels=3
         algo.strides=[2] algo.trunk=5 algo.padding=0 algo.noise_clip=0.01

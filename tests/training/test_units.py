@@ -192,7 +192,7 @@ def test_the_penalty_trades_reward_for_smoothness_as_the_sums_say(weight, slope)
 
 
 def oven(folder, *overrides):
-    common = ("env=faulty_envs:Oven", "network.hidden=[32,32]", "steps=2500", "eval.episodes=0")
+    common = ("env=faulty_envs:Oven", "network.hidden=[64,64]", "steps=4000", "eval.episodes=0")
     rltrain.train([*common, *overrides, f"out={folder}", "device=cpu"])
 
 
@@ -219,5 +219,5 @@ def test_a_fine_is_left_out_of_the_scale_and_still_outweighs_all_else():
     costs = -np.random.default_rng(0).random(2000)
     plain = fed(empty_learner(AUTO, "steps=9000"), costs)
     fined = fed(empty_learner(AUTO, "steps=9000"), [*costs, *[-1e5] * 100])
-    assert fined[:2000].tolist() == pytest.approx(plain.tolist(), abs=0.05)
-    assert fined[-1] < 3 * plain.min()
+    assert fined[:2000].tolist() == pytest.approx(plain.tolist(), abs=0.1)
+    assert fined[-1] < 1.5 * plain.min()

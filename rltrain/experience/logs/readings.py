@@ -9,7 +9,7 @@ from rltrain.experience.logs.cells import Column, DecimalMarks, floats, matches
 
 # What instruments and historians write for no reading, with either sign.
 NINES = (999, 999.25, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 99999.9, 999999)
-CODES = np.float32([*NINES, 2**15 - 1, 2**15, 2**16 - 1, 2**31, 2**32])
+CODES = as_float32([*NINES, 2**15 - 1, 2**15, 2**16 - 1, 2**31, 2**32])
 OVERRANGE = 1e30
 # A code is refused from so many times the size of the other values on, and any value from WILD.
 FAR, WILD = 3, 1_000
