@@ -6,7 +6,7 @@ TRAIN = f"""\
 rltrain trains controllers on Gymnasium environments with continuous actions.
 
   rltrain algo=td3 env=Pendulum-v1                train
-  rltrain env=motor:Motor preset=auto steps=1e5   train on your own class, with no tuning
+  rltrain env=motor:Motor                         train on your own class, with no tuning
   rltrain -m algo=ddpg,td3 seed=0,1,2 jobs=2      sweep, and compare the results
   rltrain -m tune=td3 env=Pendulum-v1 jobs=2      tune with Optuna
   rltrain resume RUN [steps=2e6]                  continue or extend a run
@@ -20,7 +20,8 @@ Groups
   env=ID or module:Class, or none with algo=td3_bc
   network=default|small|paper   hparams=default|quick|td3_paper|ddpg_paper
   noise=gaussian|ou|pink        replay=uniform|lap|her
-  preset=auto                   one setting for every task, in any units
+  preset=auto                   one setting for every task, in any units: the default
+  preset=paper                  the authors' settings: the default for MuJoCo tasks
   preset=pixels_small           algo=drqv2 at a size for a CPU
 
 Some keys
@@ -71,7 +72,10 @@ Writes the policy, from raw observations to actions in the environment's units, 
 wrote. ONNX needs the export extra, and C needs nothing.
 
   rltrain export RUN                              writes RUN/policy.onnx
-  rltrain export RUN policy=best to=motor.c       writes motor.c and motor.h"""
+  rltrain export RUN policy=best to=motor.c       writes motor.c and motor.h
+
+Wrappers are not exported. If they change observations or actions, apply them yourself and add
+wrappers_applied=true."""
 
 REPORT = """\
 rltrain report FOLDER... [to=FOLDER] [metric=TAG] [better=higher|lower] [x=steps|time] [...]
@@ -80,7 +84,7 @@ Groups the runs in these folders by everything but the seed and compares the gro
 table, and writes report.html, figures, CSV files and LaTeX, by default to the first folder.
 
   rltrain report outputs/sweep
-  rltrain report outputs/old outputs/new to=paper x=time 'labels=[DDPG,TD3]' ylabel=Return"""
+  rltrain report outputs/old outputs/new to=paper x=time 'labels={td3:Ours}' ylabel=Return"""
 
 RECORD = """\
 rltrain record RUN|module:name to=PATH [env=ID] [episodes=100] [noise=0] [seed=5000] [policy=latest]
