@@ -4,9 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rltrain.api.scoring import evaluate
-    from rltrain.api.training import train
-    from rltrain.policy.load import load_policy
+    from rltrain.api import evaluate, train
+    from rltrain.runs.policies import load_policy
     from rltrain.support.errors import BadInput, RunFailed
 
 __version__ = "0.1.0"
@@ -15,9 +14,9 @@ __all__ = ["BadInput", "RunFailed", "evaluate", "load_policy", "train"]
 _HOMES = {
     "BadInput": "rltrain.support.errors",
     "RunFailed": "rltrain.support.errors",
-    "evaluate": "rltrain.api.scoring",
-    "load_policy": "rltrain.policy.load",
-    "train": "rltrain.api.training",
+    "evaluate": "rltrain.api",
+    "load_policy": "rltrain.runs.policies",
+    "train": "rltrain.api",
 }
 
 

@@ -15,14 +15,16 @@ import psutil
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from rltrain.agents.base import Blueprint
-from rltrain.compose.checks import validate
-from rltrain.compose.composer import Composer
-from rltrain.compose.interpolation import resolve
-from rltrain.envs.pictures import Picture
-from rltrain.replay.store import Transition
-from rltrain.storage import tensor_file
+from rltrain.agents.learning import hardware
+from rltrain.config.checks import validate
+from rltrain.config.composing.composer import Composer
+from rltrain.config.composing.interpolation import resolve
+from rltrain.data.transitions import Steps, Transitions
+from rltrain.plants.opening import open_for_scoring
+from rltrain.runs import tensor_file
+from rltrain.spaces.pictures import Picture
 from rltrain.support.signals import StopRequest
-from rltrain.training import build, hardware, session
+from rltrain.training import build, session
 from rltrain.training.run import Run
 
 ROOT = Path(__file__).parents[1]
@@ -110,7 +112,7 @@ class Recorder:
 
 def train(folder, *overrides, stop_at=None, resume=False):
     """Returns the summary and the warnings. `stop_at` acts as SIGTERM during that step."""
-    display, observe, reached = Recorder(), Run.observe, []
+    display, observe, reached = Recorder(), Run.step, []
 
     def counted(self, *what):
         observe(self, *what)
@@ -118,7 +120,7 @@ def train(folder, *overrides, stop_at=None, resume=False):
             reached.append(self.steps)
 
     with (
-        mock.patch.object(Run, "observe", counted),
+        mock.patch.object(Run, "step", counted),
         mock.patch.object(StopRequest, "__call__", lambda _: bool(reached)),
     ):
         summary = session.train(settings(*overrides), Path(folder), display, resume)
@@ -141,13 +143,32 @@ def filled_learner(*overrides, obs_size=3, action_size=2, **other_hardware):
     )
     rng = np.random.default_rng(0)
     obs_size = SEEN.observed if "algo=drqv2" in overrides else obs_size
-    for t in range(learner.replay.capacity):
-        obs, action, next_obs = (
-            rng.random(n, np.float32) for n in (obs_size, action_size, obs_size)
-        )
-        fields = obs, action, rng.random(), next_obs, rng.random(), obs + 0.1
-        learner.replay.add(Transition(*fields, origin=(0, t % 9 == 0)))
+    t = np.arange(learner.replay.capacity)
+    sizes = obs_size, action_size, obs_size
+    obs, action, next_obs = (rng.random((len(t), n), np.float32) for n in sizes)
+    reward, discount = rng.random((2, len(t)))
+    rows = Transitions(obs, action, reward, next_obs, discount, obs + 0.1, 0 * t, t % 9 == 0)
+    learner.replay.add(rows)
     return learner
+
+
+def plant(*overrides):
+    return open_for_scoring(settings(*overrides).env, fail)
+
+
+def one_step(obs=(0,), action=(0,), reward=0.0, next_obs=(0,), ends=None, total=0.0, length=1):
+    """Of a batch of one. It `ends` as "terminated" or as "truncated"."""
+    obs, action, next_obs = (np.float32([x]) for x in (obs, action, next_obs))
+    reward, terminated, total, length = (
+        np.array([x]) for x in (reward, ends == "terminated", total, length)
+    )
+    over = np.flatnonzero([ends])
+    return Steps(obs, action, reward, next_obs, terminated, np.array([True]), over, total, length)
+
+
+def as_table(batches):
+    """The first five fields of transitions, side by side."""
+    return np.concatenate([np.column_stack(rows[:5]) for rows in batches])
 
 
 def fail(message):

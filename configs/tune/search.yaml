@@ -3,11 +3,6 @@
 hydra:
   mode: MULTIRUN
   sweeper:
-    direction: maximize
-    n_trials: 20
-    n_jobs: ${jobs}
-    sampler:
-      seed: 0
     params:
       hparams.actor_lr: tag(log, interval(1e-4, 1e-2))
       hparams.critic_lr: tag(log, interval(1e-4, 1e-2))

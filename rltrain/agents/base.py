@@ -8,16 +8,18 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from itertools import pairwise
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from rltrain.accel.nn.optimizer import Adam
+from rltrain.agents.networks.optimizer import Adam
 from rltrain.agents.schedule import Schedule
-from rltrain.envs.pictures import Picture
-from rltrain.replay.store import Batch
-from rltrain.settings.schema import Hparams, Network, TD3Family
+from rltrain.config.algorithms import ALGORITHMS
+from rltrain.config.schema import Hparams, Network, TD3Family
+from rltrain.data.replay.store import Batch
+from rltrain.spaces.pictures import Picture
 
 Metrics = dict[str, Tensor]
 ErrorLoss = Callable[[Tensor], Tensor]  # the loss of each TD error: its square, or LAP's Huber
@@ -156,6 +158,11 @@ class Agent(nn.Module, ABC):
     @abstractmethod
     def footprint(cls, blueprint: Blueprint) -> Footprint:
         """The memory need, known before anything is built."""
+
+
+def agent_class(name: str) -> type[Agent]:
+    """It builds the agent, rebuilds its policy, and gives its memory need and its schedule."""
+    return resolve_name(ALGORITHMS[name].agent)
 
 
 def smooth(action: Tensor, algo: TD3Family, generator: torch.Generator) -> Tensor:

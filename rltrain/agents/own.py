@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rltrain.agents.base import Agent
-from rltrain.agents.registry import ALGORITHMS, agent_class
-from rltrain.replay.store import Batch
-from rltrain.settings.parse import parse_value
-from rltrain.settings.schema import Algo
+from rltrain.agents.base import Agent, agent_class
+from rltrain.config.algorithms import ALGORITHMS
+from rltrain.config.parse import parse_value
+from rltrain.config.schema import Algo
+from rltrain.data.replay.store import Batch
 from rltrain.support.errors import BadInput, suggest
 from rltrain.support.imports import locate
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rltrain.envs.episodes import Step
-from rltrain.settings.schema import Hparams
+from rltrain.config.schema import Hparams
+from rltrain.data.transitions import Steps
 
 
 class Schedule:
@@ -15,8 +15,8 @@ class Schedule:
         self.hparams, self.policy = hparams, policy
         self.owed = 0  # updates that are due and have not been made
 
-    def observe(self, steps: list[Step], before: int, total: int) -> None:
-        """The run's steps have gone from `before` to `total`. Those that failed are not given."""
+    def observe(self, steps: Steps | None, before: int, total: int) -> None:
+        """The run's steps have gone from `before` to `total`. From a log, none is played."""
         self.owed += self._earned(total) - self._earned(before)
 
     def _earned(self, total: int) -> int:

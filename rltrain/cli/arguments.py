@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from rltrain.storage.folder import RunFolder
+from rltrain.runs.folder import RunFolder
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
 

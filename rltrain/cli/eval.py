@@ -1,12 +1,12 @@
 """rltrain eval."""
 
-from rltrain.api.scoring import score
 from rltrain.cli.arguments import split_run
-from rltrain.judge.findings import Findings
-from rltrain.policy.evaluation import summarize
-from rltrain.policy.paired import Mean
+from rltrain.evaluation.findings import Findings
+from rltrain.evaluation.paired import Mean
+from rltrain.evaluation.scores import summarize
+from rltrain.evaluation.scoring import score
+from rltrain.support.terminal import say, say_wrapped, show_table
 from rltrain.support.text import number
-from rltrain.tracking.terminal import say, say_wrapped, show_table
 
 
 def main(arguments: list[str]) -> int:

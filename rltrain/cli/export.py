@@ -2,18 +2,18 @@
 
 from pathlib import Path
 
-from rltrain.api import trust
 from rltrain.cli.arguments import split_run
-from rltrain.compose.commands import command_settings, run_settings
-from rltrain.policy.export import c, onnx
-from rltrain.policy.export.notes import usage_notes
-from rltrain.policy.load import load_for_run, refuse_without_wrappers
-from rltrain.policy.policy import Policy
-from rltrain.settings.commands import ExportCommand
-from rltrain.settings.schema import Settings
+from rltrain.config.commands import ExportCommand
+from rltrain.config.saved_runs import command_settings, run_settings
+from rltrain.config.schema import Settings
+from rltrain.controllers.policy import Policy
+from rltrain.export import c, onnx
+from rltrain.export.notes import usage_notes
+from rltrain.runs import trust
+from rltrain.runs.policies import load_for_run, refuse_without_wrappers
 from rltrain.support.errors import BadInput
 from rltrain.support.files import check_writable, user_path
-from rltrain.tracking.terminal import say
+from rltrain.support.terminal import say
 
 MOST_ENTRIES = 10  # of those that never varied, on the terminal
 
@@ -22,7 +22,7 @@ def main(arguments: list[str]) -> int:
     folder, pairs = split_run("export", arguments)
     actor = [pair for pair in pairs if pair.startswith("network.actor._target_=")]
     options = command_settings("export", ExportCommand, [p for p in pairs if p not in actor])
-    settings = run_settings(folder, actor)
+    settings = run_settings(folder.read_config(), actor)
     file = folder.saved_policy(options.policy)
     to = user_path(options.to) if options.to else file.with_suffix(".onnx")
     if to.suffix not in (".onnx", ".c") or to.is_dir():

@@ -1,6 +1,6 @@
 """The help pages, one for each command."""
 
-from rltrain.agents.registry import ALGORITHMS
+from rltrain.config.algorithms import ALGORITHMS
 
 TRAIN = f"""\
 rltrain trains controllers on Gymnasium environments with continuous actions.

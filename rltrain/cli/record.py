@@ -4,30 +4,32 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count, islice
+from itertools import islice
 from statistics import fmean
 
-from rltrain.api import trust
 from rltrain.cli.arguments import split_paths
-from rltrain.compose.checks import validate
-from rltrain.compose.commands import command_settings, run_settings, split_env_keys
-from rltrain.compose.composer import Composer
-from rltrain.compose.interpolation import resolve
-from rltrain.envs.environment import Environment
-from rltrain.experience.logs import record
-from rltrain.policy.controller import Controller
-from rltrain.policy.evaluation import Evaluator, refuse_other_spaces
-from rltrain.policy.load import load_for_run
-from rltrain.policy.policy import Policy
-from rltrain.settings.commands import RecordCommand
-from rltrain.settings.schema import Settings
-from rltrain.storage.folder import RunFolder
+from rltrain.config.checks import validate
+from rltrain.config.commands import RecordCommand
+from rltrain.config.composing.composer import Composer
+from rltrain.config.composing.interpolation import resolve
+from rltrain.config.saved_runs import command_settings, run_settings, split_env_keys
+from rltrain.config.schema import Settings
+from rltrain.controllers.own import Law
+from rltrain.controllers.policy import Policy
+from rltrain.evaluation import recording
+from rltrain.evaluation.baseline import controlling
+from rltrain.evaluation.rollout import Limit
+from rltrain.evaluation.scores import Score
+from rltrain.plants.opening import open_for_scoring
+from rltrain.runs import trust
+from rltrain.runs.folder import RunFolder
+from rltrain.runs.policies import load_for_run
 from rltrain.support import modes
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
+from rltrain.support.terminal import Terminal, say, warn
 from rltrain.support.text import number
 from rltrain.support.unwinding import signals_held
-from rltrain.tracking.terminal import Terminal, say, warn
 
 USAGE = "rltrain record RUN|module:name env=ID episodes=N to=PATH"
 
@@ -38,24 +40,25 @@ def main(arguments: list[str]) -> int:
     options = command_settings("record", RecordCommand, others)
     if len(paths) != 1 or not options.to:
         raise BadInput(f"Give one run or controller, and where to write: {USAGE}.")
-    record.check(to := user_path(options.to))
+    recording.check(to := user_path(options.to))
     player, settings = _player(str(paths[0]), env_keys, options)
     tally = _Tally()
     with (
-        Environment(settings.env) as env,
+        open_for_scoring(settings.env, warn) as plant,
         modes.standard(threads=1),
         closing(Terminal()) as terminal,
     ):
         if isinstance(player, Policy):
-            refuse_other_spaces(env, player)
-        evaluator = Evaluator(env, settings.eval.max_steps, warn)
-        play = partial(record.play, env, player, options.noise, evaluator.cap)
-        episodes = islice(evaluator.each(play, count(options.seed)), options.episodes)
+            player.refuse_other_spaces(plant.observations, plant.actions)
+        controller = player if isinstance(player, Policy) else controlling(player, plant)
+        limit = Limit(plant, settings.eval.max_steps, is_firm=True)
+        played = recording.play(plant, controller, options.noise, limit, options.seed)
+        episodes = islice(played, options.episodes)
         show = partial(terminal.show_if_slow, total=options.episodes, what="Episodes")
         with signals_held():  # a signal may cut an episode short, but not the writing
-            record.write(tally.finished(episodes, show), env, to)
-    if tally.limited:
-        warn(f"{tally.limited:,} of its actions lay outside the bounds, and were clipped.")
+            recording.write(tally.finished(episodes, show), plant, to)
+    if tally.clipped:
+        warn(f"{tally.clipped:,} of its actions lay outside the bounds, and were clipped.")
     mean = number(fmean(tally.returns))
     say(f"Wrote {to}: {len(tally.returns):,} episodes, {tally.rows:,} rows, mean return {mean}.")
     if tally.interruption:
@@ -67,12 +70,12 @@ def main(arguments: list[str]) -> int:
 class _Tally:
     returns: list[float] = field(default_factory=list)
     rows: int = 0
-    limited: int = 0
+    clipped: int = 0
     interruption: BaseException | None = None
 
     def finished(
-        self, episodes: Iterator[record.Recording], show: Callable[[int], None]
-    ) -> Iterator[record.Recording]:
+        self, episodes: Iterator[recording.Recorded], show: Callable[[int], None]
+    ) -> Iterator[recording.Recorded]:
         """Ends early on a signal or a failure, so that the episodes before it are kept."""
         while True:
             try:
@@ -84,19 +87,20 @@ class _Tally:
                 self.interruption, episode = error, None
             if episode is None:
                 return
-            self.returns.append(sum(episode.rewards))
-            self.rows += len(episode.rewards)
-            self.limited += episode.limited
+            score = Score.of(episode.episode)
+            self.returns.append(score.total)
+            self.rows += score.length
+            self.clipped += score.clipped
             show(len(self.returns))
             yield episode
 
 
 def _player(
     source: str, env_keys: list[str], options: RecordCommand
-) -> tuple[Policy | Controller, Settings]:
+) -> tuple[Policy | Law, Settings]:
     if ":" not in source or user_path(source).exists():
         folder = RunFolder.existing(user_path(source))
-        settings = run_settings(folder, env_keys)
+        settings = run_settings(folder.read_config(), env_keys)
         file = folder.saved_policy(options.policy)
         trust.check(folder, settings, env_keys, (*trust.PLANT, *trust.actor_key(file)))
         return load_for_run(file, settings), settings
@@ -106,4 +110,4 @@ def _player(
         )
     if not any(key.startswith("env=") for key in env_keys):
         raise BadInput(f"Say which environment {source} is to control: {USAGE}.")
-    return Controller(source, "controller"), validate(resolve(Composer().compose(env_keys)))
+    return Law(source, "controller"), validate(resolve(Composer().compose(env_keys)))

@@ -1,9 +1,9 @@
 """rltrain report."""
 
 from rltrain.cli.arguments import split_paths
-from rltrain.compose.commands import command_settings
-from rltrain.report.report import files_in, report
-from rltrain.settings.commands import ReportCommand
+from rltrain.config.commands import ReportCommand
+from rltrain.config.saved_runs import command_settings
+from rltrain.evaluation.report.report import files_in, report
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
 from rltrain.support.outputs import refuse_to_overwrite

@@ -1,11 +1,11 @@
 """rltrain resume."""
 
-from rltrain.api import trust
-from rltrain.api.training import train_in
 from rltrain.cli.arguments import split_run
-from rltrain.compose.commands import run_settings
+from rltrain.config.saved_runs import run_settings
+from rltrain.runs import trust
+from rltrain.runs.display import conclude
 from rltrain.support.errors import BadInput
-from rltrain.tracking.terminal import conclude
+from rltrain.training.single import train_in
 
 
 def main(arguments: list[str]) -> int:
@@ -15,6 +15,6 @@ def main(arguments: list[str]) -> int:
             raise BadInput(
                 f"{pair} does not apply: a run resumes in its folder. You may move that."
             )
-    settings = run_settings(folder, pairs)
+    settings = run_settings(folder.read_config(), pairs)
     trust.check(folder, settings, pairs)
     return conclude(train_in(settings, folder.path, resume=True))

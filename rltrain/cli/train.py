@@ -9,14 +9,14 @@ from hydra.errors import HydraException
 from hydra.plugins.completion_plugin import CompletionPlugin
 from omegaconf import DictConfig, OmegaConf
 
-from rltrain.api.training import is_sweep, train_one
-from rltrain.compose.checks import validate
-from rltrain.compose.composer import Composer
-from rltrain.compose.interpolation import resolve
-from rltrain.compose.request import Request, train_request
-from rltrain.storage import config_file
+from rltrain.config import config_file
+from rltrain.config.checks import validate
+from rltrain.config.composing.composer import Composer
+from rltrain.config.composing.interpolation import resolve
+from rltrain.config.composing.request import Request, train_request
+from rltrain.runs.display import conclude
 from rltrain.support.errors import BadInput, suggest
-from rltrain.tracking.terminal import conclude
+from rltrain.training.single import is_sweep, train_one
 
 
 def main(arguments: list[str]) -> int:

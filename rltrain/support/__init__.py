@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of RL: errors, files, imports, processes, seeds and signals."""
+"""Plumbing that knows nothing of RL: errors, files, processes, signals and the terminal."""

@@ -126,7 +126,8 @@ class Watchdog:
                 signal.pthread_kill(threading.main_thread().ident or 0, number)
             if self.over.wait(LAST_SECONDS):
                 return
-            stuck *= bool(waiting.depth)
+            if not waiting.depth:
+                stuck = 0
         waiting.is_abandoned, self.stop.signal = True, number
         try:
             self.rescue()

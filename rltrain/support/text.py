@@ -40,7 +40,7 @@ def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
         replacing(path) as partial,
         partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
-        csv.writer(file).writerows(map(_inert, row) for row in rows)
+        csv.writer(file, lineterminator="\n").writerows(map(_inert, row) for row in rows)
 
 
 def _inert(cell: Any) -> Any:

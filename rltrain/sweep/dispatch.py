@@ -15,7 +15,7 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
-from rltrain.storage.folder import RunFolder
+from rltrain.runs.folder import RunFolder
 from rltrain.sweep import slurm
 from rltrain.sweep.job import Job, Order, mark_failed
 from rltrain.sweep.mailbox import Mailbox

@@ -10,9 +10,9 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.types import HydraContext, RunMode
 
-from rltrain.compose.composer import Composer
-from rltrain.compose.internals import Callbacks
-from rltrain.storage import config_file
+from rltrain.config import config_file
+from rltrain.config.composing.composer import Composer
+from rltrain.config.composing.internals import Callbacks
 from rltrain.support import processes
 from rltrain.support.errors import reporting_errors
 from rltrain.sweep.dispatch import Dispatcher

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from rltrain.storage.folder import RunFolder
+from rltrain.runs.folder import RunFolder
 from rltrain.support import processes
 from rltrain.support.errors import RltrainError
 from rltrain.support.files import check_room

@@ -14,23 +14,23 @@ from typing import Any
 import psutil
 from omegaconf import DictConfig
 
-from rltrain.compose.composer import IGNORED_IN_A_SWEEP, Composer
-from rltrain.compose.request import Request
-from rltrain.settings.schema import Settings
-from rltrain.storage import sources
-from rltrain.storage.claim import claiming
-from rltrain.storage.folder import RunFolder, new_folder
+from rltrain.config.composing.composer import IGNORED_IN_A_SWEEP, Composer
+from rltrain.config.composing.request import Request
+from rltrain.config.schema import Settings
+from rltrain.runs import sources
+from rltrain.runs.claim import claiming
+from rltrain.runs.folder import RunFolder, new_folder
 from rltrain.support import processes
 from rltrain.support.errors import BadInput
 from rltrain.support.files import check_room, user_path, writing
 from rltrain.support.signals import StopRequest
+from rltrain.support.terminal import command, say
 from rltrain.sweep import plan, presets
 from rltrain.sweep.job import Order, last_words, launcher_name
 from rltrain.sweep.mailbox import Mailbox
 from rltrain.sweep.tuning.study import Study
 from rltrain.sweep.tuning.trials import status, trials
 from rltrain.sweep.watch import show_statuses, watch
-from rltrain.tracking.terminal import command, say
 
 DRIVER = "rltrain.sweep.driver"
 LOG = "sweep.log"
@@ -50,7 +50,7 @@ def sweep(request: Request, composer: Composer, config: DictConfig) -> int:
             )
         if sweeper == "BasicSweeper":
             return _grid(request, config, plan.grid(composer, arguments))
-        if sweeper in ("Tuner", "OptunaSweeper"):
+        if sweeper == "Tuner":
             return _study(request, config, Study(composer, config, arguments))
     raise BadInput(f"{sweeper} is not supported. Use Hydra's basic sweeper, or {plan.TUNE}.")
 
@@ -75,7 +75,7 @@ def _grid(request: Request, config: DictConfig, planned: list[plan.Planned]) -> 
     if stop.signal:
         return _stopped(request, out, stop.signal)
     if "finished" in statuses.values():
-        from rltrain.report.report import report
+        from rltrain.evaluation.report.report import report
 
         report([out], to=out)
     return int(any(status != "finished" for status in statuses.values()))

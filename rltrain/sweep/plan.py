@@ -1,7 +1,6 @@
 """Expands a sweep into checked runs, each with its folder, before any of them starts."""
 
 import json
-import math
 import zlib
 from collections import defaultdict
 from collections.abc import Container, Sequence
@@ -11,32 +10,25 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
-from rltrain.agents.registry import ALGORITHMS
-from rltrain.compose import overrides
-from rltrain.compose.checks import validate
-from rltrain.compose.composer import Composer
-from rltrain.compose.derive import automatic_keys
-from rltrain.compose.internals import BasicSweeper
-from rltrain.compose.interpolation import resolving, values_of
-from rltrain.compose.sources import CONFIGS
-from rltrain.envs.environment import Environment
-from rltrain.experience.logs.formats import open_log
-from rltrain.settings import gamma
-from rltrain.settings.compare import OPERATIONAL, differences, experiment
-from rltrain.settings.schema import Settings
-from rltrain.storage.folder import RunFolder, safe_name
+from rltrain.config import gamma
+from rltrain.config.checks import validate
+from rltrain.config.compare import OPERATIONAL, differences, experiment
+from rltrain.config.composing import overrides
+from rltrain.config.composing.composer import Composer
+from rltrain.config.composing.interpolation import resolving, values_of
+from rltrain.config.derive import automatic_keys
+from rltrain.config.schema import Settings
+from rltrain.data.logs.formats import open_log
+from rltrain.plants import make
+from rltrain.runs.folder import RunFolder, safe_name
 from rltrain.support.errors import BadInput
+from rltrain.support.terminal import Terminal
 from rltrain.sweep.presets import Preset, preset_of
-from rltrain.tracking.terminal import Terminal
 
 LONGEST_NAME, MOST_RUNS = 80, 10_000
-# The search spaces that rltrain ships, for messages.
-TUNE = " or ".join(
-    f"tune={name}" for name in ALGORITHMS if (CONFIGS / f"tune/{name}.yaml").exists()
-)
+TUNE = "tune=td3 or tune=ddpg"  # the search spaces that rltrain ships, for messages
 
 
 class Planned(NamedTuple):
@@ -55,40 +47,21 @@ def sweep_arguments(config: DictConfig, composer: Composer, arguments: Sequence[
 
 
 def grid(composer: Composer, arguments: Sequence[str]) -> list[Planned]:
-    parsed = [overrides.read(argument, composer.loader) for argument in arguments]
-    if any(override.is_interval_sweep() for override in parsed):
-        raise BadInput(f"interval() needs a tuner: add {TUNE}, or list the values.")
-    if (total := math.prod(map(count_values, parsed))) > MOST_RUNS:
-        raise BadInput(f"The sweep has {total:,} runs, and the limit is {MOST_RUNS:,}. Split it.")
-    if not total:
-        raise BadInput("The sweep has no runs: one of its ranges is empty. Widen it.")
-    (jobs,) = BasicSweeper.split_arguments(parsed, None)
-    swept = [i for i, override in enumerate(parsed) if override.is_sweep_override()]
+    jobs, swept = overrides.expand(arguments, MOST_RUNS, composer.loader)
     planned: dict[str, Planned] = {}  # by the name in lower case, as some disks see it
     seen: set[str] = set()
-    lengths: dict[str, int] = {}
     with closing(Terminal()) as terminal:
         composed = _values(composer, jobs, swept, terminal)
         for job, (values, preset) in zip(jobs, composed, strict=True):
-            settings, varied = validate(values, lengths), [job[i] for i in swept]
+            settings, varied = validate(values), [job[i] for i in swept]
             if repr(settings) in seen:
                 twice = " ".join(argument.lstrip("+") for argument in varied)
                 raise BadInput(f"The sweep has the run {twice} twice. Remove the repeated value.")
             seen.add(repr(settings))
             name = _name(varied, taken=planned)
             planned[name.lower()] = Planned(name, job, settings, automatic_keys(values), preset)
-    check_environments([run.settings for run in planned.values()])
+    check_sources([run.settings for run in planned.values()])
     return list(planned.values())
-
-
-def count_values(override: Override) -> int:
-    """Without listing a range, which may be vast."""
-    if not override.is_range_sweep():
-        return len(list(override.sweep_string_iterator())) if override.is_sweep_override() else 1
-    sweep: Any = override.value()
-    if not sweep.step or not math.isfinite(sweep.stop - sweep.start):
-        raise BadInput(f"{str(override.input_line).lstrip('+')} never ends. Mend the range.")
-    return max(math.ceil((sweep.stop - sweep.start) / sweep.step), 0)
 
 
 def _values(
@@ -121,16 +94,12 @@ def _values(
     return [values[number] for number in range(len(jobs))]
 
 
-def check_environments(runs: Sequence[Settings]) -> None:
+def check_sources(runs: Sequence[Settings]) -> None:
+    """Their logs and their environments, none of which is built."""
     for data in {repr(run.data): run.data for run in runs if run.data.path}.values():
         open_log(data)
-    distinct = {repr(run.env): run.env for run in runs if run.env.exists}.values()
-    with closing(Terminal()) as terminal:
-        for done, env in enumerate(distinct, start=1):
-            Environment(env).close()
-            if env.train_kwargs or env.train_wrappers:
-                Environment(env, training=True).close()
-            terminal.show_if_slow(done, len(distinct), "Checking the environments")
+    for env in {repr(run.env): run.env for run in runs if run.env.exists}.values():
+        make.check(env)
 
 
 def _name(varied: list[str], taken: Container[str]) -> str:
@@ -143,7 +112,8 @@ def _name(varied: list[str], taken: Container[str]) -> str:
 
 
 def _value_name(value: str) -> str:
-    return "-" * value.startswith("-") + safe_name(value.replace(",", "x"))
+    sign = "-" if value.startswith("-") else ""
+    return sign + safe_name(value.replace(",", "x"))
 
 
 def place(planned: Sequence[Planned], out: Path) -> list[Planned]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from omegaconf import DictConfig
 
-from rltrain.compose.composer import Composer
+from rltrain.config.composing.composer import Composer
 
 
 class Preset(NamedTuple):

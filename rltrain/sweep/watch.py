@@ -5,11 +5,11 @@ import subprocess
 from contextlib import closing, suppress
 from pathlib import Path
 
-from rltrain.storage.folder import RunFolder
+from rltrain.runs.folder import RunFolder
 from rltrain.support.signals import StopRequest
+from rltrain.support.terminal import Terminal, say, show_table
 from rltrain.support.text import number
 from rltrain.sweep.mailbox import Mailbox
-from rltrain.tracking.terminal import Terminal, say, show_table
 
 Outcomes = dict[str, list[str]]  # each run's status and error
 
@@ -70,4 +70,4 @@ def show_statuses(out: Path, statuses: dict[str, str]) -> None:
         score = summary.get("eval_return")
         steps = f"{summary.get('steps', 0):,}"
         rows.append([name, status, steps, "" if score is None else number(score)])
-    show_table(["Run", "Status", "Steps", "Return"], rows, text_columns=2)
+    show_table(["Run", "Status", "Steps", "Return"], rows)

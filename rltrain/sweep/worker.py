@@ -6,16 +6,16 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from rltrain.compose.checks import validate
+from rltrain.config.checks import validate
+from rltrain.runs.display import RunTerminal, conclude
 from rltrain.support import processes
 from rltrain.support.errors import RunFailed, reporting_errors
 from rltrain.sweep.mailbox import Mailbox
-from rltrain.tracking.terminal import Terminal, conclude
-from rltrain.training.build import Seat
+from rltrain.training.build import Slot
 from rltrain.training.session import train
 
 
-class ForwardingTerminal(Terminal):
+class ForwardingTerminal(RunTerminal):
     """Writes a run's log, and passes its warnings on to the sweep's terminal."""
 
     def __init__(self, preset: str, mailbox: Mailbox, name: str) -> None:
@@ -37,10 +37,10 @@ def main() -> int:
     if order["hides_gpus"]:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     mailbox = Mailbox(Path(order["mailbox"]))
-    seat = Seat(order["slot"], mailbox.path, sweep=folder.parent.name)
+    slot = Slot(order["slot"], mailbox.path, sweep=folder.parent.name)
     terminal = ForwardingTerminal(order["preset"], mailbox, folder.name)
     # The plan has checked the folder's settings, and may be extending the run.
-    return conclude(train(settings, folder, terminal, resume=True, seat=seat))
+    return conclude(train(settings, folder, terminal, resume=True, slot=slot))
 
 
 if __name__ == "__main__":

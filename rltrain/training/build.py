@@ -1,6 +1,7 @@
 """The only wiring: makes a run's parts and hands each the parts and the settings that it needs."""
 
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,48 +10,51 @@ from torch import Tensor, nn
 
 from rltrain.agents import own
 from rltrain.agents.base import Agent, Blueprint, ErrorLoss
-from rltrain.agents.registry import ALGORITHMS
-from rltrain.envs.environment import Environment
-from rltrain.envs.goals import Goals
-from rltrain.envs.group import EnvGroup
-from rltrain.experience.collector import Collector
-from rltrain.experience.logs.formats import open_log
-from rltrain.experience.logs.logged import Logged
-from rltrain.experience.noise import make_exploration
-from rltrain.experience.offline import Offline
-from rltrain.experience.writers import Hindsight, Linked, NStep, Writer
-from rltrain.networks.normalizer import Normalizer, RunningMoments
-from rltrain.policy import video
-from rltrain.policy.evaluation import Evaluator
-from rltrain.policy.policy import Policy
-from rltrain.replay.frames import FrameStore
-from rltrain.replay.mixed import Mixed
-from rltrain.replay.replay import Replay, capacity, keeps_successor
-from rltrain.replay.store import Store
-from rltrain.settings.schema import Hparams, Settings
-from rltrain.storage.folder import RunFolder
+from rltrain.agents.generators import borrowed_torch_generator
+from rltrain.agents.learning.hardware import Hardware, choose
+from rltrain.agents.learning.learner import Learner
+from rltrain.agents.learning.reward_scale import AutoRewardScale, RewardScale
+from rltrain.agents.learning.users_code import UsersCode
+from rltrain.config import gamma
+from rltrain.config.algorithms import ALGORITHMS
+from rltrain.config.schema import Hparams, Settings
+from rltrain.controllers.history import History
+from rltrain.controllers.noise import make_exploration
+from rltrain.controllers.normalizer import Normalizer, RunningMoments
+from rltrain.data.logs.formats import longest_episode, open_log
+from rltrain.data.logs.logged import Logged
+from rltrain.data.replay.frames import FrameStore
+from rltrain.data.replay.mixed import Mixed
+from rltrain.data.replay.replay import Replay, capacity, keeps_successor
+from rltrain.data.replay.store import Store
+from rltrain.evaluation import video
+from rltrain.evaluation.baseline import Baseline
+from rltrain.plants import probes
+from rltrain.plants.goals import Goals
+from rltrain.runs.folder import RunFolder
+from rltrain.runs.policies import blank_policy
+from rltrain.runs.sinks.base import Sinks
+from rltrain.runs.sinks.board import Board
+from rltrain.runs.sinks.tracker import Tracker
+from rltrain.runs.status import Display, Status
 from rltrain.support.errors import BadInput
-from rltrain.support.seeding import borrowed_torch_generator, derive
-from rltrain.tracking.board import Board
-from rltrain.tracking.clock import Clock
-from rltrain.tracking.monitor import Monitor
-from rltrain.tracking.sinks import Sinks
-from rltrain.tracking.status import Display, Status
-from rltrain.tracking.trackers.sink import Tracker
-from rltrain.training import data
-from rltrain.training.baseline import Baseline
+from rltrain.support.seeding import derive
+from rltrain.training import logs
+from rltrain.training.clock import Clock
+from rltrain.training.collector import Collector
 from rltrain.training.diagnostics import Diagnostics, Warnings, setup_faults
-from rltrain.training.environments import open_environments, spaces_of, with_gamma
-from rltrain.training.hardware import Hardware, choose
-from rltrain.training.learner import Learner
+from rltrain.training.episodes import Episodes
+from rltrain.training.evaluator import Evaluator
 from rltrain.training.memory import check_memory
+from rltrain.training.monitor import Monitor
+from rltrain.training.offline import Offline
+from rltrain.training.plants import Plants, open_plants, spaces_of
 from rltrain.training.results import Results
-from rltrain.training.reward_scale import AutoRewardScale, RewardScale
 from rltrain.training.run import Run
-from rltrain.training.users_code import UsersCode
+from rltrain.training.writers import Hindsight, Linked, NStep, Writer
 
 
-class Seat(NamedTuple):
+class Slot(NamedTuple):
     """A run's place among those that a sweep has going on this machine."""
 
     number: int = 0  # it picks the GPU
@@ -59,44 +63,44 @@ class Seat(NamedTuple):
 
 
 def make_run(
-    settings: Settings, folder: RunFolder, display: Display, stack: ExitStack, seat: Seat
+    settings: Settings, folder: RunFolder, display: Display, stack: ExitStack, slot: Slot
 ) -> Run:
     """`stack` closes what is opened."""
-    # Environments come first: a process that has started CUDA cannot safely fork.
-    is_new, envs = not folder.checkpoint.exists(), None
+    # Plants come first: a process that has started CUDA cannot safely fork.
+    is_new, plants = not folder.checkpoint.exists(), None
     if settings.env.exists:
-        envs = open_environments(settings, stack, display.warn, is_new)
-    env, faults = (envs.example, envs.warnings) if envs else (None, {})
-    settings = with_gamma(settings, envs) if envs else settings
-    log = open_log(settings.data, env.observations if env else None) if settings.data.path else None
-    spaces = spaces_of(env, settings) if env else data.spaces_of(log, settings.env)
-    hardware = choose(settings, seat.number)
+        plants = open_plants(settings, stack, display.warn, is_new)
+    plant, faults = (plants.training, plants.warnings) if plants else (None, {})
+    settings = _with_gamma(settings, plants)
+    log = None
+    if settings.data.path:
+        log = open_log(settings.data, plant.observations if plant else None)
+    spaces = spaces_of(plant, settings) if plant else logs.spaces_of(log, settings.env)
+    hardware = choose(settings, slot.number)
     stack.enter_context(hardware.in_use())
     hparams, device, once = settings.hparams, hardware.device, Warnings(display.warn)
     sizes = spaces.history.size, spaces.actions.size
     blueprint = Blueprint(*sizes, settings.algo, settings.network, spaces.picture)
     rows = _capacity(settings), log.estimated_rows if log else 0
-    check_memory(blueprint, *rows, hparams, device, seat.claims, faults.get("picture", ""))
+    check_memory(blueprint, *rows, hparams, device, slot.claims, faults.get("picture", ""))
 
-    logged = data.load(log, settings, spaces, device, display.say) if log else None
-    faults |= data.faults(settings, logged, spaces.history) if logged else ()
+    logged = logs.load(log, settings, spaces, device, display.say) if log else None
+    faults |= logs.faults(settings, logged, spaces.history) if logged else ()
     replay = make_replay(settings, blueprint, device, logged)
     learner = make_learner(settings, blueprint, replay, hardware, display)
     stack.callback(learner.close)
     if is_new and learner.users_code and (untrained := learner.users_code.untrained()):
         raise BadInput(untrained)
     collector: Collector | Offline = Offline()
+    monitor = Monitor()
     if logged and ALGORITHMS[settings.algo.name].offline:
-        data.standardize(learner.normalizer, logged.store, spaces.history, settings.data)
-    elif envs:
-        collector = make_collector(settings, envs.example, envs.group, learner, replay, once)
+        logs.standardize(learner.normalizer, logged.store, spaces.history, settings.data)
+    elif plants:
+        collector = make_collector(settings, plants, spaces.history, learner, monitor, once)
     collector.largest_reward = logged.largest_reward if logged else 0.0
     evaluator = baseline = None
-    if envs and (scored := envs.scored):
-        bias = learner.value, hparams.gamma
-        evaluator = Evaluator(
-            scored, settings.eval.max_steps, display.warn, *bias, double=envs.double
-        )
+    if plants and (scored := plants.scored):
+        evaluator = Evaluator(scored, settings.eval, learner.value, hparams.gamma)
         baseline = Baseline(settings, scored, display.warn) if settings.eval.baseline else None
     return Run(
         settings=settings,
@@ -107,34 +111,34 @@ def make_run(
         collector=collector,
         logged=logged,
         schedule=learner.schedule(),
-        policy=Policy(spaces, settings.algo, settings.network),
-        envs=envs,
+        policy=blank_policy(spaces, settings.algo, settings.network),
+        plants=plants,
         evaluator=evaluator,
         baseline=baseline,
         film=(lambda: video.gif(settings, folder.policy("latest")))
         if settings.eval.video
         else None,
         results=Results(folder, settings.checkpoint.keep_policies),
-        monitor=Monitor(),
+        monitor=monitor,
         clock=Clock(),
-        sinks=make_sinks(settings, folder, seat, display),
+        sinks=make_sinks(settings, folder, slot, display),
         status=Status(folder, display, hardware.describe()),
         diagnostics=Diagnostics(
             hparams,
             settings.network,
-            env,
+            plant,
             spaces,
             replay,
-            dict(setup_faults(settings, env, hardware)) | faults,
+            dict(setup_faults(settings, plant, hardware)) | faults,
             once,
         ),
     )
 
 
-def make_sinks(settings: Settings, folder: RunFolder, seat: Seat, display: Display) -> Sinks:
+def make_sinks(settings: Settings, folder: RunFolder, slot: Slot, display: Display) -> Sinks:
     notes = settings.log.notes or ""
     trackers: dict[str, Tracker] = {
-        name: Tracker(name, folder, seat.sweep, notes, display.warn) for name in settings.log.to
+        name: Tracker(name, folder, slot.sweep, notes, display.warn) for name in settings.log.to
     }
     return Sinks({"tensorboard": Board(folder, notes), **trackers})
 
@@ -184,45 +188,60 @@ def make_reward_scale(
 
 def make_collector(
     settings: Settings,
-    env: Environment,
-    envs: EnvGroup,
+    plants: Plants,
+    history: History,
     learner: Learner,
-    replay: Replay,
+    monitor: Monitor,
     once: Warnings,
 ) -> Collector:
-    seed, hparams, members = settings.seed, settings.hparams, range(settings.env.num_envs)
-    noises = [
-        make_exploration(settings.noise, env.actions.size, derive(seed, "noise", i), env.time_limit)
-        for i in members
-    ]
-    writers: list[Writer] = [NStep(hparams.n_step, hparams.gamma) for _ in members]
+    seed, hparams, plant = settings.seed, settings.hparams, plants.training
+    writer: Writer = NStep(hparams.n_step, hparams.gamma)
     if ALGORITHMS[settings.algo.name].sees_pictures:
-        writers = [Linked(hparams.gamma, i) for i in members]
+        writer = Linked(hparams.gamma)
     if settings.replay.name == "her":
-        goals, copies = Goals(env, once, once.refuse), settings.replay.goals
-        writers = [Hindsight(goals, copies, hparams.gamma, derive(seed, "her", i)) for i in members]
+        goals = Goals(plant.simulator, history.changes_of, once, once.refuse)
+        repeats = settings.replay.goals
+        writer = Hindsight(goals, repeats, hparams.gamma, plant.size, derive(seed, "her", 0))
     normalizer, scale, moments = learner.normalizer, learner.reward_scale, None
     if isinstance(normalizer, Normalizer):
         moments = RunningMoments(normalizer, is_frozen=bool(settings.init_from))
+    no_rerun = None if settings.checkpoint.replay_episode else "checkpoint.replay_episode is false"
+    shape = plant.size, plant.actions.size
     return Collector(
-        envs=envs,
+        plant=plant,
+        episodes=Episodes(plant, partial(derive, seed, "episode")),
+        history=history,
         act=learner.act,
-        noises=noises,
-        writers=writers,
-        replay=replay,
+        noise=make_exploration(settings.noise, shape, derive(seed, "noise", 0), plant.time_limit),
+        writer=writer,
+        replay=learner.replay,
         moments=moments,
-        observe_reward=scale.observe if scale else None,
+        observe_rewards=scale.observe if scale else None,
+        monitor=monitor,
         warmup_steps=hparams.warmup_steps,
-        replay_episode=settings.checkpoint.replay_episode,
         starts_trained=bool(settings.init_from),
+        no_rerun=no_rerun if plants.repeats else "the plant does not repeat itself",
     )
+
+
+def _with_gamma(settings: Settings, plants: Plants | None) -> Settings:
+    """With a number in place of hparams.gamma=auto."""
+    if not gamma.is_open(settings):
+        return settings
+    if plants and plants.training.time_limit:
+        length = plants.training.time_limit
+    elif plants and not ALGORITHMS[settings.algo.name].offline:
+        length = probes.episode_length(plants.scored or plants.training.parts()[0], gamma.LONGEST)
+    else:
+        length = longest_episode(settings.data, gamma.LONGEST)
+    return gamma.settled(settings, gamma.for_length(length))
 
 
 def _capacity(settings: Settings) -> int:
     if ALGORITHMS[settings.algo.name].offline:
         return 1
-    # The environments step together, so the last round may overshoot `steps`.
-    steps = -(-settings.steps // settings.env.num_envs) * settings.env.num_envs
+    # The copies step together, so the last round may overshoot `steps`.
+    steps = settings.steps + settings.env.num_envs - 1
     if ALGORITHMS[settings.algo.name].sees_pictures:
         steps += steps // 8  # each episode's first frame takes a place too
     return capacity(settings.replay, settings.hparams, steps)

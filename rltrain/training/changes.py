@@ -2,11 +2,11 @@
 
 from dataclasses import asdict
 
-from rltrain.settings.compare import CHANGEABLE, HARMLESS, differences, scoring
-from rltrain.settings.schema import Settings
-from rltrain.storage.tensor_file import State
+from rltrain.config.compare import CHANGEABLE, HARMLESS, differences, scoring
+from rltrain.config.schema import Settings
+from rltrain.runs.status import Display
+from rltrain.runs.tensor_file import State
 from rltrain.support.errors import BadInput
-from rltrain.tracking.status import Display
 from rltrain.training import code
 from rltrain.training.run import Run
 

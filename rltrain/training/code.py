@@ -3,11 +3,11 @@
 import inspect
 from contextlib import suppress
 
-from rltrain.envs.make import CALLER, find_spec
-from rltrain.settings.names import code_names
-from rltrain.settings.schema import Settings
-from rltrain.storage import sources
-from rltrain.storage.folder import RunFolder
+from rltrain.config.names import code_names
+from rltrain.config.schema import Settings
+from rltrain.plants.finding import CALLER, find_spec
+from rltrain.runs import sources
+from rltrain.runs.folder import RunFolder
 from rltrain.support import imports, own_files
 from rltrain.support.errors import BadInput
 from rltrain.training.run import Run
@@ -19,8 +19,10 @@ def of(run: Run) -> dict[str, bytes]:
     del names["eval.baseline"]  # it only stands beside the run
     modules = [name.rpartition(":")[0] for name in names.pop("env")]
     modules += [imports.split(name)[0] for named in names.values() for name in named]
-    if run.envs:  # an id may be registered far from its class
-        modules += [kind.__module__ for kind in type(run.envs.example.env.unwrapped).__mro__]
+    if run.plants:  # an id may be registered far from its class
+        modules += [
+            kind.__module__ for kind in type(run.plants.training.simulator.env.unwrapped).__mro__
+        ]
     files = own_files.with_imports(modules)
     return {module: file.read_bytes() for module, file in files.items()} | _given(run.settings)
 

@@ -4,19 +4,22 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from rltrain.accel import cpu
-from rltrain.envs.environment import Environment
-from rltrain.envs.episodes import Step
-from rltrain.envs.goals import has_goals
-from rltrain.envs.pictures import Picture
-from rltrain.envs.probes import changed_bounds
-from rltrain.envs.spaces import Spaces
-from rltrain.policy.evaluation import inner_limit
-from rltrain.replay.replay import Replay
-from rltrain.settings.schema import Hparams, Network, Settings
+import numpy as np
+
+from rltrain.agents.learning.hardware import Hardware
+from rltrain.compiler import cpu
+from rltrain.config.schema import Hparams, Network, Settings
+from rltrain.controllers.layout import Spaces
+from rltrain.data.replay.replay import Replay
+from rltrain.data.transitions import Steps
+from rltrain.evaluation.scores import inner_limit
+from rltrain.plants.base import Outcome, Plant
+from rltrain.plants.goals import has_goals
+from rltrain.plants.probes import changed_bounds
+from rltrain.spaces.pictures import Picture
+from rltrain.support.arrays import on_host
 from rltrain.support.errors import BadInput
 from rltrain.support.signals import blame_simulator
-from rltrain.training.hardware import Hardware
 
 STUCK_STEPS = 5_000
 SCALE_RATIO = 1_000
@@ -27,12 +30,17 @@ SUSPECT_LENGTH, ENDLESS_LENGTH = 1_000, 5_000
 
 
 def setup_faults(
-    settings: Settings, env: Environment | None, hardware: Hardware
+    settings: Settings, plant: Plant | None, hardware: Hardware
 ) -> Iterator[tuple[str, str]]:
     """What is wrong before the first step: a kind of warning, and its message."""
     if settings.precision == "bf16" and hardware.device.type == "cpu" and not cpu.has_bf16():
         yield "bf16", "This CPU has no bf16 instructions, so precision=fp32 would be faster."
-    if env and has_goals(env) and settings.replay.name != "her" and not settings.data.path:
+    if (
+        plant
+        and has_goals(plant.simulator)
+        and settings.replay.name != "her"
+        and not settings.data.path
+    ):
         yield "goals", "This is a goal environment. If its rewards are sparse, add replay=her."
 
 
@@ -59,7 +67,7 @@ class Diagnostics:
         self,
         hparams: Hparams,
         network: Network,
-        env: Environment | None,
+        plant: Plant | None,
         spaces: Spaces,
         replay: Replay,
         setup_faults: Mapping[str, str],
@@ -68,32 +76,37 @@ class Diagnostics:
         self.gamma, self.normalizes = hparams.gamma, network.normalize_obs or bool(spaces.picture)
         self.picture, self.frames, self.has_seen_something = spaces.picture, 0, False
         self.first_ends: list[int] = []  # the step at which each terminated, or 0 if it did not
-        self.env, self.time_limit = env, env.time_limit if env else None
+        self.plant, self.time_limit = plant, plant.time_limit if plant else None
         self.observations = spaces.observations
         self.replay, self.setup_faults, self.once = replay, setup_faults, once
         self.stuck_since: list[float] | None = None  # the step, and the return then
         self.scale_checked = False
         self.timed_out: list[int] = []  # the lengths of the first episodes that ran out of time
 
-    def observe(self, steps: list[Step]) -> None:
-        for step in steps:
-            if self.picture:
-                self._look_at(self.picture, step)
-            if self.env and step.episode_length == 1:
-                self.once.refuse("bounds", changed_bounds(self.env))
-            if step.truncated and not step.terminated and len(self.timed_out) < 2:
-                self.timed_out.append(step.episode_length)
-                limit = self.env.settings.wanted_length if self.env else None
-                self.once("inner limit", inner_limit(self.timed_out, limit))
-            if step.done and len(self.first_ends) < ALIKE_ENDS:
-                self.first_ends.append(step.episode_length if step.terminated else 0)
-                self.once("terminated", _time_limit_as_termination(self.first_ends))
+    def observe(self, steps: Steps, outcome: Outcome) -> None:
+        assert self.plant
+        if self.picture and self.frames < MOST_BLANK_FRAMES:
+            for obs in on_host(outcome.obs)[outcome.is_step]:
+                self._look_at(self.picture, obs)
+        if steps.length[0] == 1:
+            self.once.refuse("bounds", changed_bounds(self.plant.simulator))
+        for copy in steps.over[:ALIKE_ENDS]:
+            if outcome.terminated[copy] or outcome.truncated[copy]:
+                self._note_end(int(steps.length[copy]), bool(outcome.terminated[copy]))
 
-    def _look_at(self, picture: Picture, step: Step) -> None:
+    def _note_end(self, length: int, has_terminated: bool) -> None:
+        if self.plant and not has_terminated and len(self.timed_out) < 2:
+            self.timed_out.append(length)
+            self.once("inner limit", inner_limit(self.timed_out, self.plant.settings.wanted_length))
+        if len(self.first_ends) < ALIKE_ENDS:
+            self.first_ends.append(length if has_terminated else 0)
+            self.once("terminated", _time_limit_as_termination(self.first_ends))
+
+    def _look_at(self, picture: Picture, obs: np.ndarray) -> None:
         self.frames += 1
-        if self.frames <= MOST_BLANK_FRAMES and (fault := picture.range_fault(step.next_obs)):
+        if fault := picture.range_fault(obs):
             raise blame_simulator(BadInput(fault))
-        self.has_seen_something = self.has_seen_something or not picture.is_blank(step.next_obs)
+        self.has_seen_something = self.has_seen_something or not picture.is_blank(obs)
         if self.frames == MOST_BLANK_FRAMES and not self.has_seen_something:
             raise BadInput(
                 f"all {MOST_BLANK_FRAMES} frames so far are blank, so there is nothing to learn. "
@@ -114,7 +127,7 @@ class Diagnostics:
         self.once("q", self._impossible_q(means.get("q/mean", 0.0), largest_reward))
         self.once("stuck", self._stuck(step, means.get("actor/offset", 0.0), recent_return or 0.0))
         self.once("scale", self._unequal_scales())
-        self.once.refuse("bounds", changed_bounds(self.env) if self.env else None)
+        self.once.refuse("bounds", changed_bounds(self.plant.simulator) if self.plant else None)
 
     def no_episode_has_ended(self, length: int, is_last_step: bool) -> None:
         if self.time_limit is None and length >= (

@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from psutil import Process
 
-from rltrain.storage.folder import Summary
+from rltrain.runs.display import conclude
+from rltrain.runs.folder import Summary
 from rltrain.support import processes
 from rltrain.support.errors import BadInput, RltrainError, RunFailed, is_closed_output
 from rltrain.support.signals import GaveUp, StopRequest, is_from_simulator
-from rltrain.tracking.terminal import conclude
 from rltrain.training.run import Run
 
 NO_ANSWER = "The simulator does not answer, so the run is saved as of its last good step."
@@ -47,9 +47,7 @@ class Ending:
     def _fail(self, error: BaseException) -> None:
         run = self.run
         if isinstance(error, RltrainError):
-            error.args = (
-                f"Step {run.steps + is_from_simulator(error) * self._ahead():,}: {error}",
-            )
+            error.args = (f"Step {self._step_of(error):,}: {error}",)
         with suppress(RunFailed):  # the disk may be full, or the folder gone
             if self.undo and self.started_at == (run.done_at, run.steps):
                 return self.undo()
@@ -58,9 +56,11 @@ class Ending:
             text = str(error) if isinstance(error, RltrainError) else repr(error)
             self.record("stopped" if isinstance(error, KeyboardInterrupt) else "failed", text)
 
-    def _ahead(self) -> int:
+    def _step_of(self, error: BaseException) -> int:
         """A step that fails is not counted, but it is the one to name."""
-        return self.run.settings.env.num_envs if self.run.collector.chosen else 0
+        if is_from_simulator(error) and self.run.collector.chosen:
+            return self.run.steps + self.run.settings.env.num_envs
+        return self.run.steps
 
     def _save_despite(self, error: BaseException) -> None:
         try:

@@ -18,7 +18,7 @@ def interact(run: Run, interrupted: Callable[[], bool]) -> bool:
             learner.update(schedule.progress(run.steps, settings.steps), collector.sigma)
             schedule.owed -= 1
         elif run.is_due("log", settings.log.every):
-            run.log()
+            run.write_metrics()
         elif run.needs_saving():  # before evaluation, which runs the user's code
             run.save()
         elif run.needs_evaluating():
@@ -27,9 +27,6 @@ def interact(run: Run, interrupted: Callable[[], bool]) -> bool:
             run.finish()
             return True
         else:
-            before = collector.steps
-            new_steps, noise_free_actions = collector.collect()
-            schedule.observe(new_steps, before, total=collector.steps)
-            run.observe(new_steps, noise_free_actions, before)
+            run.step()
     run.save()
     return False

@@ -4,12 +4,11 @@ from pathlib import Path
 
 import torch
 
-from rltrain.agents.base import Blueprint
-from rltrain.agents.registry import agent_class
-from rltrain.replay.frames import slot_bytes
-from rltrain.replay.replay import keeps_successor
-from rltrain.replay.store import row_size
-from rltrain.settings.schema import Hparams
+from rltrain.agents.base import Blueprint, agent_class
+from rltrain.config.schema import Hparams
+from rltrain.data.replay.frames import slot_bytes
+from rltrain.data.replay.replay import keeps_successor
+from rltrain.data.replay.store import row_size
 from rltrain.support.errors import BadInput
 from rltrain.support.memory import free_memory
 

@@ -4,10 +4,10 @@ import copy
 from pathlib import Path
 from typing import Any
 
-from rltrain.policy.policy import Policy
-from rltrain.storage import evaluations, tensor_file
-from rltrain.storage.evaluations import Evaluation
-from rltrain.storage.folder import RunFolder
+from rltrain.controllers.policy import Policy
+from rltrain.runs import evaluations, tensor_file
+from rltrain.runs.evaluations import Evaluation
+from rltrain.runs.folder import RunFolder
 from rltrain.support.files import make_folder
 
 

@@ -2,35 +2,41 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from itertools import islice
+from typing import Any, Protocol
 
 import numpy as np
 
+from rltrain.agents.learning.hardware import Hardware
+from rltrain.agents.learning.learner import Learner
 from rltrain.agents.schedule import Schedule
-from rltrain.envs.episodes import Step
-from rltrain.experience.collector import Collector
-from rltrain.experience.logs.logged import Logged
-from rltrain.experience.offline import Offline
-from rltrain.policy.evaluation import Evaluator, notices, summarize
-from rltrain.policy.policy import Policy, Usage
-from rltrain.replay.replay import Replay
-from rltrain.settings.compare import OPERATIONAL, dotted
-from rltrain.settings.schema import Settings
-from rltrain.storage.folder import RunFolder, Summary
+from rltrain.config.compare import OPERATIONAL, dotted
+from rltrain.config.schema import Settings
+from rltrain.controllers.policy import Policy, Usage
+from rltrain.data.logs.logged import Logged
+from rltrain.data.replay.replay import Replay
+from rltrain.evaluation.baseline import Baseline
+from rltrain.evaluation.scores import Score, notices, summarize
+from rltrain.runs import tensor_file
+from rltrain.runs.folder import RunFolder, Summary
+from rltrain.runs.sinks.base import Sink
+from rltrain.runs.status import Status
+from rltrain.runs.tensor_file import State
 from rltrain.support.errors import BadInput, RunFailed
-from rltrain.tracking.clock import Clock
-from rltrain.tracking.monitor import Monitor
-from rltrain.tracking.sinks import Sink
-from rltrain.tracking.status import Status
-from rltrain.training import checkpoint
-from rltrain.training.baseline import Baseline
+from rltrain.training.clock import Clock
+from rltrain.training.collector import Collector
 from rltrain.training.diagnostics import Diagnostics
-from rltrain.training.environments import Environments
-from rltrain.training.hardware import Hardware
-from rltrain.training.learner import Learner
+from rltrain.training.evaluator import Evaluator
+from rltrain.training.monitor import Monitor
+from rltrain.training.offline import Offline
+from rltrain.training.plants import Plants
 from rltrain.training.results import Results
 
 LONGEST_UNSAVED = 600  # seconds; a slow simulator may take hours for checkpoint.every steps
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 @dataclass
@@ -46,7 +52,7 @@ class Run:
     schedule: Schedule
     # The parts that judge and keep the policy.
     policy: Policy
-    envs: Environments | None
+    plants: Plants | None
     evaluator: Evaluator | None
     baseline: Baseline | None
     film: Callable[[], bytes] | None
@@ -111,13 +117,12 @@ class Run:
         if not (collector := self._collector_to_interrupt()) or self.is_over():
             return True
         # An episode that spans a whole interval is waited for, or none would ever be played out.
-        return collector.episode_length < self.steps - max(self.done_at["evaluation"], 0) or (
-            not collector.episode_length
-        )
+        longest = int(collector.episodes.lengths.max()) * collector.plant.size
+        return not longest or longest < self.steps - max(self.done_at["evaluation"], 0)
 
     def _collector_to_interrupt(self) -> Collector | None:
         """If evaluation may leave the plant elsewhere, training's episode cannot go on after it."""
-        if self.envs and self.envs.may_be_one_machine and isinstance(self.collector, Collector):
+        if self.plants and self.plants.may_be_one_machine and isinstance(self.collector, Collector):
             return self.collector
         return None
 
@@ -126,13 +131,17 @@ class Run:
         is_slow = every > 0 and self.clock.seconds > self.saved_seconds + LONGEST_UNSAVED
         return self.is_due("checkpoint", 1 if is_slow else every)
 
-    def observe(self, steps: list[Step], noise_free: np.ndarray | None, before: int) -> None:
-        self.monitor.observe(steps, noise_free)
-        self.diagnostics.observe(steps)
+    def step(self) -> None:
+        before, steps = self.steps, None
+        if played := self.collector.collect():
+            steps, outcome = played
+        self.schedule.observe(steps, before, total=self.steps)
+        if steps:
+            self.diagnostics.observe(steps, outcome)
         self.clock.tick(self.steps - before, timed=before >= self.settings.hparams.warmup_steps)
         self.status.show_if_due(self.figures)
 
-    def log(self) -> None:
+    def write_metrics(self) -> None:
         means = self.learner.take_means() | self.monitor.take_means() | self.clock.take_means()
         if self.collector.skipped:
             means["train/skipped_episodes"] = self.collector.skipped
@@ -165,29 +174,30 @@ class Run:
         assert self.evaluator
         seed, count = self.settings.eval.seed, self.settings.eval.episodes
         if collector := self._collector_to_interrupt():
-            collector.start_new_episodes()
+            collector.give_up(collector.plant.all_copies)
         with self.clock.left_out():
             self._refresh_policy()
-            episodes = []
-            for episode in islice(self.evaluator.episodes(self.policy, seed), count):
+            scores, biases = [], []
+            for episode in self.evaluator.episodes(self.policy):
                 if interrupted():
                     return  # still due when the run is resumed
-                episodes.append(episode)
-                self.status.show_evaluation(len(episodes), count)
-            self.skipped_evaluations += episodes[-1].seed + 1 - seed - count
-            row = summarize(self.steps, episodes)
-            returns = {episode.seed: episode.total for episode in episodes}
+                scores.append(Score.of(episode))
+                biases.append(self.evaluator.bias(self.policy, episode))
+                self.status.show_evaluation(len(scores), count)
+            self.skipped_evaluations += scores[-1].seed + 1 - seed - count
+            row = summarize(self.steps, scores)
+            returns = {score.seed: score.total for score in scores}
             self.results.add(row, returns, self.policy, self.clock.seconds)
             scalars = {
                 "eval/return": row.return_mean,
                 "eval/baseline": self.baseline.mean if self.baseline else None,
                 "eval/length": row.length_mean,
                 "eval/success_rate": row.success_rate,
-                "q/bias": sum(episode.bias or 0.0 for episode in episodes) / count,
+                "q/bias": sum(biases) / count,
             }
             self.sinks.scalars(self.steps, {k: v for k, v in scalars.items() if v is not None})
             self.done_at["evaluation"] = self.steps
-            for kind, notice in notices(episodes, self.settings.env.wanted_length):
+            for kind, notice in notices(scores, self.settings.env.wanted_length):
                 self.diagnostics.once(kind, notice)
             self._film()
 
@@ -204,19 +214,51 @@ class Run:
         self.policy.usage = self._usage()
 
     def _usage(self) -> Usage:
-        if not self.envs:
+        if not self.plants:
             return Usage.of(self.settings.env, dt=None, wrappers_matter=False)
         before = self.results.policies.get("latest", {}).get("usage")  # perhaps before a resume
-        matter = self.envs.wrappers_matter() or bool(before and before["wrappers"])
-        return Usage.of(self.settings.env, self.envs.example.step_seconds, matter)
+        matter = self.plants.wrappers_matter() or bool(before and before["wrappers"])
+        return Usage.of(self.settings.env, self.plants.training.dt, matter)
 
     def save(self) -> None:
         self.clock.tick(0, timed=self.clock.timed_steps > 0)
         self._refresh_policy()
         self.results.keep("latest", self.policy)
         self.done_at["checkpoint"] = self.steps
-        checkpoint.save(self)
+        state = {
+            key: part.state_dict() if part is not None else None
+            for key, part in self.parts().items()
+        }
+        tensor_file.save(self.folder.checkpoint, "checkpoint", state | self.facts())
         self.checkpoint_step, self.saved_seconds = self.steps, self.clock.seconds
+
+    def parts(self) -> dict[str, Stateful | None]:
+        """What a checkpoint holds, with `facts`. The keys are a stored format: see upgrade.py."""
+        return {
+            "logged": self.logged,  # first, since it refuses a file that has changed
+            "learner": self.learner,
+            "replay": self.replay,
+            "collector": self.collector,  # after replay, since loading it may add rows there
+            "schedule": self.schedule,
+            "monitor": self.monitor,
+            "clock": self.clock,
+            "diagnostics": self.diagnostics,
+            "results": self.results,
+            "baseline": self.baseline,
+            "sinks": self.sinks,
+        }
+
+    def facts(self) -> State:
+        return {
+            "settings": asdict(self.settings),
+            "spaces": self.policy.spaces(),
+            "device": self.hardware.device.type,
+            "precision": self.hardware.precision,
+            "backend": self.learner.backend,
+            "done_at": self.done_at,
+            "changes": self.status.changes,
+            "skipped_evaluations": self.skipped_evaluations,
+        }
 
     def finish(self) -> None:
         self.save()

@@ -1,33 +1,33 @@
 """One process's turn at a run: claim its folder, start or resume it, and record how it ended."""
 
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 from psutil import Process
 
-from rltrain.settings import gamma
-from rltrain.settings.compare import OPERATIONAL, differences
-from rltrain.settings.schema import Settings
-from rltrain.storage import tensor_file
-from rltrain.storage.folder import RunFolder, Summary
-from rltrain.storage.tensor_file import State
+from rltrain.config import gamma
+from rltrain.config.compare import OPERATIONAL, differences
+from rltrain.config.schema import Settings
+from rltrain.runs import tensor_file
+from rltrain.runs.folder import RunFolder, Summary
+from rltrain.runs.status import Display
+from rltrain.runs.tensor_file import State
 from rltrain.support import processes
 from rltrain.support.errors import BadInput
 from rltrain.support.signals import GaveUp, StopRequest, Watchdog
 from rltrain.support.unwinding import passing_signals_on
-from rltrain.tracking.status import Display
-from rltrain.training import build, changes, checkpoint, code, warm_start
-from rltrain.training.build import Seat
+from rltrain.training import build, changes, code, resuming, warm_start
+from rltrain.training.build import Slot
 from rltrain.training.ending import Ending
 from rltrain.training.loop import interact
 from rltrain.training.run import Run
 
-ALONE = Seat()
+ALONE = Slot()
 
 
 def train(
-    settings: Settings, path: Path, display: Display, resume: bool = False, seat: Seat = ALONE
+    settings: Settings, path: Path, display: Display, resume: bool = False, slot: Slot = ALONE
 ) -> Summary:
     """Returns the summary, with the `folder`, and the `signal` if one stopped the run.
 
@@ -39,9 +39,6 @@ def train(
         stack.enter_context(folder.claimed())
         stored = folder.read_config() if folder.holds_run() else None
         settings = gamma.as_in(stored, settings) if stored else settings
-        if stored and (stored["backend"], settings.backend) == ("torch", "auto"):
-            settings = replace(settings, backend="torch")  # so that the run goes on exactly
-            display.say("This run keeps backend=torch. To have it compiled, give backend=native.")
         state = stored and _checkpoint(stored, settings, folder, resume)
         # config.yaml may have been edited, but the checkpoint knows what the run has done.
         saved = state["settings"] if state else stored
@@ -55,7 +52,7 @@ def train(
         parts = stack.enter_context(ExitStack())
         earlier = processes.descendants()
         try:
-            run = build.make_run(settings, folder, display, parts, seat)
+            run = build.make_run(settings, folder, display, parts, slot)
             if state:
                 _load(state, run, display)
             elif saved:
@@ -136,8 +133,8 @@ def _is_finished(saved: State, settings: Settings, folder: RunFolder) -> bool:
 
 
 def _load(state: State, run: Run, display: Display) -> None:
-    checkpoint.restore(run, state)
+    resuming.restore(run, state)
     changes.refuse_idle(state["settings"], run)
     display.say(f"Resuming at step {run.steps:,}.")
-    for warning in checkpoint.inexactness(run, state):
+    for warning in resuming.inexactness(run, state):
         display.warn(warning)

@@ -5,18 +5,18 @@ from dataclasses import asdict
 
 from torch import Tensor
 
-from rltrain.accel.nn.optimizer import Adam, TargetNetwork
-from rltrain.envs.actions import Actions
-from rltrain.experience.collector import Collector
-from rltrain.networks.normalizer import IGNORED_STD, Normalizer
-from rltrain.policy.policy import Policy
-from rltrain.settings.compare import critics_carry_over
-from rltrain.settings.schema import Settings
-from rltrain.storage import tensor_file
-from rltrain.storage.folder import RunFolder
-from rltrain.storage.tensor_file import State
+from rltrain.agents.networks.optimizer import Adam, TargetNetwork
+from rltrain.config.compare import critics_carry_over
+from rltrain.config.schema import Settings
+from rltrain.controllers.normalizer import IGNORED_STD, Normalizer
+from rltrain.controllers.policy import Policy
+from rltrain.runs import tensor_file
+from rltrain.runs.folder import RunFolder
+from rltrain.runs.tensor_file import State
+from rltrain.spaces.actions import Actions
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
+from rltrain.training.collector import Collector
 from rltrain.training.run import Run
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from agents.reference import descend, join, plain
-from helpers import PIXELS, checkpoint, outcome, settings, tiny, toy, train
+from helpers import PIXELS, as_table, checkpoint, one_step, outcome, settings, tiny, toy, train
 from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
@@ -16,14 +16,13 @@ from torch import nn
 
 import rltrain
 from rltrain.agents.base import Blueprint
-from rltrain.envs.episodes import Step
-from rltrain.envs.history import Frames
-from rltrain.envs.pictures import Picture
-from rltrain.experience.writers import Linked, NStep
-from rltrain.replay.frames import FrameStore
-from rltrain.replay.samplers import Uniform
-from rltrain.replay.store import Batch
+from rltrain.controllers.history import Frames
+from rltrain.data.replay.frames import FrameStore
+from rltrain.data.replay.samplers import Uniform
+from rltrain.data.replay.store import Batch
+from rltrain.spaces.pictures import Picture
 from rltrain.training import build
+from rltrain.training.writers import Linked, NStep
 
 
 class Reference:
@@ -109,7 +108,7 @@ def test_sampled_stacks_and_returns_are_those_of_the_episodes(frames, n_step, en
         settings(f"hparams.n_step={n_step}").hparams,
     )
     store = FrameStore(capacity, picture, frames, 1, envs, hparams, torch.device("cpu"))
-    writers = [(Linked(0.99, i), NStep(n_step, 0.99)) for i in range(envs)]
+    writers = [NStep(n_step, 0.99) for _ in range(envs)]
     inputs, lengths, expected = [None] * envs, [0] * envs, []
 
     def observe():
@@ -119,21 +118,14 @@ def test_sampled_stacks_and_returns_are_those_of_the_episodes(frames, n_step, en
         i = t % envs
         before = history.start(observe()) if not lengths[i] else inputs[i]
         inputs[i], lengths[i] = history.advance(before, None, observe()), lengths[i] + 1
-        step = Step(
-            before,
-            np.float32([t]),
-            rng.random(),
-            inputs[i],
-            *rng.random(2) < 0.15,
-            {},
-            0,
-            lengths[i],
-        )
-        store.add(*writers[i][0].write(step))
-        expected += writers[i][1].write(step)
-        lengths[i] *= not step.done
-    expected += [transition for _, writer in writers for transition in writer.flush()]
-    by_time = {transition.action.item(): np.hstack(transition[:5]) for transition in expected}
+        ends = rng.choice([None, "terminated", "truncated"], p=[0.7, 0.15, 0.15])
+        step = one_step(before, [t], rng.random(), inputs[i], ends, length=lengths[i])
+        (single,) = Linked(0.99).write(step, None)
+        store.add(single._replace(copy=np.array([i])))
+        expected += writers[i].write(step, None)
+        lengths[i] = 0 if ends else lengths[i]
+    expected += [rows for writer in writers for rows in writer.cut(np.array([0]))]
+    by_time = {row[3 * frames]: row for row in as_table(expected)}
     larger = FrameStore(capacity + 7, picture, frames, 1, envs, hparams, torch.device("cpu"))
     larger.load_state_dict(store.state_dict())
     assert len(store) >= min(capacity // 2, 120)

@@ -2,11 +2,11 @@ import pytest
 import torch
 from helpers import ROOT, settings
 
-from rltrain.agents.base import Blueprint
-from rltrain.agents.registry import ALGORITHMS, agent_class
-from rltrain.envs.pictures import Picture
-from rltrain.settings.fields import by_name
-from rltrain.settings.schema import Algo
+from rltrain.agents.base import Blueprint, agent_class
+from rltrain.config.algorithms import ALGORITHMS
+from rltrain.config.fields import by_name
+from rltrain.config.schema import Algo
+from rltrain.spaces.pictures import Picture
 from rltrain.training import build
 
 

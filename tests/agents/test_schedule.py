@@ -1,10 +1,9 @@
 """TD7's policy checkpoints, on hand-made episodes."""
 
 import torch
-from helpers import settings
+from helpers import one_step, settings
 
 from rltrain.agents.td7.schedule import PolicyCheckpoints
-from rltrain.envs.episodes import Step
 
 
 def play(scores, *overrides):
@@ -19,7 +18,8 @@ def play(scores, *overrides):
         for t in (1, 2):
             assert schedule.owed == 0
             total = 2 * episode + t
-            schedule.observe([Step(0, 0, 0, 0, t == 2, False, {}, score, t)], total - 1, total)
+            step = one_step(ends="terminated" if t == 2 else None, total=score, length=t)
+            schedule.observe(step, total - 1, total)
         history.append((schedule.owed, int(schedule.weights()["bias"])))
         schedule.owed = 0
     return history

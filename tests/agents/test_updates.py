@@ -1,17 +1,13 @@
 """The agents against the plain reference, in float64."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 from agents import reference
 from helpers import settings
 
-from rltrain.accel.nn.linear import Tuning
-from rltrain.accel.nn.mlp import tuned
 from rltrain.agents.base import Blueprint
-from rltrain.replay.samplers import LAP, Uniform
-from rltrain.replay.store import Batch
+from rltrain.data.replay.samplers import LAP, Uniform
+from rltrain.data.replay.store import Batch
 from rltrain.training import build
 
 BRISK = ("hparams.actor_lr=0.02", "hparams.critic_lr=0.01")
@@ -46,9 +42,8 @@ def in_order(network):
     return [p for k in kinds for m in network.modules() if isinstance(m, k) for p in m.parameters()]
 
 
-@pytest.mark.parametrize("path", ["plain", "tuned"])
 @pytest.mark.parametrize("variant", VARIANTS, ids=" ".join)
-def test_updates_equal_the_reference(variant, path):
+def test_updates_equal_the_reference(variant):
     chosen, rng = settings(*BRISK, *variant), torch.Generator().manual_seed(1)
     loss = (LAP if chosen.replay.name == "lap" else Uniform).error_loss
     blueprint = Blueprint(4, 3, chosen.algo, chosen.network)
@@ -61,8 +56,7 @@ def test_updates_equal_the_reference(variant, path):
         shapes = [(5, 4), (5, 3), (5,), (5, 4), (5,)]
         *fields, chance = (torch.randn(s, dtype=torch.float64, generator=rng) for s in shapes)
         batch = Batch(*fields, discount=0.9 * (chance > -0.5).double(), successor=fields[0] + 0.3)
-        with tuned(Tuning()) if path == "tuned" else nullcontext():
-            metrics, _ = agent.update(batch, agent.phase(update))
+        metrics, _ = agent.update(batch, agent.phase(update))
         same([metrics["loss/critic"]], [plain.update(**vars(batch)).detach()])
         for name in names:
             same(in_order(getattr(agent, name)), in_order(getattr(plain, name)))

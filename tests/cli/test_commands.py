@@ -7,12 +7,12 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+import yaml
 from helpers import ROOT, tiny, toy, train
 
 import rltrain
-from rltrain.cli.help import PAGES
-from rltrain.storage import evaluations
-from rltrain.storage.folder import new_folder
+from rltrain.runs import evaluations
+from rltrain.runs.folder import new_folder
 
 
 def test_help_does_not_wait_for_torch():
@@ -21,9 +21,11 @@ def test_help_does_not_wait_for_torch():
     assert result.returncode == 0 and "rltrain resume" in result.stdout
 
 
-@pytest.mark.parametrize("command", PAGES)
-def test_each_command_has_a_page(cli, command):
-    assert cli(command, "--help") == (0, PAGES[command] + "\n", "")
+@pytest.mark.parametrize("command", ["eval", "export", "record", "report"])
+def test_a_commands_help_names_each_of_its_keys(command, cli):
+    keys = yaml.safe_load((ROOT / f"configs/commands/{command}.yaml").read_text())
+    shown = cli(command, "--help").out
+    assert [key for key in keys if f"{key}=" not in shown] == []
 
 
 def test_training_from_python_leaves_the_documented_files():

@@ -9,8 +9,8 @@ import psutil
 import pytest
 from helpers import ROOT, faulty, is_gone, outcome, start, summary, tiny, toy, train, wait_for
 
-from rltrain.compose.composer import Composer
-from rltrain.storage.folder import RunFolder
+from rltrain.config.composing.composer import Composer
+from rltrain.runs.folder import RunFolder
 from rltrain.support import processes
 from rltrain.sweep import plan, presets, slurm
 from rltrain.sweep.eviction import Eviction

@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, summary, tiny, toy
 
-from rltrain.compose.composer import Composer
-from rltrain.storage.folder import RunFolder
+from rltrain.config.composing.composer import Composer
+from rltrain.runs.folder import RunFolder
 from rltrain.support.errors import BadInput
 from rltrain.sweep import plan
-from rltrain.sweep.tuning.space import dimension, from_search_space
+from rltrain.sweep.tuning.space import dimension
 from rltrain.sweep.tuning.study import Study
 
 optuna = pytest.importorskip("optuna")
@@ -111,7 +111,7 @@ def test_the_shipped_searches_start_from_the_default_preset(algo, critics, smoot
         ("eval.max_steps=choice(5,50)", "scored differently"),
         ("network.activation=choice(relu,rule,elu)", "network.activation"),
         ("hydra.sweeper.seeds=0", "hydra.sweeper.seeds"),
-        ("hydra.sweeper.direction=minimize", "maximize"),
+        ("hydra.sweeper.direction=minimize", "direction"),
         ("hparams.n_step=interval(0.5,3)", "whole number"),
     ],
 )
@@ -120,10 +120,6 @@ def test_a_search_that_cannot_work_is_refused(cli, arguments, says):
     assert result.code == 2 and says in result.err and not Path("study").exists()
 
 
-def test_ranges_leave_out_their_stop_but_the_older_search_space_does_not():
+def test_ranges_leave_out_their_stop():
     assert dimension("a=range(0,1,0.25)").values == [0, 0.75]
     assert dimension("a=range(9,0,-4)").values == [1, 9]
-    older = {"a": {"type": "int", "low": 1, "high": 5, "step": 2}}
-    older["b"] = {"type": "float", "low": 0.1, "high": 1, "log": True}
-    a, b = map(dimension, from_search_space(older))
-    assert (a.values, a.step, b.values, b.log) == ([1, 5], 2, [0.1, 1], True)

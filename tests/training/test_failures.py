@@ -29,9 +29,9 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from rltrain.envs.goals import Goals
-from rltrain.envs.info import plain
-from rltrain.storage import tensor_file
+from rltrain.plants.goals import Goals
+from rltrain.plants.info import plain
+from rltrain.runs import tensor_file
 from rltrain.support import memory
 from rltrain.support.errors import BadInput, RunFailed
 from rltrain.training.run import Run
@@ -221,14 +221,14 @@ def test_the_best_starts_afresh_when_the_task_changes(cli):
 
 
 def during_the_run(action):
-    log = Run.log
+    log = Run.write_metrics
 
     def logged(run):
         if run.steps == 50:
             action()
         log(run)
 
-    return mock.patch.object(Run, "log", logged)
+    return mock.patch.object(Run, "write_metrics", logged)
 
 
 def test_a_run_follows_its_folder_and_leaves_the_old_place_alone(tmp_path):

@@ -19,10 +19,10 @@ from helpers import (
 )
 
 import rltrain
-from rltrain.policy.evaluation import q_bias
-from rltrain.settings.fields import keys
-from rltrain.settings.schema import Settings
-from rltrain.training import hardware
+from rltrain.agents.learning import hardware
+from rltrain.config.fields import keys
+from rltrain.config.schema import Settings
+from rltrain.training.evaluator import q_bias
 
 SMALL_TD7 = (
     "algo=td7 algo.target_every=20 algo.embedding=16 algo.policy_checkpoints=false hparams.tau=1"
@@ -117,7 +117,7 @@ def test_stop_at_return():
 
 @pytest.mark.parametrize(("asked", "used"), [("auto", "fp32"), ("bf16", "bf16")])
 def test_bf16_is_used_only_when_asked_for(asked, used, monkeypatch):
-    monkeypatch.setattr("rltrain.accel.cpu.has_bf16", lambda: False)
+    monkeypatch.setattr("rltrain.compiler.cpu.has_bf16", lambda: False)
     summary = train("run", f"precision={asked}", "network.hidden=[128,128]", "steps=45")
     assert summary["precision"] == used and len(summary["warnings"]) == (used == "bf16")
 

@@ -23,9 +23,9 @@ from helpers import (
     weights,
 )
 
-from rltrain.storage import tensor_file
+from rltrain.agents.learning.learner import Learner
+from rltrain.runs import tensor_file
 from rltrain.support.signals import StopRequest
-from rltrain.training.learner import Learner
 from rltrain.training.run import Run
 
 RICH = ("noise=ou", "network.normalize_obs=true", "hparams.n_step=3", "hparams.buffer_size=60")

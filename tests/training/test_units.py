@@ -11,10 +11,10 @@ import torch
 from helpers import LEARN, checkpoint, curves, empty_learner, outcome, toy, train
 
 import rltrain
-from rltrain.accel.nn.optimizer import Adam
-from rltrain.replay.store import Transition
-from rltrain.training.learner import Learner
-from rltrain.training.reward_scale import LARGEST, TYPICAL
+from rltrain.agents.learning.learner import Learner
+from rltrain.agents.learning.reward_scale import LARGEST, TYPICAL
+from rltrain.agents.networks.optimizer import Adam
+from rltrain.data.transitions import Transitions
 
 AUTO = "hparams.reward_scale=auto"
 
@@ -75,9 +75,11 @@ def test_logged_values_keep_the_tasks_units(scale, algo, name, q):
 
 def fed(learner, rewards, discount=0.99):
     """The scaled rewards, once the learner has seen them and is about to update."""
-    scale, blank = learner.reward_scale, np.zeros(3, np.float32)
+    scale, blank = learner.reward_scale, np.zeros((1, 3), np.float32)
     for reward in rewards:
-        transition = Transition(blank, blank[:2], reward, blank, discount)
+        transition = Transitions(
+            blank, blank[:, :2], np.array([reward]), blank, np.array([discount])
+        )
         learner.replay.add(transition)
         scale.observe(transition)
     scale.prepare(learner.replay)

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from rltrain.accel.nn.optimizer import TargetNetwork
 from rltrain.agents.base import ActorClass, Agent, Blueprint, Footprint, Metrics, Phase
 from rltrain.agents.drqv2.networks import Actor, Encoder, Features, TrunkCritics, feature_maps
-from rltrain.replay.store import Batch
-from rltrain.settings.schema import DrQv2Algo
+from rltrain.agents.networks.optimizer import TargetNetwork
+from rltrain.config.schema import DrQv2Algo
+from rltrain.data.replay.store import Batch
 
 
 class DrQv2(Agent):

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rltrain.accel.nn.mlp import MLP
 from rltrain.agents.base import Blueprint
-from rltrain.networks.actor_critic import Critics
+from rltrain.agents.networks.actor_critic import Critics
+from rltrain.agents.networks.mlp import MLP
 from rltrain.support.errors import BadInput
 
 

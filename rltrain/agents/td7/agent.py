@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from rltrain.accel.nn.optimizer import TargetNetwork
 from rltrain.agents.base import ActorClass, Agent, Blueprint, Footprint, Metrics, Phase, smooth
+from rltrain.agents.networks.actor_critic import Critics
+from rltrain.agents.networks.optimizer import TargetNetwork
 from rltrain.agents.schedule import Schedule
 from rltrain.agents.td7.networks import (
     EmbeddedActor,
@@ -20,9 +21,8 @@ from rltrain.agents.td7.networks import (
     StateEncoder,
 )
 from rltrain.agents.td7.schedule import PolicyCheckpoints
-from rltrain.networks.actor_critic import Critics
-from rltrain.replay.store import Batch
-from rltrain.settings.schema import TD7Algo
+from rltrain.config.schema import TD7Algo
+from rltrain.data.replay.store import Batch
 
 
 @dataclass(frozen=True)

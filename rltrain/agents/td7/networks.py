@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from rltrain.accel.nn.mlp import MLP
-from rltrain.settings.schema import Network, TD7Algo
+from rltrain.agents.networks.mlp import MLP
+from rltrain.config.schema import Network, TD7Algo
 
 
 def avg_l1_norm(x: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from rltrain.agents.schedule import Schedule
-from rltrain.envs.episodes import Step
-from rltrain.settings.schema import Hparams, TD7Algo
+from rltrain.config.schema import Hparams, TD7Algo
+from rltrain.data.transitions import Steps
 
 
 class PolicyCheckpoints(Schedule):
@@ -25,18 +25,18 @@ class PolicyCheckpoints(Schedule):
         self.stretch_start = 0.0
         self.champion: dict[str, Tensor] | None = None  # the weights that were judged best
 
-    def observe(self, steps: list[Step], before: int, total: int) -> None:
+    def observe(self, steps: Steps | None, before: int, total: int) -> None:
         self.held_back += self._earned(total) - self._earned(before)
-        if not steps:  # the episode is skipped
+        if not (steps and steps.is_step[0]):  # the episode is skipped
             self.stretch_start = 0.0
             return
-        (step,) = steps
-        if not step.done and step.episode_length % self.LONGEST:
+        has_ended, length, so_far = len(steps.over), int(steps.length[0]), float(steps.total[0])
+        if not has_ended and length % self.LONGEST:
             return
-        score = step.episode_return - self.stretch_start
-        self.stretch_start = 0.0 if step.done else step.episode_return
+        score = so_far - self.stretch_start
+        self.stretch_start = 0.0 if has_ended else so_far
         # An episode begun in warm-up says little about the policy, so it trains but is not judged.
-        if total - min(step.episode_length, self.LONGEST) < self.hparams.warmup_steps:
+        if total - min(length, self.LONGEST) < self.hparams.warmup_steps:
             return self._release()
         self.episodes, self.worst = self.episodes + 1, min(self.worst, score)
         if self.worst < self.best:

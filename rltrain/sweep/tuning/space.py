@@ -1,13 +1,12 @@
 """The values that a search may draw for each key."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from hydra.core.override_parser.types import Transformer
 
-from rltrain.compose import overrides
+from rltrain.config.composing import overrides
 from rltrain.support.errors import BadInput
-from rltrain.sweep.plan import MOST_RUNS, count_values
+from rltrain.sweep.plan import MOST_RUNS
 
 
 class Dimension(NamedTuple):
@@ -38,27 +37,11 @@ def dimension(argument: str) -> Dimension:
     if override.is_interval_sweep():
         log = "log" in sweep.tags
         if sweep.start > sweep.end or (log and sweep.start <= 0):
-            raise BadInput(f"{shown} must run from low to high{', above 0' * log}.")
+            raise BadInput(f"{shown} must run from low to high, and above 0 with tag(log).")
         return Dimension(key, [sweep.start, sweep.end], log=log)
-    if not (size := count_values(override)):
+    if not (size := overrides.count_values(override)):
         raise BadInput(f"{shown} is empty. Widen it.")
     if override.is_range_sweep() and not (sweep.shuffle and size <= MOST_RUNS):
         ends = sweep.start, sweep.start + (size - 1) * sweep.step  # a range leaves out its stop
         return Dimension(key, sorted(round(end, 12) for end in ends), step=abs(sweep.step))
     return Dimension(key, list(override.sweep_iterator(Transformer.encode)), is_choice=True)
-
-
-def from_search_space(space: Mapping[str, Any]) -> list[str]:
-    """Hydra's older way to write a search, as arguments."""
-    arguments = []
-    for key, entry in space.items():
-        low, high, step = entry.get("low"), entry.get("high"), entry.get("step")
-        if entry.get("type") == "categorical":
-            sweep = f"choice({','.join(map(str, entry.get('choices', ())))})"
-        elif step:
-            sweep = f"range({low},{high + (1 if entry.get('type') == 'int' else step / 2)},{step})"
-        else:
-            sweep = f"interval({low},{high})"
-            sweep = f"int({sweep})" if entry.get("type") == "int" else sweep
-        arguments.append(f"{key}={f'tag(log,{sweep})' if entry.get('log') else sweep}")
-    return arguments

@@ -8,30 +8,24 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from rltrain.compose import overrides
-from rltrain.compose.checks import validate
-from rltrain.compose.composer import Composer
-from rltrain.compose.derive import automatic_keys
-from rltrain.compose.interpolation import resolve
-from rltrain.settings.compare import OPERATIONAL, SCORING, differences, dotted, is_among, scoring
-from rltrain.settings.parse import parse_value
-from rltrain.settings.schema import Count, Fraction
+from rltrain.config.checks import validate
+from rltrain.config.compare import OPERATIONAL, differences, dotted, scoring
+from rltrain.config.composing import overrides
+from rltrain.config.composing.composer import Composer
+from rltrain.config.composing.interpolation import resolve
+from rltrain.config.derive import automatic_keys
+from rltrain.config.parse import parse_value
+from rltrain.config.schema import Count
 from rltrain.support.errors import BadInput, missing_extra
+from rltrain.support.terminal import command, say, warn
 from rltrain.support.text import number
-from rltrain.sweep.plan import MOST_RUNS, TUNE, check_environments
+from rltrain.sweep.plan import MOST_RUNS, TUNE, check_sources
 from rltrain.sweep.presets import preset_of
-from rltrain.sweep.tuning.space import dimension, from_search_space
+from rltrain.sweep.tuning.space import dimension
 from rltrain.sweep.tuning.trials import LAST_EVALUATIONS, objective, outcome, trials
-from rltrain.tracking.terminal import command, say, warn
 
 FRESH_SEEDS, OLDEST_OPTUNA = 5, 4
-KINDS: dict[str, Any] = {
-    "n_trials": Count,
-    "n_jobs": Count,
-    "seeds": Count,
-    "prune": bool,
-    "max_failure_rate": Fraction,
-}
+KINDS: dict[str, Any] = {"n_trials": Count, "seeds": Count, "prune": bool}
 
 
 class Study:
@@ -39,29 +33,27 @@ class Study:
         sweeper = config.hydra.sweeper
         _check(sweeper)
         self.composer, self.seeds = composer, sweeper.seeds
-        given = composer.prepare(from_search_space(sweeper.search_space or {})) + list(arguments)
-        self.arguments = list({overrides.read(a).key_or_group: a for a in given}.values())
+        self.arguments = list(arguments)
         searched = [a for a in self.arguments if overrides.read(a).is_sweep_override()]
         self.fixed = [a for a in self.arguments if a not in searched]
-        if not searched and not sweeper.custom_search_space:
+        if not searched:
             raise BadInput(f"There is nothing to tune. Add {TUNE}, or a 'key=interval(low,high)'.")
         self.space = [dimension(argument) for argument in searched]
         self.keys = tuple(overrides.read(argument).key_or_group for argument in searched)
         # Every choice and both ends of every range are checked.
         configs = [
             self.compose([d.override(d.values[min(i, len(d.values) - 1)]) for d in self.space])
-            for i in range(max((len(d.values) for d in self.space), default=1))
+            for i in range(max(len(d.values) for d in self.space))
         ]
         self.presets = [preset_of(composer, composed) for composed in configs]
         tried = [resolve(composed) for composed in configs]
         self.settings, *others = map(validate, tried)
         self.automatic = tuple(f"{section}.{key}" for section, key in automatic_keys(tried[0]))
-        self.has_own_space = bool(sweeper.custom_search_space)
         tasks = [scoring(asdict(settings)) for settings in (self.settings, *others)]
         self.unlike = [change for task in tasks for change in differences(tasks[0], task)]
         if not self.settings.eval.episodes:
             raise BadInput("Tuning needs evaluation. Set eval.episodes above 0.")
-        check_environments([self.settings, *others])
+        check_sources([self.settings, *others])
 
     def compose(self, drawn: Sequence[str]) -> DictConfig:
         return self.composer.compose([*self.fixed, *drawn])
@@ -86,9 +78,7 @@ class Study:
             )
         free = (*OPERATIONAL, *self.keys, *self.automatic)
         changes = differences(held[0].read_config(), asdict(self.settings), free) if held else []
-        if changes := [
-            c for c in changes if not self.has_own_space or is_among(c.partition(":")[0], SCORING)
-        ]:
+        if changes:
             raise BadInput(
                 f"{out} holds a study with other settings ({'; '.join(changes)}). "
                 "Choose another out=."
@@ -129,7 +119,5 @@ def _check(sweeper: DictConfig) -> None:
         raise missing_extra("Tuning", "tune")
     for key, kind in KINDS.items():
         sweeper[key] = parse_value(kind, sweeper[key], f"hydra.sweeper.{key}")
-    if sweeper.direction != "maximize":
-        raise BadInput("The objective is the return. Set hydra.sweeper.direction=maximize.")
     if sweeper.n_trials * sweeper.seeds > MOST_RUNS:
         raise BadInput(f"A study may have {MOST_RUNS:,} runs. Lower hydra.sweeper.n_trials.")

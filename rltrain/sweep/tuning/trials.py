@@ -5,8 +5,8 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import mean
 
-from rltrain.storage import evaluations
-from rltrain.storage.folder import RunFolder
+from rltrain.runs import evaluations
+from rltrain.runs.folder import RunFolder
 
 LAST_EVALUATIONS = 3
 Trial = list[RunFolder]

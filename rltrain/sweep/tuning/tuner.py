@@ -7,17 +7,16 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import optuna
-from hydra.utils import get_method, instantiate
 from omegaconf import DictConfig
 from optuna.distributions import check_distribution_compatibility
 from optuna.trial import TrialState
 
-from rltrain.compose.checks import validate
-from rltrain.compose.composer import Composer
-from rltrain.compose.interpolation import resolve
-from rltrain.settings.compare import dotted
-from rltrain.storage.folder import RunFolder
-from rltrain.support.errors import BadInput, RunFailed
+from rltrain.config.checks import validate
+from rltrain.config.compare import dotted
+from rltrain.config.composing.composer import Composer
+from rltrain.config.composing.interpolation import resolve
+from rltrain.runs.folder import RunFolder
+from rltrain.support.errors import BadInput
 from rltrain.sweep.dispatch import Dispatcher
 from rltrain.sweep.job import Order, mark_failed
 from rltrain.sweep.tuning.store import open_storage
@@ -40,7 +39,7 @@ class Tuner:
         name: str,
         dispatcher: Dispatcher,
     ) -> None:
-        self.config, self.sweeper, self.dispatcher = config, config.hydra.sweeper, dispatcher
+        self.sweeper, self.dispatcher = config.hydra.sweeper, dispatcher
         self.search = Study(composer, config, arguments)
         self.out, self.mailbox = dispatcher.job.out, dispatcher.mailbox
         spared = int(SPARED_SHARE * self.search.settings.steps)
@@ -54,7 +53,8 @@ class Tuner:
             load_if_exists=True,
         )
         self.distributions = self._distributions()
-        self.study.sampler = self._sampler()
+        seed = self.search.settings.seed + len(self.study.trials)  # or it would repeat the trials
+        self.study.sampler = optuna.samplers.TPESampler(seed=seed % 2**32)
 
     def _distributions(self) -> dict[str, Any]:
         checked, named = dotted(asdict(self.search.settings)), {}
@@ -66,15 +66,6 @@ class Tuner:
             named[name] = wanted
         return named
 
-    def _sampler(self) -> Any:
-        options = self.sweeper.sampler
-        if options._target_.endswith("GridSampler"):
-            return instantiate(options, {name: _grid(d) for name, d in self.distributions.items()})
-        if options.get("seed") is not None:  # the same seed would repeat the earlier trials
-            options.seed += len(self.study.trials)
-        given = {key: value for key, value in options.items() if value is not None}
-        return instantiate(given)
-
     def run(self, count: int) -> None:
         """Trials that were interrupted come first."""
         running = {trial.number for trial in self.study.get_trials(states=[TrialState.RUNNING])}
@@ -83,22 +74,15 @@ class Tuner:
             self._tell(number)
             waiting.remove(number)
         while count > 0 and not self.mailbox.stop.exists():
-            size = min(count, self.sweeper.n_jobs)
+            size = min(count, self.search.settings.jobs)
             resumed, waiting = waiting[:size], waiting[size:]
-            asked = [self._ask() for _ in range(size - len(resumed))]
+            asked = [self.study.ask(self.distributions) for _ in range(size - len(resumed))]
             numbers = resumed + [trial.number for trial in asked]
             with self._pruning(asked if self.sweeper.prune else []):
                 self.dispatcher.run([order for n in numbers for order in self._orders(n)])
-            outcomes = [self._tell(number) for number in numbers]
-            if outcomes.count("failed") / size > self.sweeper.max_failure_rate:
-                raise RunFailed("More trials failed than hydra.sweeper.max_failure_rate allows.")
+            for number in numbers:
+                self._tell(number)
             count -= size
-
-    def _ask(self) -> optuna.Trial:
-        trial = self.study.ask(self.distributions)
-        if self.sweeper.custom_search_space:
-            get_method(self.sweeper.custom_search_space)(self.config, trial)
-        return trial
 
     def _orders(self, number: int) -> Iterator[Order]:
         params, seeds = self.study.trials[number].params, self.search.seeds
@@ -120,18 +104,13 @@ class Tuner:
                 values = asdict(replace(settings, seed=seed))
                 yield Order(folder.path.name, overrides, values, preset)
 
-    def _tell(self, number: int) -> str | None:
+    def _tell(self, number: int) -> None:
         runs = trials(self.out).get(number, [])
         ending = outcome(runs, self.search.seeds)
-        try:
-            if ending == "finished":
-                self.study.tell(number, objective(runs))
-            elif ending:
-                self.study.tell(number, state=STATES[ending])
-        except RuntimeError as error:  # the grid sampler tries to stop a loop that is not there
-            if "Study.stop" not in str(error):
-                raise
-        return ending
+        if ending == "finished":
+            self.study.tell(number, objective(runs))
+        elif ending:
+            self.study.tell(number, state=STATES[ending])
 
     @contextmanager
     def _pruning(self, asked: Sequence[optuna.Trial]) -> Iterator[None]:
@@ -167,12 +146,3 @@ def _is_compatible(old: Any, new: Any) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _grid(distribution: Any) -> list[Any]:
-    if hasattr(distribution, "choices"):
-        return list(distribution.choices)
-    if not distribution.step:
-        raise BadInput("The grid sampler cannot search an interval(). Use range() or choice().")
-    steps = round((distribution.high - distribution.low) / distribution.step)
-    return [distribution.low + i * distribution.step for i in range(steps + 1)]

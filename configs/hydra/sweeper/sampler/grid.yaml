@@ -1,3 +1,0 @@
-# Every combination of the choices and ranges, in a random order.
-_target_: optuna.samplers.GridSampler
-seed: null

@@ -1,3 +1,0 @@
-# Optuna has merged this sampler into TPE.
-defaults:
-  - tpe

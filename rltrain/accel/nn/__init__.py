@@ -1,1 +1,0 @@
-"""Layers and an optimiser that suit a recording: few operators, and all state in place."""

@@ -1,0 +1,1 @@
+"""Runs an agent's updates on a device. Start reading at learner.py."""

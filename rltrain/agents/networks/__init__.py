@@ -1,0 +1,1 @@
+"""The networks that algorithms share, and an optimiser that suits a recording."""

@@ -1,0 +1,150 @@
+"""Soft actor-critic (Haarnoja et al., 2018), with a learned temperature alpha."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from rltrain.agents.base import ActorClass, Agent, Blueprint, Footprint, Metrics, Phase
+from rltrain.agents.networks.actor_critic import Critics, make_critic
+from rltrain.agents.networks.mlp import MLP
+from rltrain.agents.networks.optimizer import TargetNetwork
+from rltrain.config.schema import SACAlgo
+from rltrain.data.replay.store import Batch
+from rltrain.support.errors import BadInput
+
+LOG_STD_RANGE = (-20.0, 2.0)
+
+
+class GaussianActor(nn.Module):
+    """Its action is tanh of a Gaussian sample. Called plainly, it takes the Gaussian's mean."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__()
+        network, self.size = blueprint.network, blueprint.action_size
+        sizes = [blueprint.obs_size, *network.hidden, 2 * self.size]
+        self.mlp = MLP(sizes, network.activation, network.layer_norm)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.mlp(obs)[:, : self.size].tanh()
+
+    def gaussian(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        """Its mean, and the logarithm of its standard deviation."""
+        mean, log_std = self.mlp(obs).split(self.size, dim=1)
+        return mean, log_std.clamp(*LOG_STD_RANGE)
+
+    def sample(self, obs: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """An action, and the logarithm of its probability density."""
+        mean, log_std = self.gaussian(obs)
+        noise = mean.new_empty(mean.shape).normal_(generator=generator)
+        action = (mean + log_std.exp() * noise).tanh()
+        gaussian = -0.5 * noise * noise - log_std - 0.5 * math.log(2 * math.pi)
+        return action, (gaussian - (1 - action * action + 1e-6).log()).sum(dim=1)
+
+
+class Distribution(nn.Module):
+    """What the collector draws its actions from: the means, then the standard deviations."""
+
+    def __init__(self, actor: GaussianActor) -> None:
+        super().__init__()
+        self.actor = actor
+
+    def forward(self, obs: Tensor) -> Tensor:
+        mean, log_std = self.actor.gaussian(obs)
+        return torch.cat([mean, log_std.exp()], dim=1)
+
+
+@dataclass(frozen=True)
+class SampledBatch(Batch):
+    """With a fresh action for each observation, which the actor and the temperature share."""
+
+    sampled: Tensor
+    log_prob: Tensor
+
+
+class SAC(Agent):
+    METRICS = (*Agent.METRICS, "actor/entropy", "actor/alpha")
+    algo: SACAlgo
+
+    def build(self, blueprint: Blueprint, like: Tensor) -> None:
+        obs_size, action_size, algo, network, _ = blueprint
+        self.actor = GaussianActor(blueprint).to(like)
+        critics = (make_critic(obs_size, action_size, network) for _ in range(algo.critics))
+        self.critics = Critics(critics).to(like)
+        self.log_alpha = nn.ParameterList([like.new_tensor([math.log(algo.initial_alpha)])])
+        h = self.hparams
+        self.actor_optimizer = self.optimizer(self.actor, h.actor_lr, h.actor_weight_decay)
+        self.critic_optimizer = self.optimizer(self.critics, h.critic_lr, h.critic_weight_decay)
+        self.alpha_optimizer = self.optimizer(self.log_alpha, h.actor_lr)
+        self.target_critics = TargetNetwork(self.critics, follows=self.critic_optimizer)
+        self.target_entropy = -action_size if algo.target_entropy is None else algo.target_entropy
+        if self.target_entropy >= (most := action_size * math.log(2)):  # that of uniform actions
+            raise BadInput(
+                f"algo.target_entropy={self.target_entropy:g} cannot be reached: the most that "
+                f"these actions can have is {most:.2f}. Lower it; the default is {-action_size}."
+            )
+
+    @property
+    def alpha(self) -> Tensor:
+        return self.log_alpha[0].detach().exp()
+
+    def phase(self, update: int) -> Phase:
+        return Phase(actor=True, targets=True)
+
+    def update(self, batch: Batch, phase: Phase) -> tuple[Metrics, Tensor]:
+        with torch.no_grad():
+            target = self.td_target(batch)
+        q = self.critics(batch.obs, batch.action)  # [critics, batch]
+        td_error = q - target
+        critic_loss = self.critic_loss(batch, td_error)
+        self.critic_optimizer.minimize(critic_loss)
+        metrics = {"loss/critic": critic_loss.detach(), "q/mean": q.detach().mean()}
+
+        if phase.actor:
+            action, log_prob = self.actor.sample(batch.obs, self.generator)
+            with self.critic_optimizer.frozen():
+                actor_loss = self.actor_loss(
+                    SampledBatch(**vars(batch), sampled=action, log_prob=log_prob)
+                )
+            self.actor_optimizer.minimize(actor_loss + self.penalties(batch))
+            entropy = -log_prob.detach().mean()
+            metrics |= {"loss/actor": actor_loss.detach(), "actor/entropy": entropy}
+            metrics["actor/alpha"] = self.alpha.sum()
+            self.alpha_optimizer.minimize(
+                (self.log_alpha[0] * (entropy - self.target_entropy)).sum()
+            )
+
+        self.target_critics.follow(self.hparams.tau)
+        return metrics, td_error.detach()
+
+    def td_target(self, batch: Batch) -> Tensor:
+        next_action, log_prob = self.actor.sample(batch.next_obs, self.generator)
+        next_value = self.target_critics(batch.next_obs, next_action).amin(dim=0)
+        return batch.reward + batch.discount * (next_value - self.alpha * log_prob)
+
+    def critic_loss(self, batch: Batch, td_error: Tensor) -> Tensor:
+        return self.error_loss(td_error).mean(dim=1).sum()
+
+    def actor_loss(self, batch: SampledBatch) -> Tensor:
+        value = self.critics(batch.obs, batch.sampled).amin(dim=0)
+        return (self.alpha * batch.log_prob - value).mean()
+
+    def value(self, obs: Tensor, action: Tensor) -> Tensor:
+        return self.critics.first(obs, action)
+
+    def policy(self) -> nn.Module:
+        return self.actor
+
+    def behaviour(self) -> nn.Module:
+        return Distribution(self.actor)
+
+    @classmethod
+    def blank_policy(cls, blueprint: Blueprint, actor_class: ActorClass | None = None) -> nn.Module:
+        return GaussianActor(blueprint)
+
+    @classmethod
+    def footprint(cls, blueprint: Blueprint) -> Footprint:
+        obs_size, action_size, algo, network, _ = blueprint
+        widths = [obs_size + action_size, *network.hidden, action_size]
+        return Footprint.of(algo.critics + 1, widths)

@@ -1,0 +1,80 @@
+"""TD3 (Fujimoto, van Hoof and Meger, 2018).
+
+DDPG (Lillicrap et al., 2016) is the same with one critic, no delay and no smoothing.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from rltrain.agents.base import ActorClass, Agent, Blueprint, Footprint, Metrics, Phase, smooth
+from rltrain.agents.networks.actor_critic import Critics, make_actor, make_critic
+from rltrain.agents.networks.optimizer import TargetNetwork
+from rltrain.config.schema import TD3Family
+from rltrain.data.replay.store import Batch
+
+
+class TD3(Agent):
+    algo: TD3Family
+
+    def build(self, blueprint: Blueprint, like: Tensor) -> None:
+        obs_size, action_size, algo, network, _ = blueprint
+        self.actor = self.blank_policy(blueprint).to(like)
+        critics = (make_critic(obs_size, action_size, network) for _ in range(algo.critics))
+        self.critics = Critics(critics).to(like)
+        h = self.hparams
+        self.actor_optimizer = self.optimizer(self.actor, h.actor_lr, h.actor_weight_decay)
+        self.critic_optimizer = self.optimizer(self.critics, h.critic_lr, h.critic_weight_decay)
+        self.target_actor = TargetNetwork(self.actor, follows=self.actor_optimizer)
+        self.target_critics = TargetNetwork(self.critics, follows=self.critic_optimizer)
+
+    def phase(self, update: int) -> Phase:
+        due = update % self.algo.policy_delay == 0
+        return Phase(actor=due, targets=due)
+
+    def update(self, batch: Batch, phase: Phase) -> tuple[Metrics, Tensor]:
+        with torch.no_grad():
+            target = self.td_target(batch)
+        q = self.critics(batch.obs, batch.action)  # [critics, batch]
+        td_error = q - target
+        critic_loss = self.critic_loss(batch, td_error)
+        self.critic_optimizer.minimize(critic_loss)
+        metrics = {"loss/critic": critic_loss.detach(), "q/mean": q.detach().mean()}
+
+        if phase.actor:
+            with self.critic_optimizer.frozen():
+                actor_loss = self.actor_loss(batch)
+            self.actor_optimizer.minimize(actor_loss + self.penalties(batch))
+            metrics["loss/actor"] = actor_loss.detach()
+
+        if phase.targets:
+            self.target_actor.follow(self.hparams.tau)
+            self.target_critics.follow(self.hparams.tau)
+        return metrics, td_error.detach()
+
+    def td_target(self, batch: Batch) -> Tensor:
+        next_action = smooth(self.target_actor(batch.next_obs), self.algo, self.generator)
+        next_value = self.target_critics(batch.next_obs, next_action).amin(dim=0)
+        return batch.reward + batch.discount * next_value  # gamma, or 0 at a termination
+
+    def critic_loss(self, batch: Batch, td_error: Tensor) -> Tensor:
+        return self.error_loss(td_error).mean(dim=1).sum()
+
+    def actor_loss(self, batch: Batch) -> Tensor:
+        return -self.value(batch.obs, self.actor(batch.obs)).mean()
+
+    def value(self, obs: Tensor, action: Tensor) -> Tensor:
+        return self.critics.first(obs, action)
+
+    def policy(self) -> nn.Module:
+        return self.actor
+
+    @classmethod
+    def blank_policy(cls, blueprint: Blueprint, actor_class: ActorClass | None = None) -> nn.Module:
+        return make_actor(blueprint.obs_size, blueprint.action_size, blueprint.network, actor_class)
+
+    @classmethod
+    def footprint(cls, blueprint: Blueprint) -> Footprint:
+        obs_size, action_size, algo, network, _ = blueprint
+        return Footprint.of(
+            algo.critics + 1, [obs_size + action_size, *network.hidden, action_size]
+        )

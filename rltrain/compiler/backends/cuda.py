@@ -1,0 +1,105 @@
+"""Captures a CUDA graph in which operators that do not depend on each other run side by side.
+
+An update is a hundred tiny kernels. One after another, they leave most of a GPU idle.
+"""
+
+import gc
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from rltrain.compiler.backends.torch import Call, bind
+from rltrain.compiler.passes import assign_lanes
+from rltrain.compiler.program import Function
+from rltrain.compiler.trace import trace
+
+LANES = 8
+
+
+@dataclass
+class _Recording:
+    graph: torch.cuda.CUDAGraph
+    calls: Sequence[Call]  # they own the scratch memory, of which the graph has only addresses
+
+    def __call__(self) -> None:
+        self.graph.replay()
+
+
+def record(function: Function, generators: Sequence[torch.Generator], opaque: bool) -> Function:
+    """The caller must keep the tensors that an opaque function uses.
+
+    The recording does not keep `function`, which may be a method of the recording's owner. That
+    cycle would leave the graph to the garbage collector.
+    """
+    main, *lanes = _streams(torch.cuda.current_device())
+    calls: Sequence[Call] = ()
+    if not opaque:
+        program = trace(function)
+        calls = bind(program)
+        function = partial(_run, calls, assign_lanes(program, len(lanes)), lanes)
+
+    graph = torch.cuda.CUDAGraph()
+    main.wait_stream(torch.cuda.current_stream())
+    try:
+        with torch.cuda.stream(main):
+            function()  # libraries set up their workspaces on first use of a stream
+            _refuse_host_reads(function)
+            if hasattr(graph, "register_generator_state"):  # torch 2.14 deprecates it
+                with warnings.catch_warnings(action="ignore"):
+                    for generator in generators:
+                        graph.register_generator_state(generator)
+            with _no_collection(), torch.cuda.graph(graph, stream=main):
+                function()
+    finally:
+        torch.cuda.current_stream().wait_stream(main)
+    return _Recording(graph, calls)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Garbage may hold an earlier graph, and destroying one during a capture ruins that capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@torch.inference_mode()
+def _run(
+    calls: Sequence[Call], plan: Sequence[tuple[int, list[int]]], lanes: list[torch.cuda.Stream]
+) -> None:
+    main = torch.cuda.current_stream()
+    done: list[Any] = []  # an event for each call
+    for lane in lanes:
+        lane.wait_stream(main)
+    for call, (index, waits) in zip(calls, plan, strict=True):
+        for earlier in waits:
+            lanes[index].wait_event(done[earlier])
+        with torch.cuda.stream(lanes[index]):
+            call()
+        done.append(lanes[index].record_event())
+    for lane in lanes:
+        main.wait_stream(lane)
+
+
+def _refuse_host_reads(function: Function) -> None:
+    """Here they are harmless. A capture that fails half-way leaves torch's generators unusable."""
+    with warnings.catch_warnings(action="ignore"):
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        function()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@cache
+def _streams(device: int) -> list[torch.cuda.Stream]:
+    return [torch.cuda.Stream(device) for _ in range(1 + LANES)]

@@ -1,0 +1,242 @@
+"""Turns each of torch's operators into statements, or leaves it to torch."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from operator import mul
+from typing import Any
+
+import torch
+
+from rltrain.compiler.backends.native.codegen.arrays import KINDS
+from rltrain.compiler.backends.native.codegen.ir import Function, Value
+from rltrain.compiler.backends.native.codegen.maths import expm1_up_to_88, sqrt
+from rltrain.compiler.backends.native.formulas import FORMULAS, same
+from rltrain.compiler.backends.native.statements import (
+    Lookup,
+    Product,
+    Statement,
+    Unsupported,
+    assign,
+    sliced,
+    transposed,
+    unsqueezed,
+)
+from rltrain.compiler.program import Buffer, Op, Program, View, substitute
+
+Statements = Iterator[Statement]
+
+
+def lower(program: Program) -> tuple[list[Statement], list[Buffer]]:
+    """The statements, and the program's buffers with the scratch that they add."""
+    buffers = list(program.buffers)
+    statements: list[Statement] = []
+    for op in program.ops:
+        try:
+            statements += list(_Rules(op, buffers).statements())
+        except (Unsupported, TypeError):  # the second for arguments that a rule does not take
+            statements.append(op)
+    return statements, buffers
+
+
+class _Rules:
+    """A method for each operator that is not element-wise, with its name and its arguments."""
+
+    def __init__(self, op: Op, buffers: list[Buffer]) -> None:
+        self.op, self.buffers, self.result = op, buffers, op.writes[0]
+
+    def statements(self) -> Statements:
+        operator, views = self.op.operator, self.op.reads + self.op.writes
+        name = operator.overloadpacket.__name__.removesuffix("_")
+        _require(operator.namespace == "aten" and "out" not in self.op.kwargs)
+        _require(all(view.dtype in KINDS and 0 not in view.shape for view in views))
+        if any(view.dtype == torch.bfloat16 for view in self.op.reads):
+            _require(name in ("_to_copy", "copy"))  # torch has its own rules for bf16 arithmetic
+        if name in FORMULAS:
+            return self._element_wise(FORMULAS[name])
+        if name in ("sum", "mean", "amax", "amin"):
+            return self._reduce(name, *self.op.args, **self.op.kwargs)
+        _require(hasattr(self, name))
+        return getattr(self, name)(*self.op.args, **self.op.kwargs)
+
+    def _scratch(self, *shape: int) -> View:
+        self.buffers.append(Buffer(4 * math.prod(shape), torch.device("cpu"), None))
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return View(len(self.buffers) - 1, torch.float32, 0, shape, strides)
+
+    def _element_wise(self, formula: Callable[..., Any]) -> Statements:
+        op = self.op
+
+        def apply(views: list[View], *values: Any) -> Any:
+            known = dict(zip(views, values, strict=True))
+            args, kwargs = substitute((op.args, op.kwargs), View, known.get)
+            return formula(*args, **kwargs)
+
+        # A trial shows whether the formula takes these arguments, and which of them it reads.
+        trial, views = Function(), list(dict.fromkeys(op.reads))
+        values = [Value(trial, f"%{i}?", KINDS[view.dtype][1]) for i, view in enumerate(views)]
+        text = f"{apply(views, *values)}{trial.lines}"
+        read = [view for view, value in zip(views, values, strict=True) if value.name in text]
+        yield assign(self.result, partial(apply, read), read)
+
+    def _reduce(self, how: str, x: View, axes: Any = None, keepdim: bool = False) -> Statements:
+        over = sorted(axis % max(len(x.shape), 1) for axis in axes or range(len(x.shape)))
+        _require(x.dtype == self.result.dtype == torch.float32)
+        result = self.result
+        for axis in over if not keepdim and x.shape else ():
+            result = unsqueezed(result, axis)
+        yield assign(result, same, [x], how, over)
+
+    def max(self, x: View) -> Statements:
+        return self._reduce("amax", x)
+
+    def min(self, x: View) -> Statements:
+        return self._reduce("amin", x)
+
+    def cat(self, parts: list[View], axis: int = 0) -> Statements:
+        axis, start = axis % len(self.result.shape), 0
+        for part in parts:
+            yield assign(sliced(self.result, axis, start, part.shape[axis]), same, [part])
+            start += part.shape[axis]
+
+    def stack(self, parts: list[View], axis: int = 0) -> Statements:
+        return self.cat([unsqueezed(part, axis % len(self.result.shape)) for part in parts], axis)
+
+    def mm(self, a: View, b: View) -> Statements:
+        yield _product(self.result, a, b)
+
+    def mv(self, a: View, x: View) -> Statements:
+        yield _product(unsqueezed(self.result, 1), a, unsqueezed(x, 1))
+
+    def addmm(self, start: View, a: View, b: View, *, alpha: float = 1) -> Statements:
+        return self._add_product(self.result, start, a, b, alpha)
+
+    def addmv(self, start: View, a: View, x: View) -> Statements:
+        result, start, x = (unsqueezed(v, len(v.shape)) for v in (self.result, start, x))
+        return self._add_product(result, start, a, x, 1)
+
+    def _add_product(self, result: View, start: View, a: View, b: View, alpha: float) -> Statements:
+        product = self._scratch(*result.shape)
+        yield _product(product, a, b)
+        yield assign(result, partial(FORMULAS["add"], alpha=alpha), [start, product])
+
+    def native_layer_norm(
+        self, x: View, shape: list[int], weight: View | None, bias: View | None, eps: float
+    ) -> Statements:
+        _require(len(x.shape) == 2 and len(shape) == 1 and x.dtype == torch.float32)
+        y, mean, rstd = self.op.writes
+        yield assign(mean, same, [x], "mean", [1])
+        yield assign(rstd, lambda x, m: (x - m) * (x - m), [x, mean], "mean", [1])
+        yield assign(rstd, lambda variance: 1 / sqrt(variance + eps), [rstd])
+        inputs = [x, mean, rstd, weight or 1.0, bias or 0.0]
+        yield assign(y, lambda x, m, r, w, b: (x - m) * r * w + b, inputs)
+
+    def native_layer_norm_backward(
+        self,
+        grad: View,
+        x: View,
+        shape: list[int],
+        mean: View,
+        rstd: View,
+        weight: View | None,
+        *_: Any,
+    ) -> Statements:
+        _require(len(x.shape) == 2 and len(shape) == 1 and x.dtype == torch.float32)
+        x_grad, weight_grad, bias_grad = self.op.results
+        if x_grad:
+            plain, weighted = self._scratch(x.shape[0], 1), self._scratch(x.shape[0], 1)
+            inputs = [grad, weight or 1.0, x, mean, rstd]
+            yield assign(plain, mul, inputs[:2], "mean", [1])
+            yield assign(weighted, lambda g, w, x, m, r: g * w * (x - m) * r, inputs, "mean", [1])
+            yield assign(
+                x_grad,
+                lambda g, w, x, m, r, p, q: (g * w - p - (x - m) * r * q) * r,
+                [*inputs, plain, weighted],
+            )
+        if weight_grad:
+            inputs = [grad, x, mean, rstd]
+            yield assign(weight_grad, lambda g, x, m, r: g * (x - m) * r, inputs, "sum", [0])
+        if bias_grad:
+            yield assign(bias_grad, same, [grad], "sum", [0])
+
+    def _fused_adam(
+        self,
+        *tensors: list[View],
+        lr: View | float,
+        beta1: float,
+        beta2: float,
+        weight_decay: float,
+        eps: float,
+        amsgrad: bool,
+        maximize: bool,
+    ) -> Statements:
+        _require(not amsgrad and not maximize and beta1 > 0 and beta2 > 0)
+        *lists, _, steps = tensors
+
+        def unbiased(step: Value, beta: float) -> Value:
+            return -expm1_up_to_88(step * math.log(beta))  # 1 - beta^step
+
+        def decayed(g: Value, w: Value) -> Value:
+            return g + w * weight_decay if weight_decay else g
+
+        def new_square(v: Value, g: Value, w: Value) -> Value:
+            g = decayed(g, w)
+            return v * beta2 + g * g * (1 - beta2)
+
+        for weights, grad, mean, square, step in zip(*lists, steps, strict=True):
+            rate, scale = self._scratch(), self._scratch()
+            yield assign(rate, lambda t, lr: lr / unbiased(t, beta1), [step, lr])
+            yield assign(scale, lambda t: 1 / sqrt(unbiased(t, beta2)), [step])
+            yield assign(
+                mean, lambda m, g, w: m + (decayed(g, w) - m) * (1 - beta1), [mean, grad, weights]
+            )
+            yield assign(square, new_square, [square, grad, weights])
+            inputs = [weights, mean, square, rate, scale]
+            yield assign(weights, lambda w, m, v, r, s: w - r * m / (sqrt(v) * s + eps), inputs)
+
+    def index_select(self, x: View, axis: int, indices: View) -> Statements:
+        _require(axis == 0)
+        yield Lookup("gather", _rows(self.result), [_rows(x), _rows(indices)])
+
+    def cumsum(self, x: View, axis: int) -> Statements:
+        _require(x.dtype == torch.float32 and axis in (-1, len(x.shape) - 1))
+        yield Lookup("cumsum", _last_axis(self.result), [_last_axis(x)])
+
+    def searchsorted(self, sums: View, wanted: View) -> Statements:
+        result, wanted = (_last_axis(view) for view in (self.result, wanted))
+        yield Lookup("search", result, [_last_axis(sums), wanted])
+
+    def scatter(self, x: View, axis: int, indices: View, values: Any) -> Iterator[Lookup]:
+        _require(x == self.result and len(x.shape) == 1 and isinstance(values, View))
+        x, indices, values = (_last_axis(view) for view in (x, indices, values))
+        yield Lookup("scatter", x, [x, indices, values])
+
+    def scatter_reduce(
+        self, x: View, axis: int, indices: View, values: View, how: str, *, include_self: bool
+    ) -> Statements:
+        _require(how == "amax" and not include_self)
+        return (
+            lookup._replace(name="scatter_largest")
+            for lookup in self.scatter(x, axis, indices, values)
+        )
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise Unsupported
+
+
+def _product(result: View, a: View, b: View) -> Product:
+    _require(a.dtype == torch.float32)
+    return Product(result, a, b)
+
+
+def _rows(view: View) -> View:
+    """As a matrix; a vector becomes a column."""
+    _require(len(view.shape) in (1, 2))
+    return view if len(view.shape) == 2 else unsqueezed(view, 1)
+
+
+def _last_axis(view: View) -> View:
+    """As a matrix; a vector becomes a row."""
+    return view if len(view.shape) == 2 else transposed(_rows(view))

@@ -1,0 +1,49 @@
+"""What this CPU can do, and a setting of the C library that matters on it."""
+
+import ctypes
+import os
+import platform
+from functools import cache
+from pathlib import Path
+
+import torch
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+SMALLEST = 5e-324
+
+
+def keep_freed_memory() -> None:
+    """Keeps glibc from handing an update's memory back to the system between updates.
+
+    Otherwise every activation lands on fresh pages, and page faults can double an update's time.
+    The values are those that glibc itself moves to once it has seen a 32 MiB block freed.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(M_TRIM_THRESHOLD, 64 << 20)
+
+
+def is_flushing_denormals() -> bool:
+    """Whether this thread takes the very smallest numbers for zero."""
+    return SMALLEST / 1.0 == 0.0
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def has_bf16() -> bool:
+    is_supported = _cpu_says("_is_avx512_bf16_supported", "avx512_bf16")
+    return is_supported and torch.backends.mkldnn.is_available()
+
+
+def _cpu_says(torch_check: str, linux_flag: str) -> bool:
+    check = getattr(torch.cpu, torch_check, None)
+    return bool(check()) if check else linux_flag in _cpuinfo().split()
+
+
+@cache
+def _cpuinfo() -> str:
+    path = Path("/proc/cpuinfo")
+    return path.read_text() if path.exists() else ""

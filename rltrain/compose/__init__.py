@@ -1,1 +1,0 @@
-"""From YAML files and the command line to the frozen dataclasses in `settings/schema.py`."""

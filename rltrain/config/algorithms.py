@@ -1,0 +1,45 @@
+"""The one list of algorithms. The rest of rltrain reaches them through it, by name.
+
+It imports no torch, so that settings are checked at once.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from rltrain.config import conflicts
+from rltrain.config.schema import Settings
+
+
+class Algorithm(NamedTuple):
+    agent: str  # "module:Class"
+    # A message for each combination of settings that it cannot work with.
+    conflicts: Callable[[Settings], Iterable[str]]
+    offline: bool = False  # whether it learns from a log alone
+    adds_noise: bool = True  # to the actions that it plays
+    overrules: tuple[str, ...] = ()  # the starts of arguments that its file would make void
+    sees_pictures: bool = False
+
+
+ALGORITHMS = {
+    "td3": Algorithm("rltrain.agents.td3:TD3", conflicts.td3),
+    "ddpg": Algorithm("rltrain.agents.td3:TD3", conflicts.td3),
+    "td3_bc": Algorithm(
+        "rltrain.agents.td3_bc:TD3BC",
+        conflicts.td3_bc,
+        offline=True,
+        adds_noise=False,
+        overrules=("noise=",),
+    ),
+    "td7": Algorithm("rltrain.agents.td7.agent:TD7", conflicts.td7),
+    "sac": Algorithm(
+        "rltrain.agents.sac:SAC", conflicts.sac, adds_noise=False, overrules=("noise=",)
+    ),
+    "drqv2": Algorithm(
+        "rltrain.agents.drqv2.agent:DrQv2",
+        conflicts.drqv2,
+        sees_pictures=True,
+        overrules=("network=", "hparams=", "preset=auto"),
+    ),
+}
+FOR_PICTURES = next(name for name, algorithm in ALGORITHMS.items() if algorithm.sees_pictures)
+FOR_LOGS = next(name for name, algorithm in ALGORITHMS.items() if algorithm.offline)

@@ -1,0 +1,119 @@
+"""Turns plain values into settings, and refuses those that cannot work together."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import Any
+
+from rltrain.config.algorithms import ALGORITHMS, FOR_LOGS, FOR_PICTURES
+from rltrain.config.compare import dotted
+from rltrain.config.derive import can_hide_past_actions, derive, with_camera
+from rltrain.config.fields import by_name, keys
+from rltrain.config.schema import Algo, AnyAlgo, Settings
+from rltrain.support.errors import BadInput
+
+MOST_PROCESSES = 512
+LONGEST_SUM = 1_000  # steps; each is a pass over the log, or a part of every update
+
+
+def validate(values: dict[str, Any], is_stored: bool = False) -> Settings:
+    """Settings that a run has stored are taken as they are, whatever a new run would be told."""
+    values = copy.deepcopy(values)
+    _gather_own_keys(values.get("algo"))
+    name = str(dotted(values).get("algo.name"))
+    if name in ALGORITHMS and not ALGORITHMS[name].adds_noise and values.get("noise") is not None:
+        raise BadInput(f"algo={name} adds no noise, so the noise keys mean nothing. Drop them.")
+    settings = derive(values)
+    for conflict in _conflicts(settings):
+        raise BadInput(conflict)
+    if is_stored:
+        return settings
+    _refuse_idle(settings)
+    return with_camera(settings)
+
+
+def _refuse_idle(settings: Settings) -> None:
+    steps, warmup = settings.steps, settings.hparams.warmup_steps
+    if steps <= warmup:
+        raise BadInput(
+            f"All {steps:,} steps would be warm-up, so nothing would be learnt. Raise steps, or "
+            f"lower hparams.warmup_steps from {warmup:,}."
+        )
+
+
+def _gather_own_keys(algo: Any) -> None:
+    """With `algo._target_`, a key that the algorithm lacks is the user's class's."""
+    if isinstance(algo, dict) and algo.get("_target_") and isinstance(algo["kwargs"], dict):
+        known = dict(keys(by_name(Algo).get(str(algo.get("name")), AnyAlgo)))
+        for key in [key for key in algo if key not in (*known, "name") and algo[key] is not None]:
+            algo["kwargs"][key] = algo.pop(key)
+
+
+def _conflicts(s: Settings) -> Iterator[str]:
+    yield from ALGORITHMS[s.algo.name].conflicts(s)
+    yield from _noise_conflicts(s)
+    yield from _data_conflicts(s)
+    if s.algo.kwargs and not s.algo._target_:
+        yield "algo.kwargs are the keys of your own agent. Name it with algo._target_."
+    if s.hparams.n_step > LONGEST_SUM and (s.data.path or ALGORITHMS[s.algo.name].sees_pictures):
+        yield f"With a log or pictures, hparams.n_step may be {LONGEST_SUM:,} at most. Lower it."
+    if s.replay.name == "her" and s.hparams.n_step > 1:
+        yield "replay=her relabels single steps, so it cannot use hparams.n_step. Set it to 1."
+    if s.replay.name == "her" and s.env.action_repeat > 1:
+        yield "replay=her cannot recompute a sum of rewards, so it cannot use env.action_repeat."
+    if (s.env.pixels or s.env.frames > 1) and not ALGORITHMS[s.algo.name].sees_pictures:
+        yield f"env.pixels and env.frames are for pictures, which need algo={FOR_PICTURES}."
+    if s.env.subprocess and s.env.num_envs > MOST_PROCESSES:
+        yield f"env.subprocess=true starts at most {MOST_PROCESSES} processes. Lower env.num_envs."
+    if not s.eval.episodes and s.stop_at_return is not None:
+        yield "stop_at_return needs evaluation. Set eval.episodes above 0."
+    if not s.eval.episodes and s.eval.video:
+        yield "eval.video needs evaluation. Set eval.episodes above 0."
+    if not s.eval.episodes and s.eval.baseline:
+        yield "eval.baseline needs evaluation. Set eval.episodes above 0."
+    if not s.eval.episodes and s.checkpoint.keep_policies:
+        yield "checkpoint.keep_policies keeps those of the evaluations. Set eval.episodes above 0."
+    if s.backend == "native" and not s.graphs:
+        yield "backend=native compiles the recording that graphs=false turns off. Use backend=auto."
+    if s.precision == "bf16" and s.network.actor and s.network.critic:
+        yield "precision=bf16 does not apply to your own networks. Use precision=fp32."
+
+
+def _noise_conflicts(s: Settings) -> Iterator[str]:
+    if s.noise is None:
+        if ALGORITHMS[s.algo.name].adds_noise:
+            yield f"algo={s.algo.name} explores with noise. For none, set noise.sigma=0."
+        return
+    if (s.noise.final_sigma is None) != (s.noise.decay_steps is None):
+        yield "A noise decay needs both noise.final_sigma and noise.decay_steps. Set the other."
+    if s.noise.name == "ou" and s.noise.theta * s.noise.dt >= 2:
+        yield "noise=ou explodes unless noise.theta times noise.dt is below 2. Lower one."
+
+
+def _data_conflicts(s: Settings) -> Iterator[str]:
+    offline = ALGORITHMS[s.algo.name].offline
+    if not s.data.path:
+        for field in fields(s.data):
+            if getattr(s.data, field.name) != field.metadata["earlier"]:
+                yield f"data.{field.name} needs a log. Name one with data.path=FILE."
+    elif not offline and not 0 < round(s.data.share * s.hparams.batch_size) < s.hparams.batch_size:
+        yield (
+            "data.share must leave each batch some rows of the log and some of the run's own. "
+            f"To learn from the log alone, use algo={FOR_LOGS}."
+        )
+    if not s.data.past_actions and not can_hide_past_actions(s):
+        yield (
+            f"data.past_actions=false needs algo={FOR_LOGS}, env.history and "
+            "network.normalize_obs, and cannot go with init_from. Drop it."
+        )
+    if s.env.exists:
+        return
+    if not offline:
+        yield f"algo={s.algo.name} needs an environment. With env=none, use algo={FOR_LOGS}."
+    if s.env.action_low is None or s.env.action_high is None:
+        yield "env=none needs the actions' bounds. Set env.action_low and env.action_high."
+    if s.eval.episodes:
+        yield "With env=none there is nothing to evaluate on. Drop eval.episodes."
+    for key in ("kwargs", "wrappers", "max_episode_steps", "subprocess"):
+        if getattr(s.env, key):
+            yield f"With env=none there is nothing that env.{key} could apply to. Drop it."

@@ -1,0 +1,48 @@
+"""The keys of the commands that work on saved runs. Their defaults are in configs/commands/."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from rltrain.config.schema import MOST_EPISODES, Jobs, NonNegative, Whole, within
+
+Episodes = Annotated[int, within(1, MOST_EPISODES)]
+WhichPolicy = Literal["latest", "best"] | Whole  # or the step of one that was kept
+
+
+@dataclass(frozen=True)
+class EvalCommand:
+    policy: WhichPolicy
+    episodes: Episodes
+    seed: Whole
+    baseline: str | None
+    to: str | None
+    trace: bool
+    video: bool
+    render: bool
+    jobs: Jobs
+
+
+@dataclass(frozen=True)
+class ExportCommand:
+    policy: WhichPolicy
+    to: str | None
+    wrappers_applied: bool
+
+
+@dataclass(frozen=True)
+class RecordCommand:
+    policy: WhichPolicy
+    episodes: Episodes
+    seed: Whole
+    noise: NonNegative
+    to: str | None
+
+
+@dataclass(frozen=True)
+class ReportCommand:
+    to: str | None
+    metric: str
+    better: Literal["higher", "lower"] | None
+    x: Literal["steps", "time"] | None
+    labels: Any  # {name: label}, where a name may be a number. The report checks it
+    ylabel: str | None

@@ -1,0 +1,69 @@
+"""Compares settings, key by key, under the resume rules that their fields name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rltrain.config.fields import adjustable, ending, keys, operational
+from rltrain.config.schema import Settings
+
+
+def _keys_with(*rules: Any) -> tuple[str, ...]:
+    return tuple(key for key, field in keys(Settings) if field.metadata["resume"] in rules)
+
+
+UNSET = "(not set)"
+OPERATIONAL = _keys_with(operational)
+# Changing these leaves each step of training as it would have been, but for rounding.
+HARMLESS = _keys_with(operational, ending)
+CHANGEABLE = _keys_with(operational, ending, adjustable)
+# These decide what a score means. Scores that differ in one of them are never ranked together.
+SCORING = (
+    *("env.id", "env.kwargs", "env.max_episode_steps", "env.wrappers", "env.success"),
+    *("eval.episodes", "eval.seed", "eval.max_steps"),
+)
+
+
+def is_among(key: str, names: tuple[str, ...]) -> bool:
+    """A name covers its parts."""
+    return any(f"{key}.".startswith(f"{name}.") for name in names)
+
+
+def scoring(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in dotted(config).items() if is_among(key, SCORING)}
+
+
+def dotted(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by the keys that the command line uses."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            flat |= dotted(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def experiment(config: Mapping[str, Any]) -> str:
+    """The same text for any two configs that differ only in how they are carried out."""
+    return repr(sorted(item for item in dotted(config).items() if item[0] not in OPERATIONAL))
+
+
+def critics_carry_over(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """Whether one run's critics have the layout that another needs."""
+    before, after = dotted(old), dotted(new)
+    keys = ("network.critic", "network.critic_layer_norm")
+    is_same = all(before.get(k) == after.get(k) for k in before | after if is_among(k, keys))
+    return is_same and before["algo.critics"] >= after["algo.critics"]
+
+
+def differences(
+    old: Mapping[str, Any], new: Mapping[str, Any], apart_from: tuple[str, ...] = ()
+) -> list[str]:
+    """Each key that differs, as "key: old -> new"."""
+    before, after = dotted(old), dotted(new)
+    return [
+        f"{key}: {before.get(key, UNSET)} -> {after.get(key, UNSET)}"
+        for key in before | after
+        if repr(before.get(key, ...)) != repr(after.get(key, ...))  # so a NaN equals itself
+        and not is_among(key, apart_from)
+    ]

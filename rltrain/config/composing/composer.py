@@ -1,0 +1,196 @@
+"""Composes the YAML files and the command line with Hydra."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hydra import version
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.plugins import Plugins
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rltrain.config.algorithms import ALGORITHMS
+from rltrain.config.composing import overrides, presets
+from rltrain.config.composing.internals import ConfigLoaderImpl, create_config_search_path
+from rltrain.config.composing.sources import CONFIGS, SHIPPED, AnyEnvironment, YamlFolder
+from rltrain.support.errors import BadInput, missing_extra, suggest
+
+GROUPS = ("algo", "env", "network", "hparams", "noise", "replay", "preset")
+PLUGIN_EXTRAS = {"submitit": "slurm", "launcher/ray": "ray"}
+# Hydra's keys that rltrain would not act on: the values that agree with what it does, and a remedy.
+_IGNORED = {
+    "job.chdir": ((None, False), "rltrain never changes directory"),
+    "output_subdir": ((".hydra", None), "A run's settings are in its config.yaml"),
+}
+IGNORED_IN_A_RUN: dict[str, Any] = _IGNORED | {
+    "run.dir": (("outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}",), "Use out: FOLDER"),
+    "job.env_set": (({},), "Set the variables in your shell, or add -m"),
+    "job.env_copy": (([],), "The run has your shell's variables"),
+    "callbacks": (({},), "They work in a sweep, so add -m"),
+}
+IGNORED_IN_A_SWEEP: dict[str, Any] = _IGNORED | {
+    "sweep.dir": (("multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}",), "Use out: FOLDER"),
+    "sweep.subdir": (("${hydra.job.num}",), "rltrain names each run's folder for what varies"),
+}
+
+
+class Composer:
+    def __init__(self, folders: Sequence[str] = (), name: str = "train") -> None:
+        """The user's `folders` are searched first, so their files replace those shipped."""
+        self.folders, self.name = folders, name
+        if version.getbase() is None:
+            version.setbase("1.3")
+        setup_globals()
+        Plugins.instance().register(YamlFolder)
+        Plugins.instance().register(AnyEnvironment)
+        path = create_config_search_path(None)
+        path.prepend("rltrain", f"yaml://{CONFIGS}")
+        for folder in reversed(folders):
+            if not Path(folder).is_dir():
+                raise BadInput(f"There is no config folder {folder}. Check the path.")
+            path.prepend("user", f"yaml://{Path(folder).absolute()}")
+        path.prepend("any-env", "any-env://", anchor=SearchPathQuery(provider="schema"))
+        self.loader = ConfigLoaderImpl(path)
+
+    def prepare(self, arguments: Sequence[str]) -> list[str]:
+        """Lets new keys such as env.kwargs.g through. The schema refuses the unknown ones."""
+        prepared = []
+        for argument in arguments:
+            override = overrides.read(argument)
+            key = override.key_or_group
+            if key in ("algo.name", "noise.name", "replay.name") or (
+                key in GROUPS and override.is_add()
+            ):
+                group, option = key.partition(".")[0], argument.partition("=")[2]
+                raise BadInput(
+                    f"{argument} would not load that option's values. Write {group}={option}."
+                )
+            is_group = self.loader.repository.group_exists(key)
+            if key == "experiment" and not is_group:
+                raise BadInput(
+                    f"{argument}: no config folder has an experiment/ in it. Name yours with "
+                    "--config-dir FOLDER."
+                )
+            plain = not (is_group or override.is_hydra_override() or override.is_delete())
+            prepared.append(f"++{argument.lstrip('+')}" if plain else argument)
+        return prepared
+
+    def compose(self, arguments: Sequence[str], sweep: bool = False) -> DictConfig:
+        mode = RunMode.MULTIRUN if sweep else RunMode.RUN
+        for argument in arguments:
+            if argument.startswith("log.to=") and "[" not in argument:
+                raise BadInput(f"{argument} must be a list. Write 'log.to=[{argument[7:]}]'.")
+        with self._explaining():
+            prepared = self.prepare(arguments)
+            config = self.loader.load_configuration(self.name, prepared, mode)
+            # The environment is known only now, since any of the files may have chosen it.
+            default = self._default_for(config)
+            is_unchosen = config.hydra.runtime.choices.get("preset") == "default"
+            if is_unchosen and default and default.option != "default":
+                prepared.append(f"preset={default.option}")
+                config = self.loader.load_configuration(self.name, prepared, mode)
+            _fill_in_steps(config)
+            self.check_env(config)
+            _refuse_overruled(config, arguments)
+        return config
+
+    def describe_preset(self, config: DictConfig) -> str:
+        """Which one applies, and why if the user did not choose it."""
+        chosen, default = config.hydra.runtime.choices.get("preset"), self._default_for(config)
+        if default and chosen in ("default", default.option):
+            return default.description
+        return chosen or ""
+
+    def _default_for(self, config: DictConfig) -> presets.Default | None:
+        choices = config.hydra.runtime.choices
+        if not (env := choices.get("env")):  # a run's config.yaml has everything filled in
+            return None
+        files = _has_env(env, self.folders), _has_env(env, [str(CONFIGS)])
+        return presets.default_for(OmegaConf.select(config, "algo.name"), env, *files)
+
+    def refuse_ignored(self, config: DictConfig, ignored: dict[str, Any]) -> None:
+        for key, (harmless, remedy) in ignored.items():
+            value: Any = OmegaConf.to_container(config.hydra)
+            for part in key.split("."):
+                value = value[part]
+            if value not in harmless:
+                raise BadInput(f"hydra.{key} would do nothing here, so remove it. {remedy}.")
+
+    def check_env(self, config: DictConfig) -> None:
+        """Another id under a shipped environment's file would keep that one's tuning."""
+        choice, env = config.hydra.runtime.choices.get("env"), config.get("env")
+        if not isinstance(env, DictConfig) or OmegaConf.is_interpolation(env, "id") or not choice:
+            return
+        if not _has_env(choice, self.folders) and env.get("id") != choice:
+            raise BadInput(
+                f"env.id is {env.get('id')}, but the settings are those of env={choice}. Choose it "
+                "as an option instead: env=ID, or `- override env: ID` in your file's defaults."
+            )
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except MissingConfigException as error:
+            wanted = re.sub(r"\.ya?ml$", "", error.missing_cfg_file or self.name)
+            if wanted.endswith(SHIPPED):
+                name = wanted.removesuffix(SHIPPED)
+                raise BadInput(f"{name}.yaml names itself in its defaults. Remove that.") from None
+            for plugin, extra in PLUGIN_EXTRAS.items():
+                if wanted.startswith("hydra/") and plugin in wanted and not _installed(plugin):
+                    raise missing_extra(wanted, extra) from None
+            group, _, option = wanted.rpartition("/")
+            hint = suggest(option, self.loader.get_group_options(group))
+            raise BadInput(
+                f"Unknown {group or 'config'} {option}. {hint}\n"
+                f"For your own, write {wanted}.yaml in a folder and add --config-dir FOLDER."
+            ) from None
+        except RecursionError:
+            raise BadInput(
+                "The files' defaults lists name each other in a circle. Break it."
+            ) from None
+        except (HydraException, OmegaConfBaseException, ValueError, AssertionError) as error:
+            if group := next((g for g in GROUPS if f"override '{g}'. No match" in str(error)), ""):
+                raise BadInput(
+                    f"{self.name}.yaml has its {group} filled in, so {group}= cannot swap it. "
+                    f"Set single keys, as in {group}.KEY=VALUE."
+                ) from None
+            cause = f"\n{error.__cause__}" if error.__cause__ else ""
+            raise BadInput(f"The settings cannot be composed: {error}{cause}") from None
+
+
+def _fill_in_steps(config: DictConfig) -> None:
+    """The preset's file cannot do this, since it would overrule an environment's `steps`."""
+    if (
+        "steps" in config
+        and not OmegaConf.is_interpolation(config, "steps")
+        and config.steps is None
+    ):
+        is_auto = config.hydra.runtime.choices.get("preset") == "auto"
+        config.steps = presets.STEPS_WITH_AUTO if is_auto else presets.STEPS_OTHERWISE
+
+
+def _refuse_overruled(config: DictConfig, arguments: Sequence[str]) -> None:
+    name = config.hydra.runtime.choices.get("algo")
+    for argument in arguments if name in ALGORITHMS else ():
+        if argument.startswith(ALGORITHMS[name].overrules):
+            raise BadInput(
+                f"{argument} cannot apply, since algo={name} overrules it. Drop it, and set single "
+                "keys if you need to."
+            )
+
+
+def _has_env(name: str, folders: Sequence[str]) -> bool:
+    files = (Path(folder, "env", name + end) for folder in folders for end in (".yaml", ".yml"))
+    return any(file.exists() for file in files)
+
+
+def _installed(plugin: str) -> bool:
+    name = plugin.rpartition("/")[2]
+    return any(f"hydra_{name}_" in c for c in Plugins.instance().class_name_to_class)

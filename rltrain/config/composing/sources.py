@@ -1,0 +1,135 @@
+"""Where Hydra finds configs: folders of YAML files, and one that answers for any environment."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra.core.object_type import ObjectType
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rltrain.config import config_file, stored, yaml_checks
+from rltrain.config.composing.internals import FileConfigSource
+from rltrain.support.errors import BadInput
+
+_PACKAGE = Path(__file__).resolve().parents[2]
+# Inside the package once installed, beside it in a checkout.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+SHIPPED = "-as-shipped"  # after a name, this asks for rltrain's own file and not the user's
+# A dot in a key below these is part of the key.
+VERBATIM = ("kwargs", "train_kwargs", "params", "search_space", "env_set", "additional_parameters")
+
+
+class YamlFolder(FileConfigSource):
+    """Hydra's file source, but for files as people save and type them."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "yaml"
+
+    def _file(self, config_path: str) -> Path:
+        name = re.sub(r"\.ya?ml$", "", config_path)
+        name = name.removesuffix(SHIPPED) if self.provider == "rltrain" else name
+        usual, other = (Path(self.path, name + suffix) for suffix in (".yaml", ".yml"))
+        if usual.is_file() and other.is_file():
+            raise BadInput(f"Both {usual} and {other.name} exist. Remove or rename one.")
+        return other if other.is_file() else usual
+
+    def is_config(self, config_path: str) -> bool:
+        return self._file(config_path).is_file()
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = self._file(config_path)
+        load = _load_shipped if self.provider == "rltrain" else _load
+        values, text = load(file)
+        try:
+            config = OmegaConf.create(values)
+        except OmegaConfBaseException as error:
+            raise BadInput(f"{file} cannot be read: {error}") from None
+        # Hydra would overlook a directive that follows a comment or ---.
+        header = self._get_header_dict("\n".join(re.findall(r"(?m)^#\s*@package\b.*", text)))
+        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)
+
+
+def _load(file: Path) -> tuple[dict[str, Any], str]:
+    """The file's values, and its text."""
+    try:
+        text = yaml_checks.read(file)
+        if not isinstance(yaml.compose(text), yaml.MappingNode | None):
+            raise ValueError("it must hold key: value lines")
+        yaml_checks.refuse_traps(text, file)
+        values: Any = _nested(OmegaConf.to_container(OmegaConf.create(text)))
+    except yaml.MarkedYAMLError as error:
+        marks = [mark.line + 1 for mark in (error.problem_mark, error.context_mark) if mark]
+        context = f" {error.context} from line {marks[-1]}" if error.context else ""
+        raise BadInput(f"{file}, line {marks[0]}: {error.problem}{context}. Fix it.") from None
+    except (UnicodeError, yaml.reader.ReaderError):
+        raise BadInput(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise BadInput(f"{file} cannot be read: {error}") from None
+    if isinstance(defaults := values.get("defaults"), list):  # it may build on its namesake
+        values["defaults"] = [f"{d}{SHIPPED}" if d == file.stem else d for d in defaults]
+    if version := config_file.version(text):
+        values = _upgraded(values, version, file)
+    return values, text
+
+
+_load_shipped = cache(_load)
+
+
+def _nested(values: Any) -> Any:
+    """Reads `hparams.gamma: 0.5` as the command line does."""
+    if not isinstance(values, dict):
+        return values
+    result: dict[Any, Any] = {}
+    for key, value in values.items():
+        *parents, name = key.split(".") if isinstance(key, str) else [key]
+        value = value if {name, *parents} & {*VERBATIM} else _nested(value)
+        for part in reversed([*parents, name]):
+            value = {part: value}
+        _join(result, value, key)
+    return result
+
+
+def _join(values: dict[Any, Any], more: dict[Any, Any], key: str) -> None:
+    for name, value in more.items():
+        if name not in values:
+            values[name] = value
+        elif isinstance(values[name], dict) and isinstance(value, dict):
+            _join(values[name], value, key)
+        else:
+            raise ValueError(f"it sets {name} twice, once in {key}. Keep one")
+
+
+def _upgraded(values: dict[str, Any], version: int, file: Path) -> dict[str, Any]:
+    """A run's config.yaml, or an edited copy that may have sections for Hydra too."""
+    for_hydra = {key: values.pop(key) for key in ("defaults", "hydra") if key in values}
+    return for_hydra | stored.upgraded(values, version, file)
+
+
+class AnyEnvironment(ConfigSource):
+    """An empty config for each `env/<id>` that has no file. The id is checked when it is built."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "any-env"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(), {"package": None})
+
+    def available(self) -> bool:
+        return True
+
+    def is_group(self, config_path: str) -> bool:
+        return False
+
+    def is_config(self, config_path: str) -> bool:
+        return config_path.startswith("env/")
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        return []

@@ -1,0 +1,70 @@
+"""For each algorithm: a message for every combination of settings that it cannot work with."""
+
+from collections.abc import Iterator
+from operator import attrgetter
+
+from rltrain.config.schema import Settings, TD7Algo
+
+
+def td3(settings: Settings) -> Iterator[str]:
+    if settings.precision == "bf16" and len(settings.network.hidden) < 2:
+        yield (
+            "precision=bf16 applies between hidden layers, and network.hidden has only one. "
+            "Use precision=fp32."
+        )
+
+
+def sac(settings: Settings) -> Iterator[str]:
+    if settings.network.actor:
+        yield "algo=sac needs its own Gaussian actor, so it cannot use network.actor. Use algo=td3."
+    yield from td3(settings)
+
+
+def td7(settings: Settings) -> Iterator[str]:
+    assert isinstance(settings.algo, TD7Algo)
+    if settings.hparams.tau != 1:
+        yield "algo=td7 copies its targets and has no hparams.tau. Set algo.target_every."
+    if settings.network.actor or settings.network.critic:
+        yield "algo=td7 cannot use network.actor or network.critic. Use algo=td3."
+    if settings.algo.policy_checkpoints and settings.env.num_envs > 1:
+        yield (
+            "algo=td7 judges its policy checkpoints on whole episodes, which env.num_envs "
+            "above 1 would mix. Add algo.policy_checkpoints=false."
+        )
+
+
+# These keys are about playing, so they must stay as the algorithm's file has them.
+UNUSED = {
+    "data.share": 1,
+    "env.num_envs": 1,
+    "env.train_kwargs": {},
+    "env.train_wrappers": [],
+    "hparams.buffer_size": 1_000_000,
+    "hparams.update_every": 1,
+    "hparams.updates_per_step": 1,
+    "hparams.warmup_steps": 0,
+    "replay.name": "uniform",
+}
+
+
+def td3_bc(settings: Settings) -> Iterator[str]:
+    if not settings.data.path:
+        yield "algo=td3_bc learns from a log. Name it with data.path=FILE."
+    for key, value in UNUSED.items():
+        if attrgetter(key)(settings) != value:
+            name = key.removesuffix(".name")
+            yield f"algo=td3_bc learns from the log alone, so {name} means nothing to it. Drop it."
+    yield from td3(settings)
+
+
+def drqv2(s: Settings) -> Iterator[str]:
+    for is_set, key, remedy in (
+        (s.env.history, "env.history", "It stacks env.frames pictures instead."),
+        (s.network.normalize_obs, "network.normalize_obs", "Its preset is preset=pixels_small."),
+        (s.network.has_users_class, "network.actor or network.critic", "Use algo=td3."),
+        (s.replay.name != "uniform", f"replay={s.replay.name}", "Use replay=uniform."),
+        (s.data.path, "data.path", "Logs of pictures are not read."),
+    ):
+        if is_set:
+            yield f"algo=drqv2 cannot use {key}. {remedy}"
+    yield from td3(s)

@@ -1,0 +1,131 @@
+"""Replaces `auto` with a number for the keys that follow from the task.
+
+A run's config.yaml holds the numbers, and they never change. No plant is built or played here.
+"""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
+
+from rltrain.config import gamma, stored
+from rltrain.config.algorithms import ALGORITHMS
+from rltrain.config.compare import critics_carry_over
+from rltrain.config.parse import parse
+from rltrain.config.schema import Env, Settings
+from rltrain.support.files import user_path
+
+FEWEST_KEPT = 10_000  # steps in replay
+
+
+def automatic_keys(values: dict[str, Any]) -> list[tuple[str, str]]:
+    """The section and the name of each key whose value is `auto`."""
+    return [
+        (section, key)
+        for section, key in (("hparams", "gamma"), *RULES)
+        if isinstance(values.get(section), dict) and values[section].get(key) == "auto"
+    ]
+
+
+def derive(values: dict[str, Any]) -> Settings:
+    """Puts numbers in place of `auto` in `values`, and returns them as settings."""
+    wanted = automatic_keys(values)
+    for section, key in wanted:
+        values[section][key] = 1  # a valid stand-in, so that the rest is checked first
+    settings = parse(Settings, values)
+    if source := _source(settings):
+        # That run's weights mean nothing without its normaliser, or with one that it lacked.
+        normalizes = source["network"]["normalize_obs"]
+        settings = replace(settings, network=replace(settings.network, normalize_obs=normalizes))
+    if settings.data.past_actions == "auto" and not can_hide_past_actions(settings):
+        settings = replace(settings, data=replace(settings.data, past_actions=True))
+    for section, key in wanted:
+        value = _gamma(settings) if key == "gamma" else RULES[section, key](settings)
+        values[section][key], part = value, replace(getattr(settings, section), **{key: value})
+        settings = replace(settings, **{section: part})
+    return settings
+
+
+def with_camera(settings: Settings) -> Settings:
+    """dm_control's own default camera stands still, and the agent runs out of its picture."""
+    env = settings.env
+    given = env.kwargs.get("render_kwargs") or {}
+    if not (env.pixels and "dm_control/" in env.id and isinstance(given, dict)):
+        return settings
+    camera = 2 if "/quadruped" in env.id else 0  # as DrQ-v2's authors have it
+    view = {"camera_id": camera, "height": env.pixels, "width": env.pixels} | given
+    return replace(settings, env=replace(env, kwargs=env.kwargs | {"render_kwargs": view}))
+
+
+def can_hide_past_actions(settings: Settings) -> bool:
+    """If so, data.past_actions stays `auto` until the log has been read."""
+    has_history = settings.env.history > 0 and settings.network.normalize_obs
+    return ALGORITHMS[settings.algo.name].offline and has_history and not settings.init_from
+
+
+def _gamma(settings: Settings) -> float | str:
+    if limit := _time_limit(settings.env):
+        return gamma.for_length(limit)
+    if source := _source(settings):  # a trained policy must not begin with random play
+        return source["hparams"]["gamma"]
+    return "auto"
+
+
+def _time_limit(env: Env) -> int | None:
+    """In the policy's steps, if it is known without importing any of the user's code."""
+    from gymnasium import registry
+
+    spec = registry.get(env.id) if ":" not in env.id else None
+    limit = env.max_episode_steps or (spec and spec.max_episode_steps)
+    return -(-limit // env.action_repeat) if limit else None
+
+
+def _buffer_size(settings: Settings) -> int:
+    """The last third of a long run, and all of a short one, whose rows are scarce.
+
+    Older rows are far from where the policy now goes, and their n-step returns are those of a
+    worse policy, so they only blur the critic.
+    """
+    rows_per_step = 1 + settings.replay.goals if settings.replay.name == "her" else 1
+    steps = max(settings.steps // 3, FEWEST_KEPT)
+    return min(steps * rows_per_step, 1_000_000)
+
+
+def _source(settings: Settings) -> dict[str, Any] | None:
+    """The settings of the run in `init_from`. It may be gone by the time this one is resumed."""
+    file = user_path(settings.init_from or "") / stored.NAME
+    return stored.read(file) if settings.init_from and file.is_file() else None
+
+
+def _cloning(settings: Settings) -> float:
+    """A new critic's advice is poor for long, so the actor is held more firmly against it."""
+    if not settings.init_from:
+        return 0.0
+    source = _source(settings)
+    if source and source["hparams"]["reward_scale"] == settings.hparams.reward_scale:
+        return 0.5 if critics_carry_over(source, asdict(settings)) else 10.0
+    return 10.0
+
+
+def _critic_warmup(settings: Settings) -> int:
+    """About as many updates as a reward takes to travel back over the horizon."""
+    if not settings.init_from or gamma.is_open(settings):  # the latter if that run is gone
+        return 0
+    h = settings.hparams
+    needed = 2 / min(h.tau, 0.05) / max(1 - h.gamma**h.n_step, 1e-3)
+    return min(round(needed), max(settings.steps - h.warmup_steps, 0) // 3, 10_000)
+
+
+RULES: dict[tuple[str, str], Callable[[Settings], Any]] = {
+    ("hparams", "n_step"): lambda s: 1 if s.replay.name == "her" else 3,
+    ("hparams", "warmup_steps"): lambda s: min(s.steps // 20, 10_000),
+    ("hparams", "critic_warmup"): _critic_warmup,
+    ("hparams", "cloning"): _cloning,
+    ("hparams", "buffer_size"): _buffer_size,
+    # Long pushes and high rates help a new policy, but they wreck one that is good already.
+    ("hparams", "actor_lr"): lambda s: 1e-4 if s.init_from else 1e-3,
+    ("hparams", "critic_lr"): lambda s: 3e-4 if s.init_from else 1e-3,
+    ("noise", "sigma"): lambda s: 0.1 if s.init_from else 0.5,
+    # Values that are counted from a baseline are small, which weakens the pull towards a log.
+    ("algo", "alpha"): lambda s: 0.1 if s.hparams.reward_scale == "auto" else 2.5,
+    ("noise", "decay_steps"): lambda s: max(s.steps - s.hparams.warmup_steps, 1),
+}

@@ -1,0 +1,1 @@
+"""What turns observations into actions: a trained policy, or the user's own law. See base.py."""

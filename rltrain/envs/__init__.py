@@ -1,1 +1,0 @@
-"""The boundary. Inside it, observations are flat float32 vectors and actions lie in [-1, 1]."""

@@ -1,0 +1,170 @@
+"""Plays the episodes of `rltrain eval`, in this process or spread over several."""
+
+import os
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from itertools import count, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gymnasium.envs.registration import EnvSpec
+
+from rltrain.config.commands import EvalCommand
+from rltrain.config.schema import Settings
+from rltrain.controllers.base import Controller
+from rltrain.controllers.own import Law
+from rltrain.evaluation.baseline import controlling, for_a_baseline
+from rltrain.evaluation.columns import Columns, columns, figures
+from rltrain.evaluation.rollout import Limit, rollout
+from rltrain.evaluation.scores import Score
+from rltrain.plants import make, probes
+from rltrain.plants.base import Plant
+from rltrain.plants.finding import find_spec
+from rltrain.plants.opening import open_for_scoring
+from rltrain.plants.window import in_window
+from rltrain.runs.policies import load_for_run
+from rltrain.support import modes, processes
+from rltrain.support.errors import placed
+from rltrain.support.unwinding import passing_signals_on, signals_held
+
+SHARES_PER_JOB = 4  # so that progress shows, and no process is left with the last long stretch
+
+
+class Point(NamedTuple):
+    """One setting of the grid. Without a grid there is one, and it has no values."""
+
+    values: dict[str, Any]
+    settings: Settings
+
+    @property
+    def label(self) -> str:
+        return " ".join(f"{key.rpartition('.')[2]}={value}" for key, value in self.values.items())
+
+
+class Played(NamedTuple):
+    controller: str  # "policy" or "baseline"
+    point: int
+    episode: Score
+    figures: dict[str, float]
+    trace: Columns | None
+
+
+@dataclass(frozen=True)
+class Grid:
+    """All that a process needs in order to play."""
+
+    policy_file: Path
+    options: EvalCommand
+    points: list[Point]
+
+    def check(self) -> None:
+        """Meets the faults that can be met before a plant is opened."""
+        if self.options.baseline:
+            Law(self.options.baseline, "baseline")
+        for point in self.points:
+            with _at(point):
+                make.check(point.settings.env)
+
+    def play(
+        self, warn: Callable[[str], None], progress: Callable[[int, int], None]
+    ) -> list[Played]:
+        """In the order of the points, and then of the seeds. `progress` counts episodes."""
+        total, played = len(self.points) * self.options.episodes, []
+        rounds = self._in_processes(warn) if self.options.jobs > 1 else self._here(warn)
+        with closing(rounds):  # and with it the plant, also if showing progress is interrupted
+            for done, one_seed in enumerate(rounds, start=1):
+                played += one_seed
+                progress(done, total)
+        return sorted(played, key=lambda p: (p.point, p.controller != "policy", p.episode.seed))
+
+    def _here(self, warn: Callable[[str], None]) -> Generator[list[Played], None, None]:
+        for index in range(len(self.points)):
+            yield from self._share(index, 0, 1, warn)
+
+    def _in_processes(self, warn: Callable[[str], None]) -> Generator[list[Played], None, None]:
+        # Unlike the standard library's, this pool can send a class that a notebook defines.
+        from joblib.externals.loky import ProcessPoolExecutor, as_completed
+
+        jobs, points = self.options.jobs, self.points
+        shares = min(-(-SHARES_PER_JOB * jobs // len(points)), self.options.episodes)
+        specs = [find_spec(point.settings.env.id) for point in points]
+        workers = min(jobs, shares * len(points))
+        earlier = processes.descendants()
+        pool = ProcessPoolExecutor(
+            workers, initializer=processes.leave_with, initargs=(os.getpid(),)
+        )
+        try:
+            tasks = [
+                pool.submit(self._whole_share, index, share, shares, spec)
+                for index, spec in enumerate(specs)
+                for share in range(shares)
+            ]
+            for task in as_completed(tasks):
+                rounds, warnings = task.result()
+                for message in warnings:
+                    warn(message)
+                yield from rounds
+        except BaseException:
+            with signals_held():
+                processes.end(processes.started_since(earlier))
+            raise
+        finally:
+            pool.shutdown(kill_workers=True)
+
+    def _whole_share(self, index: int, share: int, shares: int, spec: EnvSpec) -> Any:
+        warnings: list[str] = []
+        with passing_signals_on():
+            return list(self._share(index, share, shares, warnings.append, spec)), warnings
+
+    def _share(
+        self,
+        index: int,
+        share: int,
+        shares: int,
+        warn: Callable[[str], None],
+        spec: EnvSpec | None = None,
+    ) -> Iterator[list[Played]]:
+        """Plays one in every `shares` seeds of a point. An item holds the episodes of one seed."""
+        options, settings = self.options, self.points[index].settings
+        with ExitStack() as stack:
+            stack.enter_context(_at(self.points[index]))
+            env = settings.env
+            plant = in_window(env, warn) if options.render else open_for_scoring(env, warn, spec)
+            stack.enter_context(plant)
+            policy = load_for_run(self.policy_file, settings)
+            policy.refuse_other_spaces(plant.observations, plant.actions)
+            if fault := probes.wrapper_fault(plant.simulator):  # an earlier version let it train
+                warn(fault)
+            stack.enter_context(modes.standard(threads=1))  # more would only wait for each other
+
+            def played(name: str, controller: Controller, on: Plant) -> Iterator[Played | None]:
+                seeds = count(options.seed + share * on.size, shares * on.size)
+                repeats = env.action_repeat // on.settings.action_repeat
+                limit = Limit(on, settings.eval.max_steps, repeats)
+                for episode in rollout(on, controller, seeds, limit):
+                    if episode is None:
+                        yield None
+                        continue
+                    trace = columns(episode, on) if options.trace else None
+                    yield Played(name, index, Score.of(episode), figures(episode, on), trace)
+
+            players = [played("policy", policy, plant)]
+            if options.baseline:  # it goes first, so that one of the wrong shape costs no episode
+                own = stack.enter_context(for_a_baseline(plant, shares=not options.render))
+                baseline = controlling(Law(options.baseline, "baseline"), own)
+                players.insert(0, played("baseline", baseline, own))
+            # An episode that fails for one of them is dropped for both.
+            rounds: Any = filter(all, map(list, zip(*players, strict=True)))
+            mine = sum(i // plant.size % shares == share for i in range(options.episodes))
+            yield from islice(rounds, mine)
+
+
+@contextmanager
+def _at(point: Point) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if point.values:
+            placed(error, f"with {point.label}:")
+        raise

@@ -1,0 +1,74 @@
+"""Scores a run's saved policy."""
+
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from rltrain.config.commands import EvalCommand
+from rltrain.config.composing.overrides import expand, read
+from rltrain.config.saved_runs import command_settings, run_settings, split_env_keys
+from rltrain.evaluation import folder as results
+from rltrain.evaluation import video
+from rltrain.evaluation.findings import Findings
+from rltrain.evaluation.grid import Grid, Point
+from rltrain.runs import trust
+from rltrain.runs.folder import RunFolder
+from rltrain.runs.policies import load_for_run
+from rltrain.support.errors import BadInput
+from rltrain.support.files import user_path
+from rltrain.support.terminal import Terminal
+
+MOST_SETTINGS, MOST_IN_ALL = 1_000, 1_000_000  # of a grid, and its episodes
+
+
+def score(
+    folder: RunFolder, pairs: list[str], show: Callable[[Findings], None] = lambda _: None
+) -> tuple[Findings, dict[str, Path]]:
+    """Also returns what it wrote. `show` gets the findings before any writing can fail."""
+    grid = _grid(folder, pairs)
+    options, settings = grid.options, grid.points[0].settings
+    to = user_path(options.to) if options.to else None
+    if to:
+        results.check(to, grid)
+    policy = load_for_run(grid.policy_file, settings)
+    with closing(Terminal()) as terminal:
+        warned: set[str] = set()
+
+        def warn_once(message: str) -> None:
+            if message not in warned:
+                warned.add(message)
+                terminal.warn(message)
+
+        grid.check()
+        played = grid.play(warn_once, partial(terminal.show_if_slow, what="Episodes"))
+    findings, written = Findings(grid, policy, played), {}
+    show(findings)
+    if to or options.trace:
+        free = results.first_free(to or folder.path / "eval", grid, findings)
+        if to and free.resolve() != to.resolve():
+            warn_once(f"{to} holds other returns for the same request, so these go to {free}.")
+        written["page"] = results.write(free, grid, findings)
+    if options.video:
+        written["video"] = grid.policy_file.with_suffix(".mp4")
+        seed = played[0].episode.seed
+        if warning := video.mp4(settings, grid.policy_file, seed, written["video"]):
+            warn_once(warning)
+    return findings, written
+
+
+def _grid(folder: RunFolder, pairs: list[str]) -> Grid:
+    for_run, others = split_env_keys(pairs)
+    options = command_settings("eval", EvalCommand, others)
+    most = min(MOST_SETTINGS, MOST_IN_ALL // options.episodes)
+    (jobs, swept), config, points = expand(for_run, most), folder.read_config(), []
+    for job in dict.fromkeys(map(tuple, jobs)):
+        values = {varied.key_or_group: varied.value() for varied in (read(job[i]) for i in swept)}
+        points.append(Point(values, run_settings(config, job)))
+    if options.render and options.jobs > 1:
+        raise BadInput("render=true shows one window, so it cannot use jobs=. Drop one of them.")
+    if options.video and len(points) > 1:
+        raise BadInput("video=true films one setting, not a grid. Give each key one value.")
+    file = folder.saved_policy(options.policy).absolute()
+    trust.check(folder, points[0].settings, for_run, (*trust.PLANT, *trust.actor_key(file)))
+    return Grid(file, options, points)

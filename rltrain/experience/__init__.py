@@ -1,1 +1,0 @@
-"""Where transitions come from: the collector, its noise, and the writers that shape its steps."""

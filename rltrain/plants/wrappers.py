@@ -1,0 +1,103 @@
+"""The wrappers that rltrain itself puts around an environment."""
+
+from copy import deepcopy
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.utils.env_checker import data_equivalence
+
+from rltrain.plants.rewards import as_reward
+from rltrain.support.errors import BadInput
+
+# Where an environment that resets itself leaves its last observation: Gymnasium's name, its older
+# name, and Stable-Baselines3's.
+FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
+
+
+def before_self_reset(obs: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """An episode's true last observation and info, if the environment has reset itself."""
+    for key in FINAL_KEYS:
+        if info.get(key) is not None:
+            rest = {k: v for k, v in info.items() if k not in (*FINAL_KEYS, "final_info")}
+            return info[key], rest | dict(info.get("final_info") or {})
+    return obs, info
+
+
+class ActionRepeat(gym.Wrapper):
+    """Holds each action for several steps, or until the episode ends, and sums their rewards."""
+
+    def __init__(self, env: gym.Env, times: int) -> None:
+        super().__init__(env)
+        self.times = times
+
+    def step(self, action: Any) -> Any:
+        total = 0.0
+        for _ in range(self.times):
+            obs, reward, terminated, truncated, info = self.env.step(deepcopy(action))
+            total += as_reward(reward)
+            if terminated or truncated:
+                break
+        return obs, total, terminated, truncated, info
+
+
+class ApiCheck(gym.Wrapper):
+    """Explains the results of the old Gym API, which would fail obscurely further out."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        remedy = "Define reset(self, *, seed=None, options=None) and return (observation, info)."
+        try:
+            result = self.env.reset(seed=seed, options=options)
+        except TypeError as error:
+            if "reset() got an unexpected keyword" not in str(error):
+                raise
+            raise BadInput(f"{error}: this is the old Gym API. {remedy}") from None
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise BadInput(f"reset() returned no info dict, as in the old Gym API. {remedy}")
+        return result
+
+    def step(self, action: Any) -> Any:
+        result: Any = self.env.step(action)
+        count = len(result) if isinstance(result, tuple | list) else 1
+        if count != 5:
+            raise BadInput(
+                f"step() returned {count} values; the old Gym API had 4, Gymnasium has 5. Return "
+                "(observation, reward, terminated, truncated, info), where terminated means the "
+                "task ended and truncated means that time ran out."
+            )
+        obs, reward, terminated, truncated, info = result
+        if info and (terminated or truncated):  # here, so that other wrappers see the right one
+            obs, info = before_self_reset(obs, info)
+        return obs, reward, terminated, truncated, info
+
+
+class Tap(gym.Wrapper):
+    """Notes each action that it passes in, and the observation that comes back."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.passed: list[tuple[Any, Any]] = []
+
+    def step(self, action: Any) -> Any:
+        sent = deepcopy(action)
+        result = self.env.step(action)
+        self.passed.append((sent, deepcopy(result[0])))
+        return result
+
+
+class ChangeWatch(gym.Wrapper):
+    """Lies outside the user's wrappers, and notices if they change an action or an observation."""
+
+    def __init__(self, env: gym.Env, inside: Tap) -> None:
+        super().__init__(env)
+        self.inside = inside
+        spaces = [(side.observation_space, side.action_space) for side in (env, inside)]
+        self.has_seen_a_change = spaces[0] != spaces[1]
+
+    def step(self, action: Any) -> Any:
+        self.inside.passed.clear()
+        sent = deepcopy(action)
+        result = self.env.step(action)
+        if not self.has_seen_a_change:
+            is_same = data_equivalence(self.inside.passed, [(sent, result[0])], exact=True)
+            self.has_seen_a_change = not is_same
+        return result

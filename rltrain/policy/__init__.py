@@ -1,1 +1,0 @@
-"""A trained policy: loading, evaluation, export and video."""

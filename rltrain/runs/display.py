@@ -1,0 +1,92 @@
+"""Shows a run on the terminal: its settings, its progress, and how it ended."""
+
+from dataclasses import asdict
+from datetime import timedelta
+
+from rltrain.config.schema import Settings
+from rltrain.runs.folder import Summary
+from rltrain.support.terminal import Terminal, command, say
+from rltrain.support.text import number
+
+
+class RunTerminal(Terminal):
+    def __init__(self, preset: str = "") -> None:
+        """`preset` describes where the run's settings come from."""
+        super().__init__()
+        self.preset, self.shown_evaluations = preset, 0
+
+    def start(self, settings: Settings, summary: Summary) -> None:
+        self.shown_evaluations = len(summary["eval_seconds"])
+        say(
+            f"Training {settings.algo.name} on {settings.env.id} for {settings.steps:,} steps: "
+            f"seed {settings.seed}, device {summary['device']}, precision {summary['precision']}, "
+            f"backend {summary['backend']}"
+        )
+        if self.preset:
+            say(f"  preset  {self.preset}")
+        for group in ("algo", "env", "network", "hparams", "noise", "replay", "eval"):
+            if (section := getattr(settings, group)) is None:
+                continue
+            values = asdict(section)
+            if values.get("actor") and values.get("critic"):  # the built-in networks are not used
+                values |= dict.fromkeys(("hidden", "activation", "layer_norm", "critic_layer_norm"))
+            shown = (f"{k}={v}" for k, v in values.items() if v not in (None, [], {}))
+            say(f"  {group:8}" + " ".join(shown))
+        say(f"  folder  {summary['folder']}")
+
+    def progress(self, summary: Summary) -> None:
+        evaluations = len(summary["eval_seconds"])
+        is_news, self.shown_evaluations = evaluations > self.shown_evaluations, evaluations
+        self.show(summary["steps"], summary["target_steps"], progress_line(summary), is_news)
+
+
+def progress_line(summary: Summary) -> str:
+    steps, target, speed = summary["steps"], summary["target_steps"], summary["steps_per_second"]
+    parts = [f"{steps:,}/{target:,}", f"{speed:,.0f} steps/s" if speed else "warm-up"]
+    if summary["eval_return"] is not None:
+        parts.append(f"eval return {number(summary['eval_return'])}")
+    elif summary["train_return"] is not None:
+        parts.append(f"train return {number(summary['train_return'])}")
+    if speed:
+        parts.append(f"{timedelta(seconds=round(max(target - steps, 0) / speed))} left")
+    return "  ".join(parts)
+
+
+def conclude(summary: Summary, needs_python: bool = False) -> int:
+    """Prints the score and what to run next, and returns the exit code.
+
+    A run `needs_python` if its environment was an object that the commands cannot import.
+    """
+    folder = summary["folder"]
+    if summary["status"] == "stopped":
+        say(f"Stopped and saved at step {summary['steps']:,}. To go on:")
+        in_python = f"  repeat the call, with the same env= and the override {'out=' + folder!r}"
+        say(in_python if needs_python else command("rltrain", "resume", folder))
+        return 128 + summary["signal"]
+    line = f"Finished at step {summary['steps']:,}"
+    if summary["steps"] < summary["target_steps"]:
+        line += ", having reached stop_at_return"
+    if summary["eval_return"] is not None:
+        latest, best = number(summary["eval_return"]), number(summary["best_eval_return"])
+        line += f": evaluation return {latest} (best {best})"
+    if summary.get("action_gap") is not None:
+        line += f": no score, and a gap of {number(summary['action_gap'])} to the logged actions"
+    if summary["steps_per_second"]:
+        line += f", {summary['steps_per_second']:,.0f} steps/s"
+    if skipped := summary.get("skipped_episodes", 0) + summary.get(
+        "skipped_evaluation_episodes", 0
+    ):
+        line += f", with {skipped:,} failed episodes skipped"
+    baseline = summary.get("baseline")
+    say(f"{line}.\n{baseline['verdict']}\nNext:" if baseline else f"{line}. Next:")
+    against = [f"baseline={baseline['name']}", "trace=true"] if baseline else []
+    if summary.get("action_gap") is not None:  # it had no environment
+        against.append("env=module:Class")
+    say(command("tensorboard", "--logdir", folder))
+    say(
+        f"  rltrain.evaluate({folder!r}, env=...)"
+        if needs_python
+        else command("rltrain", "eval", folder, *against)
+    )
+    say(command("rltrain", "export", folder))
+    return 0

@@ -1,0 +1,37 @@
+"""eval.csv, which has a row for each evaluation."""
+
+import csv
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from rltrain.support.errors import BadInput
+from rltrain.support.text import write_csv
+
+
+class Evaluation(NamedTuple):
+    step: int
+    return_mean: float
+    return_std: float
+    length_mean: float
+    success_rate: float | None  # None where the environment reports no success
+
+
+def write(path: Path, rows: Iterable[Evaluation]) -> None:
+    write_csv(path, (Evaluation._fields, *rows))
+
+
+def read(path: Path) -> list[Evaluation]:
+    if not path.exists():
+        return []
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            _, *lines = csv.reader(file)
+        return [
+            Evaluation(
+                int(step), float(mean), float(std), float(length), float(wins) if wins else None
+            )
+            for step, mean, std, length, wins in lines
+        ]
+    except (OSError, ValueError, csv.Error) as error:
+        raise BadInput(f"{path} is damaged ({error}). Restore it from a copy.") from None

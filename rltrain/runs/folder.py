@@ -1,0 +1,169 @@
+"""A run's folder: the names of its files, its settings and its summary."""
+
+import json
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from rltrain.config import config_file, stored
+from rltrain.runs.claim import Claim, claiming
+from rltrain.runs.upgrade import FORMATS, upgrade
+from rltrain.support.errors import BadInput
+from rltrain.support.files import replacing, write_text
+
+POLICY_FILES = {"latest": "policy.safetensors", "best": "best.safetensors"}
+KEEP_POLICIES = "A run keeps that of each evaluation if it has checkpoint.keep_policies=true."
+Summary = dict[str, Any]
+
+
+class _File:
+    """A file's path, in the folder as it now stands."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, folder: "RunFolder", kind: type) -> Path:
+        return folder.path / self.name
+
+
+class RunFolder:
+    config, summary = _File(stored.NAME), _File("summary.json")
+    evaluations, log = _File("eval.csv"), _File("train.log")
+    checkpoint, code = _File("checkpoint.safetensors"), _File("code")
+
+    def __init__(self, path: Path) -> None:
+        self.given = path
+        self.claim: Claim | None = None
+
+    @property
+    def path(self) -> Path:
+        """A claimed folder is followed if it is moved."""
+        return self.claim.path() if self.claim else self.given
+
+    @classmethod
+    def existing(cls, path: Path) -> "RunFolder":
+        folder = cls(path)
+        if not folder.config.is_file():
+            inside = sorted(path.glob("*/config.yaml"))
+            hint = f", such as {inside[0].parent}" if inside else ""
+            raise BadInput(
+                f"{path} is not a run: it has no config.yaml. Give a run's folder{hint}."
+            )
+        return folder
+
+    def policy(self, which: str) -> Path:
+        """The file of the "latest", the "best" or another kept policy."""
+        return self.path / POLICY_FILES.get(which, f"{which}.safetensors")
+
+    def policy_of_step(self, step: int) -> Path:
+        return self.path / "policies" / f"{step}.safetensors"
+
+    def kept_steps(self) -> list[int]:
+        names = (file.stem for file in (self.path / "policies").glob("*.safetensors"))
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def saved_policy(self, which: str | int) -> Path:
+        """The file that `policy=` names. Raises if there is none."""
+        file = self.policy(which) if isinstance(which, str) else self.policy_of_step(which)
+        if file.exists():
+            return file
+        if isinstance(which, str):
+            remedy = "Use policy=latest" if which == "best" else "Let it train, or resume it"
+            raise BadInput(f"{self.path} has saved no {which} policy yet. {remedy}.")
+        nearest = sorted(sorted(self.kept_steps(), key=lambda step: abs(step - which))[:8])
+        remedy = f"The nearest steps are {nearest}." if nearest else KEEP_POLICIES
+        raise BadInput(f"{self.path} has kept no policy of step {which}. {remedy}")
+
+    def has_policies(self) -> bool:
+        return any(self.policy(which).exists() for which in POLICY_FILES) or bool(self.kept_steps())
+
+    def set_policies_aside(self) -> None:
+        """For a run that starts again, and may not come by the same policies."""
+        for which in POLICY_FILES:
+            if self.policy(which).exists():
+                self.policy(which).replace(self.policy(f"{which}-before-restart"))
+
+    def holds_run(self) -> bool:
+        return self.config.is_file() and (
+            self.summary.is_file()
+            or self.config.read_bytes().startswith(config_file.HEADER.encode())
+        )
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Makes the folder and keeps other processes out. One left unused is removed."""
+        with claiming(self.path, unless_foreign=not self.holds_run()) as self.claim:
+            yield
+        self.claim = None
+
+    def undoer(self) -> Callable[[], None]:
+        """A function that takes the folder back to how it is now, if no checkpoint is written."""
+        before, kept = {file.name for file in self.path.iterdir()}, self.kept_steps()
+        rewritten = (self.config, self.summary, self.evaluations, *map(self.policy, POLICY_FILES))
+        contents = {file.name: file.read_bytes() for file in rewritten if file.exists()}
+
+        def undo() -> None:
+            for name, content in contents.items():
+                with replacing(self.path / name) as partial:
+                    partial.write_bytes(content)
+            for file in self.path.iterdir():
+                if file.name not in before and file.name.startswith(("events.", "best-")):
+                    file.unlink()
+            for step in set(self.kept_steps()).difference(kept):
+                self.policy_of_step(step).unlink()
+
+        return undo
+
+    def clear(self) -> None:
+        """Removes a run that never took a step, so that a corrected command can use the folder."""
+        for file in self.path.iterdir():
+            if file.is_file() and file != self.log and not file.name.startswith("."):
+                file.unlink()
+        shutil.rmtree(self.code, ignore_errors=True)
+
+    def read_config(self) -> dict[str, Any]:
+        return stored.read(self.config)
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        header = f"{config_file.HEADER}{stored.FORMAT}\n"
+        write_text(self.config, header + config_file.render(config))
+
+    def read_summary(self) -> Summary:
+        """Empty if the run has not written one yet."""
+        try:
+            summary = json.loads(self.summary.read_text(encoding="utf-8"))
+            return upgrade("summary", summary["format"], summary, self.summary)
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise BadInput(
+                f"{self.summary} is damaged ({error}). Delete it; resuming writes a new one."
+            ) from None
+
+    def write_summary(self, summary: Summary) -> None:
+        versioned = {"format": FORMATS["summary"]} | summary
+        write_text(self.summary, json.dumps(versioned, indent=2) + "\n")
+
+
+def new_folder(label: str) -> Path:
+    """A new, empty folder under outputs/. Making it is what reserves the name."""
+    stem = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{safe_name(label)}"
+    for attempt in count(1):
+        path = Path("outputs", stem if attempt == 1 else f"{stem}_{attempt}")
+        try:
+            path.mkdir(parents=True)
+            break
+        except OSError as error:
+            if not path.exists():
+                raise BadInput(f"Cannot make {path}: {error.strerror}. Choose an out=.") from None
+    return path
+
+
+def safe_name(text: str, longest: int = 60) -> str:
+    """Safe in a path, a shell and Hydra's grammar."""
+    return re.sub(r"[^A-Za-z0-9_.+-]+", "-", text)[:longest].strip("-.") or "x"

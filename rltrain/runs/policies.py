@@ -1,0 +1,105 @@
+"""Makes a policy, and opens a saved one."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from os import PathLike
+from pathlib import Path
+
+from torch import nn
+
+from rltrain.agents.base import ActorClass, Blueprint, agent_class
+from rltrain.agents.generators import borrowed_torch_generator
+from rltrain.config.parse import parse_value
+from rltrain.config.schema import Algo, Network, Settings
+from rltrain.controllers.history import Frames, History
+from rltrain.controllers.layout import Spaces
+from rltrain.controllers.normalizer import Normalizer, normalized
+from rltrain.controllers.policy import Policy, Usage
+from rltrain.runs import tensor_file
+from rltrain.runs.folder import RunFolder
+from rltrain.spaces.actions import Actions
+from rltrain.spaces.observations import Observations
+from rltrain.spaces.pictures import Picture
+from rltrain.support.errors import BadInput
+from rltrain.support.files import user_path
+from rltrain.support.imports import locate
+
+
+def blank_policy(
+    spaces: Spaces, algo: Algo, network: Network, actor_class: ActorClass | None = None
+) -> Policy:
+    """One to load weights into."""
+    size = spaces.history.size
+    blueprint = Blueprint(size, spaces.actions.size, algo, network, spaces.picture)
+    with borrowed_torch_generator(0):
+        actor = agent_class(algo.name).blank_policy(blueprint, actor_class)
+    normalizer = Normalizer(size) if network.normalize_obs else nn.Identity()
+    settings = {"algo": asdict(algo), "network": asdict(network)}
+    return Policy(spaces, normalized(normalizer, actor), settings)
+
+
+def load_policy(
+    path: str | PathLike[str], actor: ActorClass | None = None, wrappers_applied: bool = False
+) -> Policy:
+    """Opens a policy file, or a run folder's latest policy. It imports nothing the file names.
+
+    The result maps one raw observation to one action. If the run used `network.actor`,
+    pass that class as `actor`. If its wrappers changed observations or actions, put the same
+    ones around the plant, and say so with `wrappers_applied`.
+    """
+    file = user_path(path)
+    if file.is_dir():
+        file = RunFolder(file).policy("latest")
+    policy = _open(file, lambda network: _given_actor(file, network, actor))
+    if not wrappers_applied:
+        refuse_without_wrappers(policy, file, "call load_policy(path, wrappers_applied=True)")
+    return policy
+
+
+def refuse_without_wrappers(policy: Policy, file: Path, remedy: str) -> None:
+    if policy.usage and policy.usage.wrappers:
+        raise BadInput(
+            f"{file} was trained behind {', '.join(policy.usage.wrappers)}. Wrappers are not part "
+            "of a policy, and without them it acts on other observations, or gives other actions, "
+            f"than in training. Put the same around your plant, and {remedy}."
+        )
+
+
+def load_for_run(file: Path, settings: Settings) -> Policy:
+    """Unlike `load_policy`, this imports the actor class that the run's config.yaml names."""
+    named = settings.network.actor
+
+    def actor_class(network: Network) -> ActorClass | None:
+        located = locate(named["_target_"], "network.actor") if named and network.actor else None
+        return _given_actor(file, network, located)
+
+    return _open(file, actor_class)
+
+
+def _given_actor(file: Path, network: Network, actor: ActorClass | None) -> ActorClass | None:
+    if network.actor and actor is None:
+        raise BadInput(
+            f"{file} holds weights for your class {network.actor['_target_']!r}, and loading never "
+            "imports code. Import the class and pass it: load_policy(path, actor=YourActor)."
+        )
+    if actor is not None and not network.actor:
+        raise BadInput(f"{file} uses rltrain's own actor. Call load_policy without actor=.")
+    return actor
+
+
+def _open(file: Path, actor_class: Callable[[Network], ActorClass | None]) -> Policy:
+    state = tensor_file.load(file, "policy")
+    algo = parse_value(Algo, state["settings"]["algo"], "algo")
+    network = parse_value(Network, state["settings"]["network"], "network")
+    actor = actor_class(network)
+    observations = Observations.from_description(state["observations"])
+    actions = Actions.from_description(state["actions"])
+    picture = Picture(**state["picture"]) if state["picture"] else None
+    history = (Frames if picture else History)(state["history"], observations.size, actions.size)
+    policy = blank_policy(Spaces(observations, actions, history, picture), algo, network, actor)
+    policy.usage = Usage(**state["usage"]) if state["usage"] else None
+    try:
+        policy.load_state_dict(state)
+    except RuntimeError as error:
+        raise BadInput(f"{file} does not fit the actor class. Use it as trained. {error}") from None
+    return policy

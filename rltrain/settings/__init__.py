@@ -1,1 +1,0 @@
-"""What can be set: the schema, its parser, and the upgrade of stored files. It needs no torch."""

@@ -1,0 +1,31 @@
+"""Lets one piece of code work on NumPy's arrays and on the tensors of a simulator on a GPU."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+Array = Any  # either
+
+
+def library_of(x: Array) -> Any:
+    """NumPy or torch, which agree on the names that rltrain uses."""
+    return np if isinstance(x, np.ndarray) else sys.modules["torch"]
+
+
+def on_host(x: Any) -> np.ndarray:
+    return x.detach().cpu().numpy() if hasattr(x, "detach") else np.asarray(x)
+
+
+def beside(x: np.ndarray, other: Array) -> Array:
+    """`x`, where `other` is."""
+    if isinstance(other, np.ndarray):
+        return x
+    return sys.modules["torch"].as_tensor(x, device=other.device)
+
+
+def with_rows(x: Array, rows: np.ndarray, values: Array) -> Array:
+    """A copy in which these rows have other values."""
+    changed = library_of(x).asarray(x, copy=True)
+    changed[rows] = values
+    return changed

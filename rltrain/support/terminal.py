@@ -1,0 +1,117 @@
+"""Messages, tables and progress: as a bar, as a line that a notebook redraws, or as plain lines."""
+
+import shlex
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from shutil import get_terminal_size
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Table
+
+from rltrain.support.errors import drop_closed_output
+from rltrain.support.text import wrapped
+
+LINE_SECONDS = 10
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self.is_mid_line = False
+        self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self.bar: Progress | None = None
+        self.next_line = time.monotonic() + LINE_SECONDS
+        self.next_draw = time.monotonic() + 2
+
+    def close(self) -> None:
+        self._end_line()
+        if self.bar:
+            with _despite_closed_output():
+                self.bar.stop()
+
+    def _end_line(self) -> None:
+        if self.is_mid_line:
+            self.is_mid_line = False
+            say("")
+
+    def say(self, message: str) -> None:
+        self._end_line()
+        say(message)
+
+    def warn(self, message: str) -> None:
+        self._end_line()
+        warn(message)
+
+    def show_if_slow(self, done: int, total: int, what: str) -> None:
+        """For work that is usually over at once."""
+        if time.monotonic() >= self.next_draw:
+            self.next_draw = time.monotonic() + 0.25
+            self.show(done, total, f"{what}: {done:,} of {total:,}")
+
+    def show(self, done: float, total: float, line: str, is_news: bool = False) -> None:
+        if self.console.is_jupyter:  # a notebook redraws a line after a carriage return
+            filled, self.is_mid_line = round(16 * min(done / total, 1)), True
+            print(f"\r{'█' * filled}{'░' * (16 - filled)} {line:72}", end="", flush=True)
+            return
+        if not (sys.stdout and sys.stdout.isatty() and self.console.is_interactive):
+            if is_news or time.monotonic() >= self.next_line:
+                self.next_line = time.monotonic() + LINE_SECONDS
+                say(line)
+            return
+        with _despite_closed_output():
+            self._draw_bar(done, total, line)
+
+    def _draw_bar(self, done: float, total: float, line: str) -> None:
+        if self.bar is None:
+            columns = (BarColumn(16), TextColumn("{task.description}", markup=False))
+            self.bar = Progress(*columns, console=self.console, auto_refresh=False)
+            self.task = self.bar.add_task("")
+            self.bar.start()
+        self.bar.update(self.task, completed=done, total=total, description=line, refresh=True)
+
+
+@contextmanager
+def _despite_closed_output() -> Iterator[None]:
+    """A closed pipe or terminal, or a log on a full disk, must not end the run."""
+    try:
+        yield
+    except OSError:
+        drop_closed_output()
+
+
+def say(message: str, stream: Any = None) -> None:
+    with _despite_closed_output():
+        print(message, file=stream or sys.stdout, flush=True)
+
+
+def warn(message: str) -> None:
+    say(f"Warning: {message}", sys.stderr)
+
+
+def say_wrapped(text: str) -> None:
+    """On a terminal. A log or a pipe gets one line, which is easier to search."""
+    is_terminal = sys.stdout and sys.stdout.isatty()
+    say("\n".join(wrapped(text, get_terminal_size().columns)) if is_terminal else text)
+
+
+def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """It never cuts a cell: where the terminal is narrow, the names are wrapped."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, header_style="none")
+    for place, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if place else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    width = None if sys.stdout and sys.stdout.isatty() else 10_000  # a log has no edge
+    console = Console(markup=False, highlight=False, emoji=False, width=width)
+    with console.capture() as drawn:
+        console.print(table)
+    say(drawn.get().rstrip())
+
+
+def command(*words: Any) -> str:
+    """An indented line that can be pasted into a shell."""
+    return "  " + shlex.join(str(word) for word in words)

@@ -1,1 +1,0 @@
-"""What a run tells the outside: metrics for the sinks, its status, and the terminal."""
