@@ -93,7 +93,7 @@ data:
   encoding: null
 
 eval:
-  every: 5_000
+  every: auto
   episodes: 10
   seed: 0
   max_steps: 5_000
@@ -101,12 +101,12 @@ eval:
   baseline: null
 
 checkpoint:
-  every: 50_000
+  every: auto
   replay_episode: true
   keep_policies: false
 
 log:
-  every: 1_000
+  every: auto
   to: []
   notes: null
 

@@ -1,11 +1,12 @@
 """Environments for the measuring scripts."""
 
-import signal
 import time
-from typing import ClassVar
 
 import gymnasium as gym
 import numpy as np
+from pendulums import Pendulums
+
+TIMES = []  # of each step, so that every trainer is timed in the same way
 
 
 class LargeQ(gym.Env):
@@ -27,35 +28,30 @@ class LargeQ(gym.Env):
         return self.show(), 100 - miss**2, False, False, {}
 
 
-class Slow(LargeQ):
-    """Waits 5 ms a step, as for an outside simulator."""
-
-    def step(self, action):
-        time.sleep(0.005)
-        return super().step(action)
-
-
 class Timed(gym.Wrapper):
-    """Notes the time of each step, so that every trainer is timed in the same way."""
-
-    times: ClassVar[list[float]] = []
-
     def step(self, action):
-        self.times.append(time.perf_counter())
+        TIMES.append(time.perf_counter())
         return self.env.step(action)
 
 
-class Terminated(gym.Wrapper):
-    """Sends this process SIGTERM after a number of steps, as a scheduler might."""
+class TimedPendulums(Pendulums):
+    def step(self, actions):
+        TIMES.append(time.perf_counter())
+        return super().step(actions)
 
-    steps_left = -1
 
-    def step(self, action):
-        Terminated.steps_left -= 1
-        if Terminated.steps_left == 0:
-            signal.raise_signal(signal.SIGTERM)
-        return super().step(action)
+def pendulum_score(act):
+    """The mean return of a function of batches, from Pendulum-v1's reset seeds 1000 to 1099."""
+    batch, single, total = Pendulums(100), gym.make("Pendulum-v1").unwrapped, 0.0
+    batch.reset(seed=0)
+    for i in range(100):
+        single.reset(seed=1000 + i)
+        batch.angle[i], batch.speed[i] = single.state
+    obs = batch.observe()
+    for _ in range(batch.max_episode_steps):
+        obs, reward, *_ = batch.step(act(obs))
+        total += float(reward.mean())
+    return total
 
 
 gym.register("LargeQ-v0", LargeQ, max_episode_steps=100)
-gym.register("Slow-v0", Slow, max_episode_steps=100)

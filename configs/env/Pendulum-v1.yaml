@@ -7,5 +7,3 @@ defaults:
 env:
   id: Pendulum-v1
 steps: 15_000
-eval:
-  every: 2_500

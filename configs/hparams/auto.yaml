@@ -6,7 +6,8 @@ hparams:
   warmup_steps: auto
   buffer_size: auto
   reward_scale: auto
-  batch_size: 128
+  batch_size: auto
+  update_every: auto
   tau: 0.02
   actor_lr: auto
   critic_lr: auto

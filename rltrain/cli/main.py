@@ -6,11 +6,14 @@ from importlib import import_module
 
 import rltrain
 from rltrain.cli.help import PAGES
+from rltrain.support import startup
 from rltrain.support.errors import BadInput, reporting_errors, suggest
 from rltrain.support.unwinding import raising_signals
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        startup.own_the_process()
     arguments = list(sys.argv[1:] if argv is None else argv)
     return reporting_errors(lambda: _dispatch(arguments))
 
@@ -27,4 +30,6 @@ def _dispatch(arguments: list[str]) -> int:
     if first not in PAGES and "=" not in first and first[:1] not in ("-", "~"):
         raise BadInput(f"Unknown command {first}. {suggest(first, PAGES)} Settings are key=value.")
     with raising_signals():
-        return import_module(f"rltrain.cli.{command}").main(arguments)
+        with startup.importing():
+            module = import_module(f"rltrain.cli.{command}")
+        return module.main(arguments)

@@ -44,7 +44,7 @@ def main(arguments: list[str]) -> int:
     player, settings = _player(str(paths[0]), env_keys, options)
     tally = _Tally()
     with (
-        open_for_scoring(settings.env, warn) as plant,
+        open_for_scoring(settings.env, warn, episodes=options.episodes) as plant,
         modes.standard(threads=1),
         closing(Terminal()) as terminal,
     ):

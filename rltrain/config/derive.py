@@ -15,6 +15,8 @@ from rltrain.config.schema import Env, Settings
 from rltrain.support.files import user_path
 
 FEWEST_KEPT = 10_000  # steps in replay
+LARGE_BATCH = 16  # from so many copies in one process on, steps count as cheap
+FEWEST_UPDATES = 10_000  # that a large batch still gets, if its steps allow
 
 
 def automatic_keys(values: dict[str, Any]) -> list[tuple[str, str]]:
@@ -87,7 +89,34 @@ def _buffer_size(settings: Settings) -> int:
     """
     rows_per_step = 1 + settings.replay.goals if settings.replay.name == "her" else 1
     steps = max(settings.steps // 3, FEWEST_KEPT)
-    return min(steps * rows_per_step, 1_000_000)
+    return max(min(steps * rows_per_step, 1_000_000), 250 * settings.env.num_envs)
+
+
+def _is_large_batch(settings: Settings) -> bool:
+    return settings.env.num_envs >= LARGE_BATCH and not settings.env.subprocess
+
+
+def _update_every(settings: Settings) -> int:
+    """Where steps are cheap, the updates are what takes time: four for each step of all copies."""
+    if not _is_large_batch(settings):
+        return 1
+    return max(min(settings.env.num_envs // 4, settings.steps // FEWEST_UPDATES), 1)
+
+
+def _batch_size(settings: Settings) -> int:
+    """Fewer updates are larger, so that most rows are still seen several times."""
+    every = settings.hparams.update_every if _is_large_batch(settings) else 1
+    return 128 if every < 16 else 256 if every < 128 else 512
+
+
+def _interval(steps: int) -> Callable[[Settings], int]:
+    """So many steps or, for a large batch, the steps of as many updates."""
+
+    def scaled(s: Settings) -> int:
+        per_update = s.hparams.update_every // s.hparams.updates_per_step
+        return steps * max(per_update, 1) if _is_large_batch(s) else steps
+
+    return scaled
 
 
 def _source(settings: Settings) -> dict[str, Any] | None:
@@ -112,12 +141,16 @@ def _critic_warmup(settings: Settings) -> int:
         return 0
     h = settings.hparams
     needed = 2 / min(h.tau, 0.05) / max(1 - h.gamma**h.n_step, 1e-3)
-    return min(round(needed), max(settings.steps - h.warmup_steps, 0) // 3, 10_000)
+    return min(
+        round(needed), max(settings.steps - h.warmup_steps, 0) // h.update_every // 3, 10_000
+    )
 
 
 RULES: dict[tuple[str, str], Callable[[Settings], Any]] = {
     ("hparams", "n_step"): lambda s: 1 if s.replay.name == "her" else 3,
-    ("hparams", "warmup_steps"): lambda s: min(s.steps // 20, 10_000),
+    ("hparams", "update_every"): _update_every,
+    ("hparams", "batch_size"): _batch_size,
+    ("hparams", "warmup_steps"): lambda s: min(s.steps // 20, max(10_000, 50 * s.env.num_envs)),
     ("hparams", "critic_warmup"): _critic_warmup,
     ("hparams", "cloning"): _cloning,
     ("hparams", "buffer_size"): _buffer_size,
@@ -128,4 +161,7 @@ RULES: dict[tuple[str, str], Callable[[Settings], Any]] = {
     # Values that are counted from a baseline are small, which weakens the pull towards a log.
     ("algo", "alpha"): lambda s: 0.1 if s.hparams.reward_scale == "auto" else 2.5,
     ("noise", "decay_steps"): lambda s: max(s.steps - s.hparams.warmup_steps, 1),
+    ("eval", "every"): _interval(5_000),
+    ("log", "every"): _interval(1_000),
+    ("checkpoint", "every"): _interval(50_000),
 }

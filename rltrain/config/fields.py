@@ -1,7 +1,7 @@
 """What a field of the schema says about its key, and ways to walk the schema.
 
 Each field names its resume rule. A key that is added after a release also says what the runs
-stored without it did, as in `fixed(earlier=0)`; upgrade.py fills that in.
+stored without it did, as in `fixed(earlier=0)`; stored.py fills that in.
 """
 
 from collections.abc import Callable

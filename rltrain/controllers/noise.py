@@ -8,6 +8,7 @@ import numpy as np
 from rltrain.config.schema import Noise, OUNoise
 from rltrain.support.arrays import Array, beside, library_of
 
+LOWEST, HIGHEST = np.array(-1.0), np.array(1.0)  # NumPy would convert plain numbers at every step
 MOST_DRAWN_AHEAD = 2**22  # numbers, for all copies together
 
 
@@ -33,7 +34,9 @@ class Exploration:
 
     def perturb(self, outputs: Array, steps_after_warmup: int) -> Array:
         noise = self.sigma(steps_after_warmup) * self.draw()
-        return _as_float32((outputs + beside(noise, outputs)).clip(-1.0, 1.0))
+        if isinstance(outputs, np.ndarray):  # NumPy's clip takes several times as long
+            return np.minimum(np.maximum(outputs + noise, LOWEST), HIGHEST).astype(np.float32)
+        return (outputs + beside(noise, outputs)).clip(-1, 1).float()
 
     def sigma(self, steps_after_warmup: int) -> float:
         s = self.settings

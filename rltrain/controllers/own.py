@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,12 +25,13 @@ class Law:
         """`name` is `module:name`, and `key` is the setting that gave it."""
         self.label = f"{key}={name}"
         self.found: Any = locate(name, key)
+        self.first: Any = self.found
         if inspect.isclass(self.found):
             self._refuse_unless_takes(self.found, 0)
-        self.first: Any = self.found() if inspect.isclass(self.found) else self.found
+            self.first = self.found()
         self._refuse_unless_takes(self.first, 1)
 
-    def _refuse_unless_takes(self, function: Callable[..., Any], count: int) -> None:
+    def _refuse_unless_takes(self, function: Any, count: int) -> None:
         try:
             inspect.signature(function).bind(*[None] * count)
         except ValueError:  # compiled code may have no signature

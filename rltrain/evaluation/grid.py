@@ -130,7 +130,11 @@ class Grid:
         with ExitStack() as stack:
             stack.enter_context(_at(self.points[index]))
             env = settings.env
-            plant = in_window(env, warn) if options.render else open_for_scoring(env, warn, spec)
+            plant = (
+                in_window(env, warn)
+                if options.render
+                else open_for_scoring(env, warn, spec, options.episodes)
+            )
             stack.enter_context(plant)
             policy = load_for_run(self.policy_file, settings)
             policy.refuse_other_spaces(plant.observations, plant.actions)

@@ -51,7 +51,13 @@ def _play_once(
         return actions + sigma * plant.actions.radius * rng.standard_normal(actions.shape)
 
     for i, episode in enumerate(rollout(plant, controller, [seed], limit, watch, disturb)):
-        if episode:
+        if episode and not episode.is_end_seen:  # so its last step is no transition
+            episode = episode._replace(
+                observations=episode.observations[:-1],
+                actions=episode.actions[:-1],
+                rewards=episode.rewards[:-1],
+            )
+        if episode and len(episode.rewards):
             yield Recorded(episode, [raw[i] for raw in seen[: len(episode.observations)]])
 
 

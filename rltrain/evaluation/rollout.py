@@ -24,6 +24,7 @@ class Episode(NamedTuple):
     infos: list[dict[str, Any]]
     terminated: bool
     truncated: bool  # by the plant. If it is neither, the limit has cut it short
+    is_end_seen: bool  # false if the plant reset itself without giving its last observation
     success: bool | None
     clipped: int  # the controller's actions that lay outside the bounds
 
@@ -123,6 +124,7 @@ def _episodes(
             [step.infos[i] for step in steps[:length]],
             bool(last.terminated[i]),
             bool(last.truncated[i]),
+            bool(last.is_step[i]),
             last.success[i],
             int(is_clipped[:length, i].sum()),
         )

@@ -20,6 +20,7 @@ from rltrain.evaluation.rollout import Limit, rollout
 from rltrain.plants.opening import open_for_scoring
 from rltrain.runs.policies import load_policy
 from rltrain.support import processes
+from rltrain.support.arrays import on_host
 from rltrain.support.errors import BadInput, RltrainError, missing_extra
 from rltrain.support.files import replacing
 from rltrain.support.imports import locate
@@ -60,7 +61,7 @@ def _film_elsewhere(
     if not (find_spec("imageio") and find_spec("imageio_ffmpeg")):
         raise missing_extra("Video", "video")
     order = {
-        "env": asdict(settings.env),
+        "env": asdict(settings.env) | {"num_envs": 1},
         "actor": settings.network.actor and settings.network.actor["_target_"],
         "max_steps": settings.eval.max_steps,
         "policy": str(policy.absolute()),
@@ -125,6 +126,8 @@ def _film(env: dict[str, Any], actor: str, max_steps: int, policy: str, seed: in
             frame: Any = world.boundary.call(world.env.render)
         except NotImplementedError:
             frame = None
+        if world.is_batch and (isinstance(frame, list | tuple) or getattr(frame, "ndim", 0) == 4):
+            frame = on_host(frame[0])
         if getattr(frame, "ndim", 0) != 3:
             raise BadInput(cannot)
         blank.append(not frame.any() or (frame == 255).all())

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,47 +24,47 @@ class Copies(Plant):
         self.members, self.opened = members, ExitStack()  # the latter holds what it must close
         # Stands in for a step or a reset that failed.
         self.nothing = Result(
-            np.zeros(self.observations.size, np.float32), 0, False, False, None, {}
+            np.zeros(self.observations.size, np.float32), 0.0, False, False, None, {}
         )
         self.failed_resets: set[int] = set()
         self.lengths = [0] * self.size
 
     def reset(self, copies: np.ndarray, seeds: Iterable[int]) -> np.ndarray:
-        answers = self._ask("reset", dict(zip(copies.tolist(), seeds, strict=False)))
+        for copy, seed in zip(copies.tolist(), seeds, strict=False):
+            self.members[copy].request("reset", seed)
+            self.lengths[copy] = 0
+        answers = {copy: self._answer(copy) for copy in copies.tolist()}
         self.failed_resets -= answers.keys()
         self.failed_resets |= {copy for copy, obs in answers.items() if obs is None}
         return np.array([self.nothing.obs if obs is None else obs for obs in answers.values()])
 
     def step(self, actions: np.ndarray) -> Outcome:
-        sound = {i: actions[i] for i in range(self.size) if i not in self.failed_resets}
-        answers = self._ask("step", sound)
+        for copy, member in enumerate(self.members):
+            if copy not in self.failed_resets:
+                member.request("step", actions[copy])
         rows = []
         for copy in range(self.size):
-            result = answers.get(copy) or self.nothing
-            is_step, has_ended = result is not self.nothing, result.terminated or result.truncated
-            if has_ended:
+            result = None if copy in self.failed_resets else self._answer(copy)
+            has_ended = result is None or result.terminated or result.truncated
+            if result and has_ended:
                 self.failures.episode_ended()
-            rows.append((*result, has_ended or not is_step, is_step))
-        obs, reward, terminated, truncated, success, infos, is_over, are_steps = zip(
+            self.lengths[copy] += 1
+            rows.append((*(result or self.nothing), has_ended, result is not None))
+        obs, reward, terminated, truncated, success, infos, is_over, is_step = zip(
             *rows, strict=True
         )
-        flags = np.array((terminated, truncated, is_over, are_steps))
-        return Outcome(np.array(obs), np.array(reward), *flags, success, Infos(infos))  # type: ignore[call-arg]
+        flags = _flags(terminated), _flags(truncated), _flags(is_over), _flags(is_step)
+        return Outcome(np.array(obs), np.array(reward), *flags, success, Infos(infos))
 
-    def _ask(self, method: str, arguments: dict[int, Any]) -> dict[int, Any]:
+    def _answer(self, copy: int) -> Any:
         """None stands for a failure whose episode is to be skipped."""
-        for copy, argument in arguments.items():
-            self.members[copy].request(method, argument)
-        answers = dict.fromkeys(arguments)
-        for copy in arguments:
-            self.lengths[copy] = self.lengths[copy] + 1 if method == "step" else 0
-            try:
-                answers[copy] = self.members[copy].answer()
-            except Exception as error:
-                if self.size > 1 or isinstance(self.members[copy], Remote):
-                    placed(error, f"in environment {copy},")
-                self.failures.excuse(error, self.lengths[copy])
-        return answers
+        try:
+            return self.members[copy].answer()
+        except Exception as error:
+            if self.size > 1 or isinstance(self.members[copy], Remote):
+                placed(error, f"in environment {copy},")
+            self.failures.excuse(error, self.lengths[copy])
+        return None
 
     def raw(self, copy: int) -> Any:
         return self.members[copy].raw
@@ -76,3 +77,9 @@ class Copies(Plant):
 
     def close(self) -> None:
         self.opened.close()
+
+
+@lru_cache(64)
+def _flags(values: tuple[bool, ...]) -> np.ndarray:
+    """Nearly every step has the same ones, and making an array takes longer than finding it."""
+    return np.array(values)

@@ -2,25 +2,39 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.vector import VectorEnv
 
 from rltrain.config.schema import Env
+from rltrain.plants import batches
 from rltrain.plants.finding import blaming_input, load
 from rltrain.plants.rendering import Rendered
 from rltrain.plants.wrappers import ActionRepeat, ApiCheck, ChangeWatch, Tap
 from rltrain.support import imports
 from rltrain.support.errors import BadInput
 
+Creator = Callable[..., Any]
+
+
+class _IsSingle(Exception):
+    """What takes num_envs has turned out to be no batch."""
+
+
+class _IsBatch(Exception):
+    """What was taken for a single environment has turned out to be a batch."""
+
 
 def check(settings: Env) -> None:
     """Refuses what is wrong with the names and the arguments, without building anything."""
     spec = load(settings.id)
+    creator = _creator(spec, settings)
     for training in (False, True):
-        _prepared(spec, settings, training, {})
+        extra = {"num_envs": 1} if "num_envs" in batches.parameters(creator) else {}
+        _arguments(creator, spec, settings, training, extra)
     for key in ("wrappers", "train_wrappers"):
         for wrapper in map(_as_class, getattr(settings, key)):
             kwargs = {name: value for name, value in wrapper.items() if name != "_target_"}
@@ -28,9 +42,68 @@ def check(settings: Env) -> None:
             imports.check_arguments(maker, f"env.{key}", 1, kwargs)
 
 
-def make(spec: EnvSpec, settings: Env, training: bool, **extra_kwargs: Any) -> gym.Env:
+def make(spec: EnvSpec, settings: Env, training: bool, copies: int, **extra: Any) -> Any:
+    """A batch of so many `copies` if the environment is one, and otherwise a single one."""
+    creator = _creator(spec, settings)
+    is_class = isinstance(creator, type) and issubclass(creator, VectorEnv)
+    may_be_batch = is_class or "num_envs" in batches.parameters(creator)
+    if may_be_batch and "num_envs" not in settings.kwargs:
+        with suppress(_IsSingle):
+            return _batch(creator, spec, settings, training, {"num_envs": copies, **extra})
+    try:
+        return _single(creator, spec, settings, training, extra)
+    except TypeError as error:  # it may hand its keywords on to something that needs the size
+        if not (batches.takes_any_keyword(creator) and "'num_envs'" in str(error)):
+            raise
+    except _IsBatch:
+        if "num_envs" in settings.kwargs:
+            raise BadInput("A batch's size is env.num_envs, not env.kwargs.num_envs.") from None
+        if not batches.takes_any_keyword(creator):
+            raise BadInput(
+                f"{settings.id} makes a batch. Give it a parameter num_envs, and pass that on."
+            ) from None
+    return _batch(creator, spec, settings, training, {"num_envs": copies, **extra})
+
+
+def _batch(
+    creator: Creator, spec: EnvSpec, settings: Env, training: bool, extra: dict[str, Any]
+) -> Any:
+    limit = settings.max_episode_steps or spec.max_episode_steps
+    if limit and "max_episode_steps" in batches.parameters(creator):
+        extra = extra | {"max_episode_steps": limit}
+    kwargs = _arguments(creator, spec, settings, training, extra)
+    with blaming_input(settings.id, kwargs, _kwargs_key(settings, training)):
+        env = creator(**kwargs)
+    batches.refuse_sb3(env, settings)
+    with ExitStack() as unless_sound:
+        unless_sound.callback(getattr(env, "close", lambda: None))
+        if not batches.is_batch(env):
+            raise _IsSingle
+        batches.check(env, settings, extra["num_envs"])
+        env = _wrapped(env, settings.wrappers, "env.wrappers")
+        env = _wrapped(env, settings.train_wrappers if training else [], "env.train_wrappers")
+        unless_sound.pop_all()
+    return env
+
+
+def _single(
+    creator: Creator, spec: EnvSpec, settings: Env, training: bool, extra: dict[str, Any]
+) -> gym.Env:
     """As `gym.make` builds it, and then with the wrappers of the settings."""
-    bare = _prepared(spec, settings, training, extra_kwargs)
+
+    def single(**kwargs: Any) -> gym.Env:
+        batches.refuse_sb3(env := creator(**kwargs), settings)
+        if batches.is_batch(env):
+            env.close()
+            raise _IsBatch
+        return env
+
+    if hasattr(creator, "metadata"):  # gym.make looks there for the render modes
+        vars(single)["metadata"] = creator.metadata
+    # In a spec, the arguments cannot clash with those of gym.make.
+    bare = copy.copy(spec)
+    bare.entry_point, bare.additional_wrappers = single, ()
+    bare.kwargs = _arguments(creator, spec, settings, training, extra)
     with blaming_input(settings.id, bare.kwargs, _kwargs_key(settings, training)):
         # The time limit goes on after ApiCheck, which must see the environment's own results.
         env: Any = gym.make(bare, max_episode_steps=-1, disable_env_checker=True)
@@ -48,28 +121,24 @@ def make(spec: EnvSpec, settings: Env, training: bool, **extra_kwargs: Any) -> g
     return Rendered(env, settings.pixels) if settings.pixels else env
 
 
-def _prepared(
-    spec: EnvSpec, settings: Env, training: bool, extra_kwargs: dict[str, Any]
-) -> EnvSpec:
-    """With the checked arguments, which in a spec cannot clash with those of `gym.make`."""
-    kwargs = _merged(settings.kwargs, settings.train_kwargs) if training else settings.kwargs
-    bare, key = copy.copy(spec), _kwargs_key(settings, training)
-    # Each instance may edit its copy of them.
-    bare.kwargs, bare.additional_wrappers = spec.kwargs | copy.deepcopy(kwargs) | extra_kwargs, ()
-    if spec.entry_point is None:
-        return bare
-    with blaming_input(settings.id):
-        creator = _creator(spec.entry_point)
+def _arguments(
+    creator: Creator, spec: EnvSpec, settings: Env, training: bool, extra: dict[str, Any]
+) -> dict[str, Any]:
+    given = _merged(settings.kwargs, settings.train_kwargs) if training else settings.kwargs
+    kwargs, key = spec.kwargs | copy.deepcopy(given) | extra, _kwargs_key(settings, training)
     if settings.pixels:
         with suppress(BadInput):  # one that takes no render_mode may render all the same
-            imports.check_arguments(creator, key, 0, bare.kwargs | {"render_mode": None})
-            bare.kwargs["render_mode"] = "rgb_array"
-    imports.check_arguments(creator, key, 0, bare.kwargs)
-    return bare
+            imports.check_arguments(creator, key, 0, kwargs | {"render_mode": None})
+            kwargs["render_mode"] = "rgb_array"
+    imports.check_arguments(creator, key, 0, kwargs)
+    return kwargs
 
 
-def _creator(entry_point: Any) -> Callable[..., Any]:
-    return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+def _creator(spec: EnvSpec, settings: Env) -> Creator:
+    is_vector = batches.uses_vector_entry_point(spec, settings)
+    entry_point: Any = spec.vector_entry_point if is_vector else spec.entry_point
+    with blaming_input(settings.id):
+        return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
 
 
 def _kwargs_key(settings: Env, training: bool) -> str:
@@ -87,7 +156,17 @@ def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 def _wrapped(env: Any, wrappers: list[Any], key: str) -> Any:
     for wrapper in wrappers:
-        env = imports.instantiate(_as_class(wrapper), key, env)
+        maker = imports.locate(name := _as_class(wrapper)["_target_"], key)
+        if (
+            isinstance(env, VectorEnv)
+            and isinstance(maker, type)
+            and issubclass(maker, gym.Wrapper)
+        ):
+            raise BadInput(
+                f"{key}: {name} wraps a single environment, and this is a batch. Use one of "
+                "gymnasium.wrappers.vector, or wrap each copy where you build the batch."
+            )
+        env = imports.instantiate(_as_class(wrapper), key, env, maker=maker)
     return env
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import count
 
 import numpy as np
-from gymnasium.wrappers import NormalizeObservation, NormalizeReward
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward, vector
 
 from rltrain.plants.base import Plant
 from rltrain.plants.simulator import Simulator
@@ -39,20 +39,24 @@ SHARED = (
 
 def wrapper_fault(simulator: Simulator) -> str | None:
     """A wrapper that would spoil the policy, or the scores if this instance is scored."""
-    wrappers = list(simulator.wrappers())
-    if any(isinstance(wrapper, NormalizeObservation) for wrapper in wrappers):
+    wrappers = list(simulator.layers())
+    if any(
+        isinstance(wrapper, NormalizeObservation | vector.NormalizeObservation)
+        for wrapper in wrappers
+    ):
         return NORMALIZED
-    if simulator.is_scored and any(isinstance(wrapper, NormalizeReward) for wrapper in wrappers):
+    kinds = NormalizeReward, vector.NormalizeReward
+    if simulator.is_scored and any(isinstance(wrapper, kinds) for wrapper in wrappers):
         return NORMALIZED_REWARD
     return None
 
 
 def changed_bounds(simulator: Simulator) -> str | None:
-    if simulator.env.action_space == simulator.action_space:
+    if (present := simulator.present_action_space()) == simulator.action_space:
         return None
     return (
         f"The action space was {simulator.action_space} when the environment was made, and is now "
-        f"{simulator.env.action_space}. Actions need fixed bounds: set the widest in __init__, and "
+        f"{present}. Actions need fixed bounds: set the widest in __init__, and "
         "limit the action in step()."
     )
 

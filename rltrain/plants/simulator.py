@@ -3,16 +3,18 @@
 import copy
 import traceback
 from collections.abc import Callable, Iterator
-from numbers import Real
+from numbers import Integral, Real
 from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.wrappers import TimeLimit
+from gymnasium.vector import VectorRewardWrapper, VectorWrapper
+from gymnasium.wrappers import TimeLimit, vector
 
 from rltrain.config.schema import Env
+from rltrain.plants.batches import attribute, is_batch
 from rltrain.plants.finding import load
 from rltrain.plants.make import make
 from rltrain.plants.rendering import allow_rendering_without_a_screen
@@ -47,9 +49,13 @@ class Simulator:
         training: bool = False,
         seed: int = 0,
         spec: EnvSpec | None = None,
+        copies: int = 1,
         **extra_kwargs: Any,
     ) -> None:
-        """`seed` is for the global generators while it is built. `spec` saves looking up the id."""
+        """`seed` is for the global generators while it is built. `spec` saves looking up the id.
+
+        `copies` is its size, if it is a batch.
+        """
         self.settings, module = settings, settings.id.rpartition(":")[0] or settings.id
         self.is_scored = not (training and settings.train_wrappers)  # or is just like one that is
         if settings.pixels:
@@ -60,7 +66,9 @@ class Simulator:
             self.spec = spec or boundary.call(load, settings.id)
             _set_by_import.setdefault(module, modes.changed(before, boundary.own))
             boundary.seed(seed)
-            self.env: Any = boundary.call(make, self.spec, settings, training, **extra_kwargs)
+            self.env: Any = boundary.call(
+                make, self.spec, settings, training, copies, **extra_kwargs
+            )
         finally:
             boundary.release()
         try:
@@ -70,39 +78,67 @@ class Simulator:
             raise BadInput(f"{settings.id}: {error}") from None
 
     def _describe(self) -> None:
-        settings, inner = self.settings, self.env.unwrapped
-        self.observation_space = self.env.observation_space
+        settings, inner, self.is_batch = self.settings, self.env.unwrapped, is_batch(self.env)
+        self.observation_space = self._space("observation_space")
         self.observations = Observations.of(self.observation_space)
-        self.actions = Actions.of(self.env.action_space, settings.action_low, settings.action_high)
-        if inner.action_space is self.env.action_space and is_unbounded(inner.action_space):
+        space = self.present_action_space()
+        self.actions = Actions.of(space, settings.action_low, settings.action_high)
+        if not self.is_batch and inner.action_space is space and is_unbounded(space):
             # Code that scales by its own range would divide by infinity.
             given = self.actions
             inner.action_space = gym.spaces.Box(given.low, given.high, dtype=given.low.dtype.type)
-        self.action_space = copy.deepcopy(self.env.action_space)  # as it was at first
-        limits = [w._max_episode_steps for w in self.wrappers() if isinstance(w, TimeLimit)]
+        self.action_space = copy.deepcopy(self.present_action_space())
         # Both count the policy's steps.
-        repeat = settings.action_repeat
-        self.time_limit: int | None = -(-min(limits) // repeat) if limits else None
-        dt = getattr(inner, "dt", None)  # MuJoCo's name for it, and most plants'
+        repeat, limit = settings.action_repeat, min(self._time_limits(), default=None)
+        self.time_limit: int | None = limit and -(-limit // repeat)
+        dt = getattr(inner, "step_dt", None) or getattr(inner, "dt", None)  # Isaac Lab's; MuJoCo's
         self.dt = float(dt) * repeat if isinstance(dt, Real) and float(dt) > 0 else None
 
-    def wrappers(self) -> Iterator[gym.Wrapper]:
+    def _space(self, name: str) -> gym.Space:
+        return attribute(self.env, f"single_{name}" if self.is_batch else name)
+
+    def present_action_space(self) -> gym.Space:
+        """Of one copy. `action_space` is what it was at first."""
+        return self._space("action_space")
+
+    def _time_limits(self) -> list[int]:
+        limits: list[Any] = [
+            w._max_episode_steps for w in self.layers() if isinstance(w, TimeLimit)
+        ]
+        if self.is_batch:
+            limits += [
+                attribute(self.env, name) for name in ("max_episode_steps", "max_episode_length")
+            ]
+            limits.append(self.settings.max_episode_steps or self.spec.max_episode_steps)
+        return [int(limit) for limit in limits if isinstance(limit, Integral) and int(limit) > 0]
+
+    def layers(self) -> Iterator[Any]:
+        """From the outermost wrapper inwards. A batch of environments leads on to its first."""
         env = self.env
-        while isinstance(env, gym.Wrapper):
+        while env is not None:
             yield env
-            env = env.env
+            if isinstance(env, gym.Wrapper | VectorWrapper):
+                env = env.env
+            else:
+                env = env.envs[0] if isinstance(env, gym.vector.SyncVectorEnv) else None
 
     def wrappers_matter(self) -> bool:
-        watches = (wrapper for wrapper in self.wrappers() if isinstance(wrapper, ChangeWatch))
+        if self.is_batch:  # nothing watches these, so only their kinds can tell
+            skipped = len(self.settings.train_wrappers) if not self.is_scored else 0
+            added = list(self.layers())[skipped:][: len(self.settings.wrappers)]
+            harmless = VectorRewardWrapper, gym.RewardWrapper, vector.RecordEpisodeStatistics
+            return not all(isinstance(wrapper, harmless) for wrapper in added)
+        watches = (layer for layer in self.layers() if isinstance(layer, ChangeWatch))
         return any(watch.has_seen_a_change for watch in watches)
 
     def method(self, name: str) -> Callable[..., Any] | None:
         """Of the environment, or of one of its wrappers."""
-        return self.env.get_wrapper_attr(name) if self.env.has_wrapper_attr(name) else None
+        return next((getattr(layer, name) for layer in self.layers() if hasattr(layer, name)), None)
 
     def unchanged_by(self, function: Callable[[], Result]) -> Result:
         """Calls a function that uses the environment, and takes back what it did to it."""
-        attributes = vars(self.env.unwrapped)
+        *_, innermost = self.layers()
+        attributes = vars(innermost.unwrapped)
         before = dict(attributes)
         mutable = np.ndarray | np.random.Generator
         attributes |= {k: copy.deepcopy(v) for k, v in before.items() if isinstance(v, mutable)}

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 
 from rltrain.config.schema import Env
 from rltrain.plants.base import Plant
@@ -10,6 +11,7 @@ from rltrain.support.errors import BadInput
 
 
 def in_window(settings: Env, warn: Warn) -> Plant:
+    settings = replace(settings, num_envs=1)  # so an id gives its single environment
     instead = "Use video=true or trace=true instead."
     if settings.pixels:
         raise BadInput(f"render=true cannot go with env.pixels, which renders too. {instead}")

@@ -12,6 +12,7 @@ from rltrain.support.errors import BadInput
 # Where an environment that resets itself leaves its last observation: Gymnasium's name, its older
 # name, and Stable-Baselines3's.
 FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
+NEW_RESET = "Define reset(self, *, seed=None, options=None) and return (observation, info)."
 
 
 def before_self_reset(obs: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -40,31 +41,36 @@ class ActionRepeat(gym.Wrapper):
         return obs, total, terminated, truncated, info
 
 
+def check_reset(result: Any) -> Any:
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        raise BadInput(f"reset() returned no info dict, as in the old Gym API. {NEW_RESET}")
+    return result
+
+
+def check_step(result: Any) -> Any:
+    count = len(result) if isinstance(result, tuple | list) else 1
+    if count != 5:
+        raise BadInput(
+            f"step() returned {count} values; the old Gym API had 4, Gymnasium has 5. Return "
+            "(observation, reward, terminated, truncated, info), where terminated means the "
+            "task ended and truncated means that time ran out."
+        )
+    return result
+
+
 class ApiCheck(gym.Wrapper):
     """Explains the results of the old Gym API, which would fail obscurely further out."""
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        remedy = "Define reset(self, *, seed=None, options=None) and return (observation, info)."
         try:
-            result = self.env.reset(seed=seed, options=options)
+            return check_reset(self.env.reset(seed=seed, options=options))
         except TypeError as error:
             if "reset() got an unexpected keyword" not in str(error):
                 raise
-            raise BadInput(f"{error}: this is the old Gym API. {remedy}") from None
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise BadInput(f"reset() returned no info dict, as in the old Gym API. {remedy}")
-        return result
+            raise BadInput(f"{error}: this is the old Gym API. {NEW_RESET}") from None
 
     def step(self, action: Any) -> Any:
-        result: Any = self.env.step(action)
-        count = len(result) if isinstance(result, tuple | list) else 1
-        if count != 5:
-            raise BadInput(
-                f"step() returned {count} values; the old Gym API had 4, Gymnasium has 5. Return "
-                "(observation, reward, terminated, truncated, info), where terminated means the "
-                "task ended and truncated means that time ran out."
-            )
-        obs, reward, terminated, truncated, info = result
+        obs, reward, terminated, truncated, info = check_step(self.env.step(action))
         if info and (terminated or truncated):  # here, so that other wrappers see the right one
             obs, info = before_self_reset(obs, info)
         return obs, reward, terminated, truncated, info

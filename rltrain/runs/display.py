@@ -1,5 +1,6 @@
 """Shows a run on the terminal: its settings, its progress, and how it ended."""
 
+import time
 from dataclasses import asdict
 from datetime import timedelta
 
@@ -17,6 +18,7 @@ class RunTerminal(Terminal):
 
     def start(self, settings: Settings, summary: Summary) -> None:
         self.shown_evaluations = len(summary["eval_seconds"])
+        self.next_line = time.monotonic() + 1
         say(
             f"Training {settings.algo.name} on {settings.env.id} for {settings.steps:,} steps: "
             f"seed {settings.seed}, device {summary['device']}, precision {summary['precision']}, "
@@ -42,13 +44,14 @@ class RunTerminal(Terminal):
 
 def progress_line(summary: Summary) -> str:
     steps, target, speed = summary["steps"], summary["target_steps"], summary["steps_per_second"]
-    parts = [f"{steps:,}/{target:,}", f"{speed:,.0f} steps/s" if speed else "warm-up"]
+    rate = f"{speed or summary.get('warmup_steps_per_second') or 0:,.0f} steps/s"
+    parts = [f"{steps:,}/{target:,}", rate if speed else f"warm-up at {rate}"]
     if summary["eval_return"] is not None:
         parts.append(f"eval return {number(summary['eval_return'])}")
     elif summary["train_return"] is not None:
         parts.append(f"train return {number(summary['train_return'])}")
-    if speed:
-        parts.append(f"{timedelta(seconds=round(max(target - steps, 0) / speed))} left")
+    if (left := summary.get("seconds_left")) is not None:
+        parts.append(f"{timedelta(seconds=round(left))} left")
     return "  ".join(parts)
 
 

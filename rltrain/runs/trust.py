@@ -22,11 +22,12 @@ from rltrain.support.errors import BadInput
 from rltrain.support.own_files import own_file
 from rltrain.support.terminal import command
 
-# For each key: the class that it expects, and how the command line names it.
+WRAPPERS = "gymnasium:Wrapper gymnasium.vector:VectorWrapper"
+# For each key: the classes that it expects, and how the command line names it.
 EXPECTED = {
-    "env": ("gymnasium:Env", "env={}"),
-    "env.wrappers": ("gymnasium:Wrapper", "env.wrappers=[{}]"),
-    "env.train_wrappers": ("gymnasium:Wrapper", "env.train_wrappers=[{}]"),
+    "env": ("gymnasium:Env gymnasium.vector:VectorEnv", "env={}"),
+    "env.wrappers": (WRAPPERS, "env.wrappers=[{}]"),
+    "env.train_wrappers": (WRAPPERS, "env.train_wrappers=[{}]"),
     "network.actor": ("torch.nn:Module", "network.actor._target_={}"),
     "network.critic": ("torch.nn:Module", "network.critic._target_={}"),
     "algo._target_": ("rltrain.agents.base:Agent", "algo._target_={}"),
@@ -75,7 +76,11 @@ def _is_expected(name: str, key: str, kind: str | None, folder: RunFolder) -> bo
         return True  # an id, or a name whose use will say that it is missing
     while isinstance(found, partial):
         found = found.func
-    if kind and isinstance(found, type) and issubclass(found, resolve_name(kind)):
+    if (
+        kind
+        and isinstance(found, type)
+        and issubclass(found, tuple(map(resolve_name, kind.split())))
+    ):
         return True
     # Where it is defined counts, since the user's module also holds all that it has imported.
     home = getattr(found, "__module__", None) or ""

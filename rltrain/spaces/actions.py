@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rltrain.support.arrays import Array, beside, library_of
+from rltrain.support.arrays import Array, beside, copied, library_of
 from rltrain.support.errors import BadInput, RunFailed
 
 UNBOUNDED = 1e18  # bounds beyond this stand for "no bound", as the largest float32 or int64 do
@@ -66,10 +66,10 @@ class Actions:
 
     def shaped(self, in_units: Array) -> Any:
         """A row, or several, as the plant takes them. It is a copy, which the plant may edit."""
-        copy = library_of(in_units).asarray(in_units, copy=True)
+        copy = copied(in_units)
         if self.layout:
             return _nested(self.layout, copy)[0]
-        return copy.reshape((*copy.shape[:-1], *self.low.shape))
+        return copy if self.low.ndim == 1 else copy.reshape((*copy.shape[:-1], *self.low.shape))
 
     def joined(self, action: Any) -> Any:
         """One row from the parts of a Dict or a Tuple."""
@@ -107,7 +107,8 @@ class Actions:
 
 def refuse_nan(actions: Array) -> None:
     """Before they reach a simulator, or a machine."""
-    if math.isnan(actions.sum()):
+    # For one row, Python's sum is the quicker.
+    if math.isnan(sum(actions[0].tolist()) if len(actions) == 1 else actions.sum()):
         raise RunFailed("the action is nan. Check the actor, and the observations' scale.")
 
 

@@ -1,14 +1,19 @@
 """Flattens observations in Gymnasium's order, checking each part."""
 
+import math
 from collections.abc import Iterator
+from functools import reduce
+from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
-from rltrain.support.errors import BadInput, RunFailed
+from rltrain.support.arrays import Array, beside, library_of, on_host
+from rltrain.support.errors import BadInput, RunFailed, placed
 
 AGREE = "Make observation_space and the returned observation agree."
+AGREE_IN_A_BATCH = "Return a row for each copy, of the shape of single_observation_space."
 
 
 class Part(NamedTuple):
@@ -37,6 +42,10 @@ class Observations:
         for path, space in leaves:
             start, self.size = self.size, self.size + spaces.flatdim(space)
             self.parts.append(Part(path, space, slice(start, self.size)))
+        # The usual case, which has a short cut since it comes at every step.
+        self.is_one_vector = [(path, type(space), space.shape) for path, space in leaves] == [
+            ((), spaces.Box, (self.size,))
+        ]
 
     @classmethod
     def of(cls, space: spaces.Space) -> "Observations":
@@ -52,16 +61,28 @@ class Observations:
 
     def flatten(self, raw: Any, remedy: str = AGREE) -> np.ndarray:
         """A new array, so the environment may reuse its own."""
-        flat = np.empty(self.size, np.float32)
-        for part in self.parts:
-            flat[part.place] = _flatten_part(part, raw, remedy)
-        if np.count_nonzero(np.isfinite(flat)) < self.size:  # quicker than all()
+        if self.is_one_vector and isinstance(raw, np.ndarray) and raw.shape == (self.size,):
+            flat = raw.astype(np.float32)
+        else:
+            flat = np.empty(self.size, np.float32)
+            for part in self.parts:
+                flat[part.place] = _flatten_part(part, raw, remedy)
+        self.refuse_non_finite(flat)
+        return flat
+
+    def refuse_non_finite(self, flat: np.ndarray) -> None:
+        if not math.isfinite(sum(flat.tolist()) if self.size < 50 else flat.sum(dtype=float)):
             index = int(np.argmin(np.isfinite(flat)))
             raise RunFailed(
                 f"{self.name(index)} is {flat[index]} as a float32. "
                 "Make the environment return finite observations."
             )
-        return flat
+
+    def flatten_batch(self, raw: Any, size: int, keeps_tensors: bool) -> Array:
+        """A new row for each copy. Unlike `flatten`, it lets values pass that are not finite."""
+        columns = [_flatten_rows(part, raw, size, keeps_tensors) for part in self.parts]
+        like = next((c for c in columns if not isinstance(c, np.ndarray)), columns[0])
+        return library_of(like).concatenate([beside(c, like) for c in columns], axis=1)
 
     def name(self, index: int) -> str:
         part = next(part for part in self.parts if index < part.place.stop)
@@ -107,7 +128,7 @@ def _leaves(space: spaces.Space, path: tuple[Any, ...]) -> Iterator[Any]:
     yield path, space
 
 
-def _flatten_part(part: Part, value: Any, remedy: str) -> np.ndarray:
+def _flatten_part(part: Part, value: Any, remedy: str, name: str = "") -> np.ndarray:
     space = part.space
     try:
         for key in part.path:
@@ -123,15 +144,41 @@ def _flatten_part(part: Part, value: Any, remedy: str) -> np.ndarray:
             return np.asarray(spaces.flatten(space, value))
     except (LookupError, TypeError, ValueError) as error:
         cause = f"{type(error).__name__}: {error}"
-        raise BadInput(f"{part.name} does not fit its space, {space} ({cause}). {remedy}") from None
+        raise BadInput(
+            f"{name or part.name} does not fit its space, {space} ({cause}). {remedy}"
+        ) from None
     if (
         array.shape != space.shape
         and array.squeeze().shape != np.empty(space.shape).squeeze().shape
     ):
         raise BadInput(
-            f"{part.name} has shape {array.shape}, but its space declares {space.shape}. {remedy}"
+            f"{name or part.name} has shape {array.shape}, but its space declares {space.shape}. "
+            f"{remedy}"
         )
     return array.reshape(-1)
+
+
+def _flatten_rows(part: Part, raw: Any, size: int, keeps_tensors: bool) -> Array:
+    try:
+        values = reduce(getitem, part.path, raw)
+        count = len(values)
+    except (LookupError, TypeError):
+        raise BadInput(f"{part.name} is missing, or is no batch. {AGREE_IN_A_BATCH}") from None
+    if count != size:
+        raise BadInput(f"{part.name} has {count} rows for {size} copies. {AGREE_IN_A_BATCH}")
+    is_array = isinstance(part.space, spaces.Box | spaces.MultiBinary)
+    if is_array and tuple(getattr(values, "shape", ())) == (size, *(part.space.shape or ())):
+        if keeps_tensors and not isinstance(values, np.ndarray):
+            return values.detach().float().reshape(size, -1)
+        return on_host(values).astype(np.float32, copy=False).reshape(size, -1)
+    rows = []
+    for copy, value in enumerate(on_host(values) if hasattr(values, "detach") else values):
+        try:
+            rows.append(_flatten_part(part._replace(path=()), value, AGREE_IN_A_BATCH, part.name))
+        except BadInput as error:
+            placed(error, f"in environment {copy},")
+            raise
+    return np.array(rows, np.float32)
 
 
 def _describe(space: spaces.Space) -> dict[str, Any]:

@@ -17,15 +17,19 @@ def on_host(x: Any) -> np.ndarray:
     return x.detach().cpu().numpy() if hasattr(x, "detach") else np.asarray(x)
 
 
-def beside(x: np.ndarray, other: Array) -> Array:
+def beside(x: Array, other: Array) -> Array:
     """`x`, where `other` is."""
     if isinstance(other, np.ndarray):
         return x
     return sys.modules["torch"].as_tensor(x, device=other.device)
 
 
+def copied(x: Array) -> Array:
+    return x.copy() if isinstance(x, np.ndarray) else x.clone()
+
+
 def with_rows(x: Array, rows: np.ndarray, values: Array) -> Array:
     """A copy in which these rows have other values."""
-    changed = library_of(x).asarray(x, copy=True)
+    changed = copied(x)
     changed[rows] = values
     return changed

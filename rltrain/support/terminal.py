@@ -5,13 +5,9 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from shutil import get_terminal_size
 from typing import Any
-
-from rich import box
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
-from rich.table import Table
 
 from rltrain.support.errors import drop_closed_output
 from rltrain.support.text import wrapped
@@ -22,10 +18,13 @@ LINE_SECONDS = 10
 class Terminal:
     def __init__(self) -> None:
         self.is_mid_line = False
-        self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self.bar: Progress | None = None
+        self.bar: Any = None
         self.next_line = time.monotonic() + LINE_SECONDS
         self.next_draw = time.monotonic() + 2
+
+    @cached_property
+    def console(self) -> Any:
+        return _console(soft_wrap=True)
 
     def close(self) -> None:
         self._end_line()
@@ -53,7 +52,8 @@ class Terminal:
             self.show(done, total, f"{what}: {done:,} of {total:,}")
 
     def show(self, done: float, total: float, line: str, is_news: bool = False) -> None:
-        if self.console.is_jupyter:  # a notebook redraws a line after a carriage return
+        if "IPython" in sys.modules and self.console.is_jupyter:
+            # a notebook redraws a line after a carriage return
             filled, self.is_mid_line = round(16 * min(done / total, 1)), True
             print(f"\r{'█' * filled}{'░' * (16 - filled)} {line:72}", end="", flush=True)
             return
@@ -67,11 +67,19 @@ class Terminal:
 
     def _draw_bar(self, done: float, total: float, line: str) -> None:
         if self.bar is None:
+            from rich.progress import BarColumn, Progress, TextColumn
+
             columns = (BarColumn(16), TextColumn("{task.description}", markup=False))
             self.bar = Progress(*columns, console=self.console, auto_refresh=False)
             self.task = self.bar.add_task("")
             self.bar.start()
         self.bar.update(self.task, completed=done, total=total, description=line, refresh=True)
+
+
+def _console(**options: Any) -> Any:
+    from rich.console import Console  # late, since output to a log needs none
+
+    return Console(markup=False, highlight=False, emoji=False, **options)
 
 
 @contextmanager
@@ -100,13 +108,16 @@ def say_wrapped(text: str) -> None:
 
 def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """It never cuts a cell: where the terminal is narrow, the names are wrapped."""
+    from rich import box
+    from rich.table import Table
+
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, header_style="none")
     for place, heading in enumerate(headings):
         table.add_column(heading, justify="right" if place else "left", overflow="fold")
     for row in rows:
         table.add_row(*row)
     width = None if sys.stdout and sys.stdout.isatty() else 10_000  # a log has no edge
-    console = Console(markup=False, highlight=False, emoji=False, width=width)
+    console = _console(width=width)
     with console.capture() as drawn:
         console.print(table)
     say(drawn.get().rstrip())

@@ -8,11 +8,9 @@ from pathlib import Path
 
 from rltrain.config.checks import validate
 from rltrain.runs.display import RunTerminal, conclude
-from rltrain.support import processes
+from rltrain.support import processes, startup
 from rltrain.support.errors import RunFailed, reporting_errors
 from rltrain.sweep.mailbox import Mailbox
-from rltrain.training.build import Slot
-from rltrain.training.session import train
 
 
 class ForwardingTerminal(RunTerminal):
@@ -31,6 +29,11 @@ class ForwardingTerminal(RunTerminal):
 
 
 def main() -> int:
+    startup.own_the_process()
+    with startup.importing():
+        from rltrain.training.build import Slot
+        from rltrain.training.session import train
+
     order = processes.read_order()
     processes.when_orphaned(lambda: os.kill(os.getpid(), signal.SIGTERM))
     settings, folder = validate(order["settings"]), Path(order["folder"])

@@ -12,6 +12,7 @@ class Clock:
     def __init__(self) -> None:
         self.seconds = self.timed_seconds = 0.0
         self.timed_steps = 0
+        self.warmup_steps, self.warmup_seconds = 0, 0.0  # of this process alone
         self.lap_start = [0, 0.0]
         self.restart()
 
@@ -24,6 +25,9 @@ class Clock:
         if timed:
             self.timed_seconds += self.last - before
             self.timed_steps += steps
+        else:
+            self.warmup_seconds += self.last - before
+            self.warmup_steps += steps
 
     @contextmanager
     def left_out(self) -> Iterator[None]:
@@ -35,6 +39,9 @@ class Clock:
 
     def speed(self) -> float | None:
         return self.timed_steps / self.timed_seconds if self.timed_steps else None
+
+    def warmup_speed(self) -> float | None:
+        return self.warmup_steps / self.warmup_seconds if self.warmup_steps else None
 
     def take_means(self) -> dict[str, float]:
         """The speed since the last call."""

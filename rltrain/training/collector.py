@@ -50,20 +50,12 @@ class Collector:
         in_units = self.plant.actions.scale(actions)
         outcome = self.plant.step(in_units)
         next_inputs = self.history.advance(self.inputs, actions, outcome.obs)
-        over = outcome.is_over.nonzero()[0]
-        steps = Steps(
-            self.inputs,
-            actions,
-            outcome.reward,
-            next_inputs,
-            outcome.terminated,
-            outcome.is_step,
-            over,
-            *self.episodes.after(outcome),
-        )
+        over, *_ = after = self.episodes.after(outcome)
+        results = outcome.reward, next_inputs, outcome.terminated, outcome.is_step
+        steps = Steps(self.inputs, actions, *results, *after)
         transitions = self.writer.write(steps, outcome)
 
-        self.episodes.advance(in_units, outcome)
+        self.episodes.advance(in_units, outcome.obs, after)
         self.inputs, self.chosen = next_inputs, None
         self.steps += self.plant.size
         if len(over):

@@ -11,7 +11,7 @@ from rltrain.support.arrays import Array, with_rows
 
 # Beyond these, a tape is not worth keeping, or running again.
 MOST_STEPS, MOST_BYTES = 100_000, 2**25
-NO_COPIES = np.zeros(0, int)
+NO_COPIES, ONE = np.zeros(0, int), np.array(1)
 
 
 class Tape:
@@ -21,12 +21,11 @@ class Tape:
         self.seed, self.actions = seed, bytearray()
         self.checksums: list[int] = []  # of the observations before each action
 
-    def add(self, obs: np.ndarray, actions: np.ndarray) -> None:
+    def add(self, obs: np.ndarray, actions: np.ndarray) -> bool:
+        """Returns whether it is still worth keeping."""
         self.actions += actions.tobytes()
         self.checksums.append(_checksum(obs))
-
-    def is_full(self) -> bool:
-        return len(self.checksums) > MOST_STEPS or len(self.actions) > MOST_BYTES
+        return len(self.checksums) <= MOST_STEPS and len(self.actions) <= MOST_BYTES
 
 
 class Episodes:
@@ -59,23 +58,24 @@ class Episodes:
         width = self.plant.size // len(self.parts)
         return (np.bincount(copies // width) == width).nonzero()[0].tolist()
 
-    def after(self, outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
-        """The returns and the lengths that this step would lead to."""
-        return self.totals + outcome.reward, self.lengths + 1
+    def after(self, outcome: Outcome) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """What this step would lead to: the copies that need a reset, the returns, the lengths."""
+        return outcome.is_over.nonzero()[0], self.totals + outcome.reward, self.lengths + ONE
 
-    def advance(self, actions: Array, outcome: Outcome) -> None:
+    def advance(self, actions: Array, obs: Array, after: tuple[np.ndarray, ...]) -> None:
         for part, tape in enumerate(self.tapes):
-            if tape:
-                tape.add(self.obs[self.places[part]], actions[self.places[part]])
-                if tape.is_full():
-                    self.tapes[part] = None
-        self.obs, (self.totals, self.lengths) = outcome.obs, self.after(outcome)
-        if len(over := outcome.is_over.nonzero()[0]):
+            if tape and not tape.add(self.obs[self.places[part]], actions[self.places[part]]):
+                self.tapes[part] = None
+        self.obs, (over, self.totals, self.lengths) = obs, after
+        if len(over):
             self.end(over)
 
     def end(self, copies: np.ndarray) -> None:
         self.numbers[np.setdiff1d(copies, self.due)] += 1
-        self.totals[copies] = self.lengths[copies] = 0
+        self.totals, self.lengths = (
+            with_rows(self.totals, copies, 0),
+            with_rows(self.lengths, copies, 0),
+        )
         self.due = np.union1d(self.due, copies)
 
     def state_dict(self) -> dict[str, Any]:
@@ -120,7 +120,8 @@ class Episodes:
                 again.begin()
             if checksums is not None and _checksum(again.obs) != checksums[step]:
                 return differs.format(step)
-            again.advance(actions, plant.step(actions))
+            outcome = plant.step(actions)
+            again.advance(actions, outcome.obs, again.after(outcome))
         if len(again.due) and not len(self.due):
             again.begin()
         is_there = np.array_equal(again.obs, self.obs[place])

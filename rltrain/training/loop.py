@@ -17,6 +17,8 @@ def interact(run: Run, interrupted: Callable[[], bool]) -> bool:
         elif schedule.owed and len(run.replay):  # n-step returns hold the first rows back
             learner.update(schedule.progress(run.steps, settings.steps), collector.sigma)
             schedule.owed -= 1
+        elif run.is_quiet():
+            run.step()
         elif run.is_due("log", settings.log.every):
             run.write_metrics()
         elif run.needs_saving():  # before evaluation, which runs the user's code
@@ -27,6 +29,7 @@ def interact(run: Run, interrupted: Callable[[], bool]) -> bool:
             run.finish()
             return True
         else:
+            run.note_next_task()
             run.step()
     run.save()
     return False

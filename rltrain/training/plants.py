@@ -22,8 +22,8 @@ class Plants(NamedTuple):
 
     @property
     def may_be_one_machine(self) -> bool:
-        """Whether evaluation may move the very plant that training uses. No probe can tell."""
-        return not self.repeats and self.training.size == 1
+        """Whether evaluation may move the very plant that training uses."""
+        return self.scored is self.training or (not self.repeats and self.training.size == 1)
 
     def wrappers_matter(self) -> bool:
         return any(plant.wrappers_matter() for plant in (self.training, self.scored) if plant)
@@ -32,13 +32,7 @@ class Plants(NamedTuple):
 def open_plants(settings: Settings, stack: ExitStack, warn: Warn, is_new: bool) -> Plants:
     """A run that is not new goes on as it began, and its plant is not tried again."""
     training = stack.enter_context(open_for_training(settings.env, settings.seed, warn))
-    scored = None
-    if settings.eval.episodes:
-        try:
-            scored = stack.enter_context(open_beside(training, warn))
-        except Exception as error:
-            blame_second_instance(error)
-            raise
+    scored = _open_scored(training, settings, stack, warn) if settings.eval.episodes else None
     if scored and scored.spaces() != training.spaces():
         raise BadInput(
             f"Training has the spaces {training.spaces()}, but the scored task has "
@@ -63,6 +57,21 @@ def open_plants(settings: Settings, stack: ExitStack, warn: Warn, is_new: bool) 
     if not ALGORITHMS[settings.algo.name].sees_pictures and (message := _unseen_picture(training)):
         warnings["picture"] = message
     return Plants(training, scored, repeats, warnings)
+
+
+def _open_scored(training: Plant, settings: Settings, stack: ExitStack, warn: Warn) -> Plant:
+    try:
+        return stack.enter_context(open_beside(training, warn, settings.eval.episodes))
+    except Exception as error:
+        is_the_same_task = not (settings.env.train_kwargs or settings.env.train_wrappers)
+        if isinstance(error, BadInput) or not (training.simulator.is_batch and is_the_same_task):
+            blame_second_instance(error)
+            raise
+        warn(
+            f"A second batch cannot be opened ({error!r}), so evaluation takes turns with training "
+            "on the first, and ends the episodes that are in progress there."
+        )
+        return training
 
 
 def spaces_of(plant: Plant, settings: Settings) -> Spaces:

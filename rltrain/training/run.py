@@ -69,6 +69,7 @@ class Run:
     )
     checkpoint_step: int | None = None
     saved_seconds: float = 0.0
+    next_task: int = 0  # no task falls due before this step
     skipped_evaluations: int = 0  # episodes that failed, and gave way to those of later seeds
 
     @property
@@ -111,6 +112,21 @@ class Run:
         last, steps = self.done_at[task], self.collector.steps
         return steps > last and (self.is_over() or (every > 0 and steps // every > last // every))
 
+    def note_next_task(self) -> None:
+        """Call it when none is due. It only saves asking each of them again at every step."""
+        s = self.settings
+        every = {"log": s.log.every, "checkpoint": s.checkpoint.every}
+        if self.evaluator:
+            every["evaluation"] = s.eval.every
+        due = ((self.done_at[task] // n + 1) * n for task, n in every.items() if n)
+        self.next_task = min(s.steps, *due)
+
+    def is_quiet(self) -> bool:
+        return self.collector.steps < self.next_task and not self._is_long_unsaved()
+
+    def _is_long_unsaved(self) -> bool:
+        return self.clock.seconds > self.saved_seconds + LONGEST_UNSAVED
+
     def needs_evaluating(self) -> bool:
         if not (self.evaluator and self.is_due("evaluation", self.settings.eval.every)):
             return False
@@ -126,9 +142,13 @@ class Run:
             return self.collector
         return None
 
+    def _make_way_for_evaluation(self) -> None:
+        if collector := self._collector_to_interrupt():
+            collector.give_up(collector.plant.all_copies)
+
     def needs_saving(self) -> bool:
         every = self.settings.checkpoint.every
-        is_slow = every > 0 and self.clock.seconds > self.saved_seconds + LONGEST_UNSAVED
+        is_slow = every > 0 and self._is_long_unsaved()
         return self.is_due("checkpoint", 1 if is_slow else every)
 
     def step(self) -> None:
@@ -165,6 +185,7 @@ class Run:
 
     def score_baseline(self, interrupted: Callable[[], bool]) -> None:
         assert self.baseline
+        self._make_way_for_evaluation()
         with self.clock.left_out():
             self.baseline.score(interrupted)
         if self.baseline.returns:
@@ -173,8 +194,7 @@ class Run:
     def evaluate(self, interrupted: Callable[[], bool]) -> None:
         assert self.evaluator
         seed, count = self.settings.eval.seed, self.settings.eval.episodes
-        if collector := self._collector_to_interrupt():
-            collector.give_up(collector.plant.all_copies)
+        self._make_way_for_evaluation()
         with self.clock.left_out():
             self._refresh_policy()
             scores, biases = [], []
@@ -271,6 +291,16 @@ class Run:
     def write_summary(self, status: str, error: str | None = None) -> Summary:
         return self.status.write(status, self.figures(), error)
 
+    def _seconds_left(self) -> float | None:
+        """In warm-up, it follows from the steps so far and from a trial of the update."""
+        h, left = self.settings.hparams, max(self.settings.steps - self.steps, 0)
+        if speed := self.clock.speed():
+            return round(left / speed, 1)
+        if not (speed := self.clock.warmup_speed()):
+            return None
+        updates = (self.settings.steps - h.warmup_steps) // h.update_every * h.updates_per_step
+        return round(left / speed + updates * self.learner.seconds_per_update, 1)
+
     def figures(self) -> Summary:
         return {
             "steps": self.steps,
@@ -284,6 +314,8 @@ class Run:
             "action_gap": self.results.action_gap,
             "train_return": self.monitor.recent_return,
             "steps_per_second": self.clock.speed(),
+            "warmup_steps_per_second": self.clock.warmup_speed(),
+            "seconds_left": self._seconds_left(),
             "seconds": round(self.clock.seconds, 3),
             "eval_seconds": self.results.seconds,
             "backend": self.learner.backend,

@@ -17,12 +17,14 @@ from rltrain.config.derive import automatic_keys
 from rltrain.config.schema import Settings
 from rltrain.runs.display import RunTerminal
 from rltrain.runs.folder import RunFolder, Summary, new_folder
+from rltrain.support import startup
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
 
 
 def train_in(settings: Settings, folder: Path, resume: bool = False, preset: str = "") -> Summary:
-    from rltrain.training import session  # late, so that bad input does not wait for torch
+    with startup.importing():
+        from rltrain.training import session  # late, so that bad input does not wait for torch
 
     return session.train(settings, folder, RunTerminal(preset), resume)
 

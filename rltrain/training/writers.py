@@ -33,6 +33,9 @@ class NStep:
         self.pending: list[Steps] = []
 
     def write(self, steps: Steps, outcome: Outcome) -> list[Transitions]:
+        if self.n == 1 and not len(steps.over):  # the usual step, which needs no sum
+            discount = np.full(len(steps.reward), self.gamma)
+            return [Transitions(*steps[:4], discount, steps.next_obs)]
         self.pending.append(steps)
         return self._complete()
 

@@ -75,6 +75,7 @@ print(len(rltrain.evaluate(folder, "episodes=4")))
 
 
 def test_a_notebook_gets_one_line_that_is_redrawn(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "IPython", None)
     monkeypatch.setattr("rich.console._is_jupyter", lambda: True)
     rltrain.train(tiny())
     out = capsys.readouterr().out

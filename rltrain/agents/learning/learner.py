@@ -1,5 +1,6 @@
 """Runs the agent on its device: samples a batch and updates, eagerly or from a recording."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -53,7 +54,7 @@ class Learner:
         self.users_code, self.is_checked, self.warn = users_code, users_code is None, warn
         if users_code and users_code.fault:
             self._train_eagerly(users_code.fault)
-        self.updates = 0
+        self.updates, self.seconds_per_update = 0, 0.0
         self.meter = Meter(agent.METRICS, self.device)
         self.measured: dict[Phase, list[str]] = {}  # the metrics that each phase gives
         self.recordings: dict[Phase, Function] = {}
@@ -80,12 +81,22 @@ class Learner:
             with self.replay.with_some_rows():
                 for phase in dict.fromkeys(map(self._phase, [*numbers, *after_warmup])):
                     self._record(phase)
+                self._time_updates()
             if obs is not None:
                 self._record_acting(obs)
         except Exception as error:
             # The user's code may object to made-up rows. If real ones fail too, that is raised.
             if isinstance(error, RltrainError) or not self.users_code:
                 raise
+
+    def _time_updates(self) -> None:
+        """For an estimate of the run's time before its first update."""
+        start, began = self.effects().snapshot(), time.perf_counter()
+        with self.arithmetic, self._mode():
+            for update in self.recordings.values():
+                update()
+        self.seconds_per_update = (time.perf_counter() - began) / max(len(self.recordings), 1)
+        self.effects().restore(start)
 
     def close(self) -> None:
         """On a GPU, a recording that is collected while a later run makes its own spoils that."""
@@ -119,7 +130,8 @@ class Learner:
         self.agent.set_progress(progress, self.updates)
         if self.reward_scale:
             self.reward_scale.prepare(self.replay)
-        self._record(phase := self._phase(self.updates))
+        if (phase := self._phase(self.updates)) not in self.recordings:
+            self._record(phase)
         update = self.recordings.get(phase) or partial(self._update, phase)
         with self.arithmetic, self._mode():
             update()

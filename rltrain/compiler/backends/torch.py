@@ -17,6 +17,7 @@ from rltrain.compiler.program import Function, Program, View, substitute
 from rltrain.compiler.trace import trace
 
 Call = Callable[[], Any]
+FEW = 8  # operators
 COPIES = (torch.ops.aten._to_copy, torch.ops.aten.clone)
 PLACEMENT = ("dtype", "layout", "device", "pin_memory")  # an `out` tensor says all this
 
@@ -38,11 +39,22 @@ def on_first_call(program: Program) -> Function:
         if not calls:
             calls.extend(bind(program))
 
-    return run
+    def run_few() -> None:
+        """Entering inference mode would take longer than it saves."""
+        for call in calls:
+            call()
+        if not calls:
+            calls.extend(_bind_all(program))
+
+    return run if len(program.ops) > FEW else run_few
 
 
 @torch.inference_mode()
 def bind(program: Program) -> list[Call]:
+    return _bind_all(program)
+
+
+def _bind_all(program: Program) -> list[Call]:
     """Allocates the scratch buffers and returns a call for each operator. It runs each once."""
 
     @cache

@@ -22,7 +22,7 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 SHIPPED = "-as-shipped"  # after a name, this asks for rltrain's own file and not the user's
 # A dot in a key below these is part of the key.
-VERBATIM = ("kwargs", "train_kwargs", "params", "search_space", "env_set", "additional_parameters")
+VERBATIM = ("kwargs", "train_kwargs", "params", "env_set", "additional_parameters")
 
 
 class YamlFolder(FileConfigSource):

@@ -54,17 +54,18 @@ class Store:
 
     def as_rows(self, transitions: Transitions) -> Array:
         obs, action, reward, next_obs, discount, successor, *_ = transitions
-        reward, discount = beside(reward[:, None], obs), beside(discount[:, None], obs)
-        columns: Any = (obs, action, reward, next_obs, discount, successor)[: len(self.widths)]
+        every = obs, action, reward[:, None], next_obs, discount[:, None], successor
+        columns: Any = every[: len(self.widths)]
         if isinstance(obs, np.ndarray):
             return np.concatenate(columns, axis=1, dtype=np.float32)
-        return torch.cat([column.float() for column in columns], dim=1)
+        return torch.cat([beside(column, obs).float() for column in columns], dim=1)
 
     def extend(self, rows: Array) -> range:
         first, self.added = self.added, self.added + len(rows)
         if not len(rows):
             return range(0)
-        rows = rows[-self.capacity :]
+        if len(rows) > self.capacity:
+            rows = rows[-self.capacity :]
         start = (self.added - len(rows)) % self.capacity
         if start + len(rows) > self.capacity:
             self._write(0, rows[self.capacity - start :])

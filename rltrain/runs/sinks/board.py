@@ -1,16 +1,18 @@
 """The sink for TensorBoard. Events are written at once, so a checkpoint knows each file's size."""
 
 import os
+import struct
 import textwrap
 import time
 from collections.abc import Mapping
 from typing import Any
 
+import google_crc32c
+
+# TensorBoard's own writers would import its stand-in for TensorFlow, and with that boto3.
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.plugins.hparams.summary_v2 import hparams_pb
-from tensorboard.plugins.text.summary_v2 import text_pb
-from tensorboard.summary.writer.record_writer import RecordWriter
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 from rltrain.runs.folder import RunFolder
 from rltrain.support.files import writing
@@ -51,11 +53,10 @@ class Board:
         # This tells a TensorBoard that is already running to forget the dropped points too.
         self._write(step and step + 1, session_log=SessionLog(status=SessionLog.START))
         if step == 0:
-            shown = {
-                k: v if isinstance(v, int | float | str) else str(v) for k, v in settings.items()
-            }
-            self._write(0, summary=hparams_pb(shown, trial_id=""))  # shown as the folder
+            self._write(0, summary=_hparams(settings))
         if self.notes:  # indented, so that it is not read as Markdown
+            from tensorboard.plugins.text.summary_v2 import text_pb
+
             self._write(step, summary=text_pb("notes", textwrap.indent(self.notes, "    ")))
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
@@ -74,7 +75,7 @@ class Board:
         event = Event(wall_time=time.time(), step=step, **content)
         path = self.folder.path / self.name
         with writing(path), path.open("ab") as file:
-            RecordWriter(file).write(event.SerializeToString())
+            file.write(_record(event.SerializeToString()))
             self.sizes[self.name] = file.tell()
 
     def state_dict(self) -> dict[str, Any]:
@@ -82,3 +83,26 @@ class Board:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.sizes = state["sizes"]
+
+
+def _record(data: bytes) -> bytes:
+    """In the format TFRecord: the length and the data, each with a masked checksum."""
+    record = b""
+    for part in (struct.pack("<Q", len(data)), data):
+        crc = google_crc32c.value(part)
+        record += part + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+    return record
+
+
+def _hparams(settings: Mapping[str, Any]) -> Summary:
+    """For the HParams tab. A session without a group's name is shown as its folder."""
+    data: Any = HParamsPluginData()
+    data.session_start_info.start_time_secs = time.time()
+    shown = {k: v if isinstance(v, int | float | str) else str(v) for k, v in settings.items()}
+    for key, value in shown.items():
+        kind = {bool: "bool_value", str: "string_value"}.get(type(value), "number_value")
+        setattr(data.session_start_info.hparams[key], kind, value)
+    metadata = {"plugin_data": {"plugin_name": "hparams", "content": data.SerializeToString()}}
+    nothing = {"dtype": "DT_FLOAT", "tensor_shape": {"dim": [{"size": 0}]}}
+    tag = "_hparams_/session_start_info"
+    return Summary(value=[{"tag": tag, "metadata": metadata, "tensor": nothing}])

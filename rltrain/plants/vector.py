@@ -1,0 +1,228 @@
+"""A plant that is one batched simulator.
+
+Such a simulator starts new episodes in one of three ways, and none of them shows outside:
+
+    next step   the step after an episode's end only resets that copy, so it is no transition
+    same step   the observation is the new episode's, and the last one may be in `info`
+    disabled    it waits to be told, which is done at once
+
+It is seeded only as a whole, which happens whenever all its copies need a reset together.
+"""
+
+import copy
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from rltrain.plants import batches
+from rltrain.plants.base import Outcome, Plant
+from rltrain.plants.batch_info import BatchInfos
+from rltrain.plants.failures import Failures
+from rltrain.plants.rewards import FLOAT32_MAX, as_reward
+from rltrain.plants.simulator import Simulator
+from rltrain.plants.wrappers import FINAL_KEYS, check_reset, check_step
+from rltrain.support.arrays import Array, beside, library_of, on_host, with_rows
+from rltrain.support.errors import BadInput, RunFailed, placed
+from rltrain.support.signals import blame_simulator
+
+KEPT_ON = ("cuda",)  # the devices from which observations and actions are not copied to the host
+UNDECLARED = (
+    "the batch does not start new episodes as was assumed ({}). Say how it does in "
+    "metadata['autoreset_mode'], with one of gymnasium.vector.AutoresetMode."
+)
+
+
+class Vector(Plant):
+    def __init__(self, simulator: Simulator, failures: Failures) -> None:
+        self.env, self.boundary = simulator.env, simulator.boundary
+        super().__init__(simulator, batches.attribute(self.env, "num_envs"), failures)
+        self.declared = batches.declared_mode(self.env)
+        self.mode = self.declared or batches.usual_mode(self.env)
+        self.nowhere, self.no_success = np.zeros(self.size, bool), [None] * self.size
+        self.tensor: Any = None  # one of its observations, if it speaks torch
+        # A limit that it does not keep itself counts from the last reset of the whole batch.
+        limit = self.settings.max_episode_steps or simulator.spec.max_episode_steps
+        self.imposed = limit if limit != batches.attribute(self.env, "max_episode_steps") else None
+
+    def reset(self, copies: np.ndarray, seeds: Iterable[int]) -> Array:
+        if len(copies) < self.size:
+            return self.firsts[copies]
+        self.boundary.seed(seed := next(iter(seeds)))
+        self.age, self.succeeded = 0, np.full(self.size, np.nan)
+        self.is_resetting = self.is_spoilt = self.ended = self.was_truncated = self.nowhere
+        self.is_first_episode = ~self.nowhere
+        self.firsts: Array = self.boundary.call(self._reset, seed)  # for a copy that is reset next
+        if (is_bad := ~_are_finite(self.firsts)).any():
+            self._skip(is_bad, self.firsts)
+            self.firsts, self.is_spoilt = library_of(self.firsts).nan_to_num(self.firsts), is_bad
+        return self.firsts
+
+    def _reset(self, seed: int) -> Array:
+        self.latest = self.finals = check_reset(self.env.reset(seed=seed))[0]
+        self.tensor = next((x for x in _leaves(self.latest) if hasattr(x, "detach")), None)
+        return self._flat(self.latest)
+
+    def _flat(self, raw: Any, size: int | None = None) -> Array:
+        keeps_tensors = self.tensor is not None and self.tensor.device.type in KEPT_ON
+        return self.observations.flatten_batch(raw, size or self.size, keeps_tensors)
+
+    def step(self, actions: Array) -> Outcome:
+        call = self.boundary.call_again if self.age else self.boundary.call
+        try:
+            return call(self._step, actions)
+        except Exception as error:
+            self.failures.excuse(error, self.age)
+        nowhere, infos = self.nowhere, BatchInfos({}, self.nowhere, self.nowhere)
+        flags = nowhere, nowhere, ~nowhere, nowhere
+        return Outcome(self.firsts, np.zeros(self.size), *flags, self.no_success, infos)
+
+    def _step(self, actions: Array) -> Outcome:
+        given = self.actions.shaped(
+            actions if self.tensor is None else beside(actions, self.tensor)
+        )
+        self.latest, reward, terminated, truncated, info = check_step(self.env.step(given))
+        self.age += 1
+        before, self.firsts = self.firsts, self._flat(self.latest)
+        reward = self._column(reward, "the reward", np.float64)
+        terminated = self._column(terminated, "terminated", np.bool_)
+        truncated = self._column(truncated, "truncated", np.bool_)
+        if not self.declared:
+            self._check_mode(reward, truncated, info)
+        self.ended = ended = terminated | truncated
+        is_played = ~(self.is_resetting | self.is_spoilt)
+        infos = BatchInfos(info, is_played, ended)
+        obs, is_unseen = (
+            self._end_episodes(before, info) if ended.any() else (self.firsts, self.nowhere)
+        )
+        self.is_resetting = ended if self.mode == AutoresetMode.NEXT_STEP else self.nowhere
+
+        is_bad = ~(_are_finite(obs) & (np.abs(reward) <= FLOAT32_MAX))
+        starts_bad = ~_are_finite(self.firsts) if obs is not self.firsts else is_bad & ~ended
+        if is_bad.any() or starts_bad.any():
+            self._skip((is_bad | starts_bad) & ~self.is_spoilt, obs + self.firsts, reward)
+            obs, self.firsts = map(library_of(obs).nan_to_num, (obs, self.firsts))
+            is_played, reward = is_played & ~is_bad, np.where(is_bad, 0.0, reward)
+        self.is_spoilt = ((self.is_spoilt | is_bad) & ~ended) | starts_bad
+
+        terminated, truncated = terminated & is_played, truncated & is_played
+        is_over = ended | ~is_played
+        if ended.any():
+            self.failures.episode_ended()
+        if self.age == self.imposed:
+            # Only an episode that began with the batch has run out of time. The others are cut.
+            truncated, is_over = truncated | (is_played & self.is_first_episode), ~self.nowhere
+        self.is_first_episode = self.is_first_episode & ~is_over
+        # Without its last observation, only a termination is still a whole transition.
+        is_step = is_played & (terminated | ~is_unseen)
+        success = self._success(infos, is_over) if info else self.no_success
+        return Outcome(obs, reward, terminated, truncated, is_over, is_step, success, infos)
+
+    def _column(self, values: Any, name: str, kind: type) -> np.ndarray:
+        column = on_host(values)
+        if column.shape not in ((self.size,), (self.size, 1)) or column.dtype.kind not in "biuf":
+            raise BadInput(
+                f"{name} has shape {column.shape} and type {column.dtype}. Return one number for "
+                f"each of the {self.size} copies."
+            )
+        return column.astype(kind).reshape(-1)
+
+    def _check_mode(
+        self, reward: np.ndarray, truncated: np.ndarray, info: Mapping[str, Any]
+    ) -> None:
+        """A wrong guess would join two episodes in one row, so every sign of one is heeded."""
+        if any(key in info for key in FINAL_KEYS):
+            self.mode = AutoresetMode.SAME_STEP
+        is_stuck = self.was_truncated & truncated
+        if reward[self.is_resetting].any() or is_stuck.any():
+            raise BadInput(UNDECLARED.format(self.mode.name))
+        self.was_truncated = truncated & ~self.ended if self.age > 1 else self.nowhere
+
+    def _end_episodes(self, before: Array, info: Mapping[str, Any]) -> tuple[Array, np.ndarray]:
+        """Returns the observations with the episodes' last, and where those are not known."""
+        obs, copies, self.finals = self.firsts, self.ended.nonzero()[0], self.latest
+        if self.mode == AutoresetMode.NEXT_STEP:
+            return obs, self.nowhere
+        if self.mode == AutoresetMode.DISABLED:
+            self.finals = copy.deepcopy(self.latest)  # the reset may reuse its arrays
+            options: dict[str, Any] = {"reset_mask": self.ended.copy()}
+            if batches.is_maniskill(self.env):
+                options = {
+                    "env_idx": copies if self.tensor is None else beside(copies, self.tensor)
+                }
+            firsts = self._flat(check_reset(self.env.reset(options=options))[0])
+            self.firsts = with_rows(obs, copies, firsts[copies])
+            return obs, self.nowhere
+        finals = next((info[key] for key in FINAL_KEYS if info.get(key) is not None), None)
+        if finals is None:
+            return with_rows(obs, copies, before[copies]), self.ended
+        self.finals = finals
+        if isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object):
+            rows = [self._flat(_as_batch_of_one(finals[i]), 1) for i in copies]  # others are None
+            return with_rows(obs, copies, beside(np.concatenate(rows), obs)), self.nowhere
+        return with_rows(obs, copies, self._flat(finals)[copies]), self.nowhere
+
+    def _skip(self, is_bad: np.ndarray, obs: Array, reward: np.ndarray | None = None) -> None:
+        """Raises for the first of these copies, unless their episodes may be skipped."""
+        if not len(copies := is_bad.nonzero()[0]):
+            return
+        try:
+            self.observations.refuse_non_finite(on_host(obs[copies[0]]))
+            as_reward(0.0 if reward is None else float(reward[copies[0]]))
+        except RunFailed as error:
+            placed(blame_simulator(error), f"in environment {copies[0]},")
+            self.failures.excuse(error, self.age)
+        self.failures.count += len(copies) - 1
+
+    def _success(self, infos: BatchInfos, is_over: np.ndarray) -> list[Any]:
+        flags = infos.success()
+        if self.settings.success == "any":
+            flags = np.where(self.succeeded == 1, 1.0, flags)
+            self.succeeded = np.where(is_over, np.nan, flags)
+        if np.isnan(flags).all():
+            return self.no_success
+        return [None if math.isnan(flag) else flag == 1 for flag in flags.tolist()]
+
+    def raw(self, copy: int) -> Any:
+        return _row(self.finals if self.ended[copy] else self.latest, copy)
+
+    def parts(self) -> list[Plant]:
+        return [self]
+
+    def wrappers_matter(self) -> bool:
+        return self.simulator.wrappers_matter()
+
+    def close(self) -> None:
+        self.simulator.close()
+
+
+def _are_finite(rows: Array) -> np.ndarray:
+    return on_host(library_of(rows).isfinite(rows).all(1))
+
+
+def _leaves(tree: Any) -> Iterable[Any]:
+    if isinstance(tree, Mapping | tuple):
+        for child in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from _leaves(child)
+    else:
+        yield tree
+
+
+def _mapped(function: Any, tree: Any) -> Any:
+    if isinstance(tree, Mapping):
+        return {key: _mapped(function, child) for key, child in tree.items()}
+    return (
+        tuple(_mapped(function, child) for child in tree)
+        if isinstance(tree, tuple)
+        else function(tree)
+    )
+
+
+def _row(tree: Any, copy: int) -> Any:
+    return _mapped(lambda x: on_host(x[copy]) if hasattr(x, "detach") else x[copy], tree)
+
+
+def _as_batch_of_one(tree: Any) -> Any:
+    return _mapped(lambda x: on_host(x)[None], tree)

@@ -1,0 +1,31 @@
+"""Shortens the start and the end of a command, a good part of which is Python's garbage collector.
+
+Importing torch makes half a million objects that live for ever, and it looks them over many times.
+"""
+
+import atexit
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_owns_the_process = False
+
+
+def own_the_process() -> None:
+    """A calling program's objects are its own business, so only a command says this."""
+    global _owns_the_process
+    _owns_the_process = True
+    atexit.register(gc.freeze)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    if not _owns_the_process:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

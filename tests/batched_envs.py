@@ -1,0 +1,120 @@
+"""Batches of toy environments, in each of the forms that simulators have."""
+
+import gymnasium as gym
+import numpy as np
+import torch
+import toy_envs
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+
+
+def synced(num_envs, mode="NextStep", name="Counter"):
+    return SyncVectorEnv([lambda: gym.make(f"toy/{name}-v0")] * num_envs, autoreset_mode=mode)
+
+
+def by_keywords(**keywords):
+    return synced(**keywords)
+
+
+def fixed_size():
+    return synced(3)
+
+
+def ignores_its_size(num_envs):
+    return synced(3)
+
+
+def undeclared(num_envs, hides_final=False):
+    env = synced(num_envs, "SameStep")
+    env.metadata = {}
+    if hides_final:
+        step = env.step
+        env.step = lambda actions: (*step(actions)[:4], {})
+    return env
+
+
+class LikeIsaac(gym.Env):
+    """Speaks torch, resets itself, and does not give an episode's last observation."""
+
+    is_open = False
+
+    def __init__(self, num_envs, is_alone=False, name="Counter"):
+        if is_alone and LikeIsaac.is_open:
+            raise RuntimeError("a simulation context exists already")
+        LikeIsaac.is_open = True
+        self.inner, self.num_envs = synced(num_envs, self.mode, name), num_envs
+        self.single_observation_space = gym.spaces.Dict(policy=self.inner.single_observation_space)
+        self.single_action_space = self.inner.single_action_space
+
+    mode = "SameStep"
+
+    def reset(self, *, seed=None, options=None):
+        return {"policy": torch.tensor(self.inner.reset(seed=seed, options=options)[0])}, {}
+
+    def step(self, actions):
+        obs, *rest, _ = self.inner.step(np.float32(actions.tolist()))
+        return (
+            {"policy": torch.tensor(obs)},
+            *map(torch.tensor, rest),
+            {"log": {"heat": torch.tensor(2.0)}},
+        )
+
+    def close(self):
+        LikeIsaac.is_open = False
+
+
+class LikeManiSkill(LikeIsaac):
+    """Waits to be reset, and takes the copies by their numbers."""
+
+    mode, elapsed_steps = "Disabled", torch.zeros(1)
+
+    def reset(self, *, seed=None, options=None):
+        mask = options and {
+            "reset_mask": np.isin(range(self.num_envs), options["env_idx"].tolist())
+        }
+        return super().reset(seed=seed, options=mask)
+
+
+class Aims(VectorEnv):
+    """Its episodes never end. Copy 2 goes wrong in the given way at its 15th step."""
+
+    single_observation_space = toy_envs.Aim.observation_space
+    single_action_space = toy_envs.Aim.action_space
+
+    def __init__(self, num_envs, fault=None, is_seeded=True):
+        self.num_envs, self.fault, self.is_seeded, self.steps = num_envs, fault, is_seeded, 0
+
+    def show(self):
+        self.target = self.np_random.uniform(-0.6, 0.6, (self.num_envs, 1))
+        return self.target.copy()
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed if self.is_seeded else None)
+        return self.show(), {}
+
+    def step(self, actions):
+        reward, obs = -np.square(actions - self.target)[:, 0], self.show()
+        self.steps += 1
+        if self.steps == 15 and self.num_envs > 2:
+            match self.fault:
+                case "observation":
+                    obs[2] = np.nan
+                case "reward":
+                    reward[2] = np.inf
+                case "ragged":
+                    obs = [*obs[:2], [1, 2], *obs[3:]]
+                case "short":
+                    reward = reward[1:]
+        never = np.zeros(self.num_envs, bool)
+        return obs, reward, never, never, {"miss": -reward, "is_success": reward > -9}
+
+
+class VecEnv:
+    """What rltrain knows Stable-Baselines3's by."""
+
+    env_method = step_wait = None
+
+    def close(self):
+        pass
+
+
+gym.register("Both-v0", toy_envs.Salary, vector_entry_point=Aims, max_episode_steps=10)
