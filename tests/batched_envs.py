@@ -23,12 +23,18 @@ def ignores_its_size(num_envs):
     return synced(3)
 
 
-def undeclared(num_envs, hides_final=False):
-    env = synced(num_envs, "SameStep")
-    env.metadata = {}
-    if hides_final:
-        step = env.step
+def undeclared(num_envs, mode="SameStep", info="whole", name="Counter"):
+    env = synced(num_envs, mode, name)
+    env.metadata, step = {}, env.step
+    if info == "none":
         env.step = lambda actions: (*step(actions)[:4], {})
+    return env
+
+
+def resets_all(num_envs):
+    env = synced(num_envs, "Disabled")
+    reset = env.reset
+    env.reset = lambda seed=None, options=None: reset(seed=seed)
     return env
 
 
@@ -65,7 +71,11 @@ class LikeIsaac(gym.Env):
 class LikeManiSkill(LikeIsaac):
     """Waits to be reset, and takes the copies by their numbers."""
 
-    mode, elapsed_steps = "Disabled", torch.zeros(1)
+    mode = "Disabled"
+
+    def step(self, actions):
+        self.inner._autoreset_envs[:] = False  # it may be stepped past an episode's end
+        return super().step(actions)
 
     def reset(self, *, seed=None, options=None):
         mask = options and {
@@ -77,11 +87,13 @@ class LikeManiSkill(LikeIsaac):
 class Aims(VectorEnv):
     """Its episodes never end. Copy 2 goes wrong in the given way at its 15th step."""
 
+    metadata = {"autoreset_mode": "SameStep"}  # noqa: RUF012
     single_observation_space = toy_envs.Aim.observation_space
     single_action_space = toy_envs.Aim.action_space
 
     def __init__(self, num_envs, fault=None, is_seeded=True):
         self.num_envs, self.fault, self.is_seeded, self.steps = num_envs, fault, is_seeded, 0
+        self.np_random = np.random.default_rng(7)
 
     def show(self):
         self.target = self.np_random.uniform(-0.6, 0.6, (self.num_envs, 1))

@@ -138,6 +138,11 @@ class Salary(Aim):
         return 1.0
 
 
+class Unpaid(Aim):
+    def pay(self, action):
+        return 0.0
+
+
 class OneShot(Salary):
     """Pays 1 and terminates: Q is 1."""
 

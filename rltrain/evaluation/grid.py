@@ -140,6 +140,11 @@ class Grid:
             policy.refuse_other_spaces(plant.observations, plant.actions)
             if fault := probes.wrapper_fault(plant.simulator):  # an earlier version let it train
                 warn(fault)
+            if shares > 1 and not probes.resets_repeat(plant):
+                # It ignores its seeds, so each instance may play the very same episodes.
+                if share:
+                    return
+                shares = 1
             stack.enter_context(modes.standard(threads=1))  # more would only wait for each other
 
             def played(name: str, controller: Controller, on: Plant) -> Iterator[Played | None]:

@@ -22,6 +22,10 @@ class BatchInfos(Infos):
         self.sources: list[tuple[Mapping[str, Any], np.ndarray]] = [(outer, is_step)]
         if isinstance(final, Mapping):
             self.sources = [(outer, is_step & ~ended), (final, is_step & ended)]
+        elif final is not None:  # an older layout, with a dict for each copy
+            self.sources = [(outer, is_step & ~ended)]
+            for copy in (is_step & ended).nonzero()[0]:
+                self.sources.append((final[copy] or {}, np.arange(len(ended)) == copy))
 
     def of(self, copy: int) -> dict[str, Any]:
         for info, rows in self.sources:
@@ -53,24 +57,30 @@ def _columns(
     shapes = (), rows.shape, (len(rows), 1)
     for key, value in _entries(info):
         if isinstance(value, Mapping):
-            yield from _columns(value, rows, f"{prefix}/{key}")
+            yield from _columns(value, rows & _mask(info, key), f"{prefix}/{key}")
             continue
         fits = isinstance(value, Real) or getattr(value, "shape", None) in shapes
         if fits and (values := on_host(value)).dtype.kind in "biuf":
             column = np.broadcast_to(values.reshape(-1), rows.shape).astype(float)
-            yield f"{prefix}/{key}", column, rows & on_host(info.get(f"_{key}", True))
+            yield f"{prefix}/{key}", column, rows & _mask(info, key)
 
 
 def _row_of(info: Mapping[str, Any], copy: int, size: int) -> dict[str, Any]:
     row: dict[str, Any] = {}
     for key, value in _entries(info):
+        if not np.broadcast_to(_mask(info, key), size)[copy]:
+            continue
         if isinstance(value, Mapping):
             row[key] = _row_of(value, copy, size)
         elif tuple(getattr(value, "shape", ()))[:1] != (size,):  # it is one for all
             row[key] = on_host(value) if hasattr(value, "detach") else value
-        elif np.broadcast_to(on_host(info.get(f"_{key}", True)), size)[copy]:
+        else:
             row[key] = on_host(value[copy]) if hasattr(value, "detach") else value[copy]
     return row
+
+
+def _mask(info: Mapping[str, Any], key: str) -> np.ndarray:
+    return on_host(info.get(f"_{key}", True))
 
 
 def _entries(info: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -1,4 +1,4 @@
-"""Builds a simulator that is a batch, and finds out how it starts new episodes."""
+"""Tells a simulator that is a batch from one that is not, and checks what it was built with."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 
 from rltrain.config.schema import Env
 from rltrain.support.errors import BadInput
@@ -72,25 +72,3 @@ def check(env: Any, settings: Env, copies: int) -> None:
             f"{settings.id} was asked for num_envs={copies} and made {size}. Make it pass num_envs "
             "on to the batch, since evaluation needs another number than training."
         )
-
-
-def declared_mode(env: Any) -> AutoresetMode | None:
-    mode = (attribute(env, "metadata") or {}).get("autoreset_mode")
-    try:
-        return mode and AutoresetMode(mode)
-    except ValueError:
-        raise BadInput(
-            f"metadata['autoreset_mode'] is {mode!r}. Use one of gymnasium.vector.AutoresetMode."
-        ) from None
-
-
-def usual_mode(env: Any) -> AutoresetMode:
-    """For one that declares none."""
-    if isinstance(env, VectorEnv):
-        return AutoresetMode.NEXT_STEP
-    return AutoresetMode.DISABLED if is_maniskill(env) else AutoresetMode.SAME_STEP
-
-
-def is_maniskill(env: Any) -> bool:
-    """Its environments wait to be reset, and take the copies as options["env_idx"]."""
-    return not isinstance(env, VectorEnv) and attribute(env, "elapsed_steps") is not None

@@ -16,7 +16,7 @@ class Failures:
 
     def excuse(self, error: Exception, length: int) -> None:
         """Raises the error again, unless the episode of that length so far may be skipped."""
-        if not self.skips or not is_from_simulator(error):
+        if not self.skips or not is_from_simulator(error) or self.in_a_row >= MOST_IN_A_ROW:
             raise error
         if is_closed_output(error):  # it prints into the void from now on
             return

@@ -56,6 +56,11 @@ class Goals:
     ) -> None:
         """`changes_of` says where the history holds the changes of an observation's entries."""
         compute_reward = simulator.method("compute_reward")
+        if has_goals(simulator) and isinstance(simulator.env.unwrapped, gym.vector.AsyncVectorEnv):
+            raise BadInput(
+                "replay=her cannot reach compute_reward() inside an AsyncVectorEnv. Give the "
+                "single environment, with env.num_envs and env.subprocess=true."
+            )
         if not (has_goals(simulator) and compute_reward):
             raise BadInput(
                 "replay=her needs a goal environment: a Dict observation with achieved_goal and "

@@ -80,6 +80,8 @@ def _batch(
         if not batches.is_batch(env):
             raise _IsSingle
         batches.check(env, settings, extra["num_envs"])
+        if "max_episode_steps" in extra and batches.attribute(env, "max_episode_steps") is None:
+            env.max_episode_steps = limit  # so that the limit is known to be the batch's own
         env = _wrapped(env, settings.wrappers, "env.wrappers")
         env = _wrapped(env, settings.train_wrappers if training else [], "env.train_wrappers")
         unless_sound.pop_all()

@@ -1,12 +1,7 @@
 """A plant that is one batched simulator.
 
-Such a simulator starts new episodes in one of three ways, and none of them shows outside:
-
-    next step   the step after an episode's end only resets that copy, so it is no transition
-    same step   the observation is the new episode's, and the last one may be in `info`
-    disabled    it waits to be told, which is done at once
-
-It is seeded only as a whole, which happens whenever all its copies need a reset together.
+However it starts new episodes (see autoreset.py), none of that shows outside. It is seeded only as
+a whole, which happens whenever all its copies need a reset together.
 """
 
 import copy
@@ -15,12 +10,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AutoresetMode, VectorEnv
 
-from rltrain.plants import batches
+from rltrain.plants import autoreset, batches
 from rltrain.plants.base import Outcome, Plant
 from rltrain.plants.batch_info import BatchInfos
-from rltrain.plants.failures import Failures
+from rltrain.plants.failures import LONG_EPISODE, Failures
 from rltrain.plants.rewards import FLOAT32_MAX, as_reward
 from rltrain.plants.simulator import Simulator
 from rltrain.plants.wrappers import FINAL_KEYS, check_reset, check_step
@@ -29,9 +24,9 @@ from rltrain.support.errors import BadInput, RunFailed, placed
 from rltrain.support.signals import blame_simulator
 
 KEPT_ON = ("cuda",)  # the devices from which observations and actions are not copied to the host
-UNDECLARED = (
-    "the batch does not start new episodes as was assumed ({}). Say how it does in "
-    "metadata['autoreset_mode'], with one of gymnasium.vector.AutoresetMode."
+RESETS_ALL = (
+    "the batch was told to reset some copies, and has reset the others too. Make reset() heed "
+    "options['reset_mask'], or let it reset its copies itself."
 )
 
 
@@ -39,20 +34,31 @@ class Vector(Plant):
     def __init__(self, simulator: Simulator, failures: Failures) -> None:
         self.env, self.boundary = simulator.env, simulator.boundary
         super().__init__(simulator, batches.attribute(self.env, "num_envs"), failures)
-        self.declared = batches.declared_mode(self.env)
-        self.mode = self.declared or batches.usual_mode(self.env)
         self.nowhere, self.no_success = np.zeros(self.size, bool), [None] * self.size
         self.tensor: Any = None  # one of its observations, if it speaks torch
         # A limit that it does not keep itself counts from the last reset of the whole batch.
         limit = self.settings.max_episode_steps or simulator.spec.max_episode_steps
         self.imposed = limit if limit != batches.attribute(self.env, "max_episode_steps") else None
+        self.mode = autoreset.declared(self.env) or self._try_mode()
+
+    def _try_mode(self) -> AutoresetMode | None:
+        rng, shape = np.random.default_rng(0), (self.size, self.actions.size)
+
+        def step() -> tuple[np.ndarray, np.ndarray, Any]:
+            actions = self.actions.scale(rng.uniform(-1, 1, shape))
+            reward, terminated, truncated, info = self.boundary.call(self._send, actions)
+            return reward, terminated | truncated, info
+
+        self.boundary.seed(0)
+        self.boundary.call(self._reset, 0)
+        return autoreset.by_trial(self.env, step, self.imposed or autoreset.LONGEST_TRIAL)
 
     def reset(self, copies: np.ndarray, seeds: Iterable[int]) -> Array:
         if len(copies) < self.size:
             return self.firsts[copies]
         self.boundary.seed(seed := next(iter(seeds)))
         self.age, self.succeeded = 0, np.full(self.size, np.nan)
-        self.is_resetting = self.is_spoilt = self.ended = self.was_truncated = self.nowhere
+        self.is_resetting = self.is_spoilt = self.ended = self.nowhere
         self.is_first_episode = ~self.nowhere
         self.firsts: Array = self.boundary.call(self._reset, seed)  # for a copy that is reset next
         if (is_bad := ~_are_finite(self.firsts)).any():
@@ -79,18 +85,21 @@ class Vector(Plant):
         flags = nowhere, nowhere, ~nowhere, nowhere
         return Outcome(self.firsts, np.zeros(self.size), *flags, self.no_success, infos)
 
-    def _step(self, actions: Array) -> Outcome:
+    def _send(self, actions: Array) -> tuple[np.ndarray, np.ndarray, np.ndarray, Any]:
         given = self.actions.shaped(
             actions if self.tensor is None else beside(actions, self.tensor)
         )
         self.latest, reward, terminated, truncated, info = check_step(self.env.step(given))
-        self.age += 1
-        before, self.firsts = self.firsts, self._flat(self.latest)
-        reward = self._column(reward, "the reward", np.float64)
-        terminated = self._column(terminated, "terminated", np.bool_)
-        truncated = self._column(truncated, "truncated", np.bool_)
-        if not self.declared:
-            self._check_mode(reward, truncated, info)
+        return (
+            self._column(reward, "the reward", np.float64),
+            self._column(terminated, "terminated", np.bool_),
+            self._column(truncated, "truncated", np.bool_),
+            info,
+        )
+
+    def _step(self, actions: Array) -> Outcome:
+        reward, terminated, truncated, info = self._send(actions)
+        before, self.firsts, self.age = self.firsts, self._flat(self.latest), self.age + 1
         self.ended = ended = terminated | truncated
         is_played = ~(self.is_resetting | self.is_spoilt)
         infos = BatchInfos(info, is_played, ended)
@@ -129,32 +138,16 @@ class Vector(Plant):
             )
         return column.astype(kind).reshape(-1)
 
-    def _check_mode(
-        self, reward: np.ndarray, truncated: np.ndarray, info: Mapping[str, Any]
-    ) -> None:
-        """A wrong guess would join two episodes in one row, so every sign of one is heeded."""
-        if any(key in info for key in FINAL_KEYS):
-            self.mode = AutoresetMode.SAME_STEP
-        is_stuck = self.was_truncated & truncated
-        if reward[self.is_resetting].any() or is_stuck.any():
-            raise BadInput(UNDECLARED.format(self.mode.name))
-        self.was_truncated = truncated & ~self.ended if self.age > 1 else self.nowhere
-
     def _end_episodes(self, before: Array, info: Mapping[str, Any]) -> tuple[Array, np.ndarray]:
         """Returns the observations with the episodes' last, and where those are not known."""
         obs, copies, self.finals = self.firsts, self.ended.nonzero()[0], self.latest
         if self.mode == AutoresetMode.NEXT_STEP:
             return obs, self.nowhere
         if self.mode == AutoresetMode.DISABLED:
-            self.finals = copy.deepcopy(self.latest)  # the reset may reuse its arrays
-            options: dict[str, Any] = {"reset_mask": self.ended.copy()}
-            if batches.is_maniskill(self.env):
-                options = {
-                    "env_idx": copies if self.tensor is None else beside(copies, self.tensor)
-                }
-            firsts = self._flat(check_reset(self.env.reset(options=options))[0])
-            self.firsts = with_rows(obs, copies, firsts[copies])
+            self._reset_ended(before)
             return obs, self.nowhere
+        if self.mode is None and not autoreset.gives_last_observations(info):
+            raise BadInput(autoreset.UNKNOWN)
         finals = next((info[key] for key in FINAL_KEYS if info.get(key) is not None), None)
         if finals is None:
             return with_rows(obs, copies, before[copies]), self.ended
@@ -163,6 +156,19 @@ class Vector(Plant):
             rows = [self._flat(_as_batch_of_one(finals[i]), 1) for i in copies]  # others are None
             return with_rows(obs, copies, beside(np.concatenate(rows), obs)), self.nowhere
         return with_rows(obs, copies, self._flat(finals)[copies]), self.nowhere
+
+    def _reset_ended(self, before: Array) -> None:
+        obs, copies, others = self.firsts, self.ended.nonzero()[0], (~self.ended).nonzero()[0]
+        self.finals = copy.deepcopy(self.latest)  # the reset may reuse its arrays
+        options: dict[str, Any] = {"reset_mask": self.ended.copy()}
+        if not isinstance(self.env, VectorEnv):  # ManiSkill's name for it
+            options["env_idx"] = copies if self.tensor is None else beside(copies, self.tensor)
+        firsts = self._flat(check_reset(self.env.reset(options=options))[0])
+        # A sensor's noise may change the others too, but by no more than a step does.
+        jump, step = (abs(x[others] - obs[others]).sum(0) for x in (firsts, before))
+        if len(others) > 2 and (jump > 3 * step).any() and (firsts != obs)[others].any(1).all():
+            raise BadInput(RESETS_ALL)
+        self.firsts = with_rows(obs, copies, firsts[copies])
 
     def _skip(self, is_bad: np.ndarray, obs: Array, reward: np.ndarray | None = None) -> None:
         """Raises for the first of these copies, unless their episodes may be skipped."""
@@ -173,7 +179,8 @@ class Vector(Plant):
             as_reward(0.0 if reward is None else float(reward[copies[0]]))
         except RunFailed as error:
             placed(blame_simulator(error), f"in environment {copies[0]},")
-            self.failures.excuse(error, self.age)
+            others_work = not (is_bad | self.is_spoilt).all()
+            self.failures.excuse(error, LONG_EPISODE if others_work else self.age)
         self.failures.count += len(copies) - 1
 
     def _success(self, infos: BatchInfos, is_over: np.ndarray) -> list[Any]:

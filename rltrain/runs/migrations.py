@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.config import stored
+from rltrain.config import config_file, stored
 from rltrain.config.stored import Content
 from rltrain.support.seeding import derive
 
@@ -63,7 +63,7 @@ def _policy_2_to_3(old: Content, file: Path) -> Content:
     """A policy says how it must be run. For an older one, only its run's config.yaml knows."""
     folder = file.parent.parent if file.parent.name == "policies" else file.parent
     config = folder / stored.NAME
-    if not (config.is_file() and config.with_name("summary.json").is_file()):
+    if not (config.is_file() and config.read_bytes().startswith(config_file.HEADER.encode())):
         return old | {"usage": None}
     return old | {"usage": _usage(stored.read(config)["env"])}
 

@@ -116,7 +116,7 @@ def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         table.add_column(heading, justify="right" if place else "left", overflow="fold")
     for row in rows:
         table.add_row(*row)
-    width = None if sys.stdout and sys.stdout.isatty() else 10_000  # a log has no edge
+    width = get_terminal_size(fallback=(10_000, 0)).columns  # a log has no edge
     console = _console(width=width)
     with console.capture() as drawn:
         console.print(table)

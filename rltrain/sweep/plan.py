@@ -22,6 +22,7 @@ from rltrain.config.derive import automatic_keys
 from rltrain.config.schema import Settings
 from rltrain.data.logs.formats import open_log
 from rltrain.plants import make
+from rltrain.plants.simulator import Simulator
 from rltrain.runs.folder import RunFolder, safe_name
 from rltrain.support.errors import BadInput
 from rltrain.support.terminal import Terminal
@@ -95,11 +96,13 @@ def _values(
 
 
 def check_sources(runs: Sequence[Settings]) -> None:
-    """Their logs and their environments, none of which is built."""
+    """Their logs and their environments. None is played, and the user's own are not built."""
     for data in {repr(run.data): run.data for run in runs if run.data.path}.values():
         open_log(data)
     for env in {repr(run.env): run.env for run in runs if run.env.exists}.values():
         make.check(env)
+        if ":" not in env.id:  # a registered suite's simulator, so building it moves nothing
+            Simulator(env).close()
 
 
 def _name(varied: list[str], taken: Container[str]) -> str:

@@ -38,6 +38,8 @@ def inexactness(run: Run, state: State) -> Iterator[str]:
     """A warning for each way in which the restored run may differ from an unbroken one."""
     for reason in sorted(run.collector.new_episodes):
         yield f"The resume is not exact: {reason}. A new episode starts; all else is kept."
+    if run.plants and not run.plants.repeats and not run.collector.new_episodes:
+        yield "The resume is not exact: the plant does not repeat itself. All else is kept."
     if run.learner.users_code and run.learner.users_code.fault:
         yield (
             "The resume may not be exact: of your code's state, only the numbers, tensors and "

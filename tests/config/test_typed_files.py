@@ -66,7 +66,7 @@ def test_files_that_include_each_other_are_refused(cli):
     ("arguments", "says"),
     [
         ("-m seed=range(1000000000)", "limit is 10,000"),
-        ("-m seed=range(200) steps=range(1,200)", "39,800 runs"),
+        ("-m seed=range(200) steps=range(1,200)", "39,800 settings"),
         ("-m seed=range(0,5,0)", "never ends"),
         ("env.num_envs=100000", "to 4,096"),
         ("eval.episodes=1e9", "to 100,000"),

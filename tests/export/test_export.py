@@ -12,6 +12,7 @@ import rltrain
 from rltrain.controllers.normalizer import IGNORED_STD
 from rltrain.export import check
 from rltrain.runs import tensor_file
+from rltrain.runs.migrations import MIGRATIONS
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 TIMED = ("env=plants_to_export:Timed", "env.max_episode_steps=10", "network.normalize_obs=true")
@@ -50,7 +51,7 @@ def test_a_wrapper_that_matters_is_named_and_must_be_accepted(cli):
 def test_a_wrapper_of_rewards_does_not_matter_unless_the_policy_is_too_old_to_say(cli):
     train("run", "env.wrappers=[{_target_:toy_envs.Louder,by:2}]", "steps=45")
     assert cli("export", "run", "to=p.c").code == 0 and "Louder" not in Path("p.h").read_text()
-    edit_policy(lambda state: state.update(usage=None))
+    edit_policy(lambda state: state.update(MIGRATIONS["policy", 2](state, Path("run/policy"))))
     assert "toy_envs.Louder" in cli("export", "run", "to=p.c").err
     with pytest.raises(rltrain.BadInput, match="Louder"):
         rltrain.load_policy("run/policy.safetensors")

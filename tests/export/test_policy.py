@@ -35,7 +35,7 @@ def test_videos(cli):
     (event,) = EventAccumulator("run").Reload().Tensors("eval/video")
     assert event.tensor_proto.string_val[2].startswith(b"GIF")
     assert cli("eval", "run", "episodes=1", "video=true").code == 0
-    assert len(imageio.mimread("run/policy.mp4")) == 10
+    assert len(imageio.mimread("run/policy.mp4")) == 11
 
 
 def test_a_video_that_cannot_be_made_never_fails_the_run():

@@ -11,12 +11,14 @@ from training.test_writers import check_counter_row
 
 import rltrain
 from rltrain.plants import vector
+from rltrain.plants.batch_info import BatchInfos
 from rltrain.training.run import Run
 
 MODES = [
     f"env=batched_envs:synced env.kwargs.mode={m}" for m in ("NextStep", "SameStep", "Disabled")
 ]
-WHOLE = [*MODES, "env=batched_envs:LikeManiSkill", "env=batched_envs:undeclared"]
+UNDECLARED = [f"env=batched_envs:undeclared env.kwargs.mode={m}" for m in ("NextStep", "SameStep")]
+WHOLE = [*MODES, "env=batched_envs:LikeManiSkill", *UNDECLARED]
 ISAAC, FOUR = "env=batched_envs:LikeIsaac", "env.num_envs=4"
 AIMS = ("env=batched_envs:Aims", FOUR, "env.max_episode_steps=10")
 
@@ -41,14 +43,33 @@ def test_every_transition_is_stored_once_and_none_spans_a_reset(form, n):
     assert sum(len(times) < min(episode % 14 + 1, 10) for episode, times in found.items()) <= 4
 
 
-def test_a_step_whose_last_observation_is_hidden_is_dropped_unless_it_terminates():
-    train("run", ISAAC, FOUR, "steps=400")
+@pytest.mark.parametrize("form", [ISAAC, "env=batched_envs:undeclared env.kwargs.info=none"])
+def test_a_step_whose_last_observation_is_hidden_is_dropped_unless_it_terminates(form):
+    train("run", *form.split(), FOUR, "steps=400")
     episode, t, _, reward, next_episode, next_t, discount = stored().T
     assert (next_episode == episode).all() and (reward == t + 1).all()
     assert ((discount == 0) == (t == episode % 14)).all() and (discount == 0).any()
     assert (next_t == t + 1)[discount > 0].all() and next_t.max() == 9
     assert max(length for _, length in curves("run")["train/length"]) <= 10
-    assert curves("run")["info/log/heat"][-1][1] == 2
+    assert form != ISAAC or curves("run")["info/log/heat"][-1][1] == 2
+
+
+def test_an_info_entry_counts_only_for_the_copies_that_have_it():
+    statistics = "env.wrappers=[gymnasium.wrappers.vector.RecordEpisodeStatistics]"
+    train("run", "env=batched_envs:synced", FOUR, statistics, "log.every=120")
+    assert curves("run")["info/episode/r"] == curves("run")["train/return"]
+
+
+def test_final_infos_may_be_a_dict_for_each_copy():
+    info = {"is_success": np.array([False] * 3), "final_info": [None, {"is_success": True}, None]}
+    infos = BatchInfos(info, is_step=np.array([True] * 3), ended=np.array([False, True, False]))
+    assert infos.success().tolist() == [0, 1, 0] and infos.of(1) == {"is_success": True}
+
+
+def test_processes_do_not_share_the_episodes_of_a_batch_that_ignores_its_seeds():
+    train("run", *AIMS, "env.kwargs.is_seeded=false", "steps=44")
+    rows = rltrain.evaluate("run", "episodes=12 jobs=2")
+    assert len({row["return"] for row in rows}) == len(rows) == 12
 
 
 @pytest.mark.parametrize("form", [*MODES, ISAAC, f"{ISAAC} env.kwargs.is_alone=true"])
@@ -177,7 +198,8 @@ def test_only_the_failed_copys_episode_is_skipped():
             "env=batched_envs:synced env.wrappers=[gymnasium.wrappers.vector.NormalizeObservation]",
             "network.normalize_obs",
         ),
-        ("env=batched_envs:undeclared env.kwargs.hides_final=true", "autoreset_mode"),
+        ("env=batched_envs:undeclared env.kwargs={name:Unpaid,info:none}", "autoreset_mode"),
+        ("env=batched_envs:resets_all", "has reset the others too"),
     ],
 )
 def test_mistakes_get_one_message(words, says, cli):
