@@ -146,6 +146,13 @@ def _critic_warmup(settings: Settings) -> int:
     )
 
 
+def _critic_lr(settings: Settings) -> float:
+    """TD3's smaller of two values rises slowly, which a higher rate makes up for."""
+    if settings.init_from:
+        return 3e-4
+    return 2e-3 if settings.algo.name == "td3" else 1e-3
+
+
 RULES: dict[tuple[str, str], Callable[[Settings], Any]] = {
     ("hparams", "n_step"): lambda s: 1 if s.replay.name == "her" else 3,
     ("hparams", "update_every"): _update_every,
@@ -156,7 +163,7 @@ RULES: dict[tuple[str, str], Callable[[Settings], Any]] = {
     ("hparams", "buffer_size"): _buffer_size,
     # Long pushes and high rates help a new policy, but they wreck one that is good already.
     ("hparams", "actor_lr"): lambda s: 1e-4 if s.init_from else 1e-3,
-    ("hparams", "critic_lr"): lambda s: 3e-4 if s.init_from else 1e-3,
+    ("hparams", "critic_lr"): _critic_lr,
     ("noise", "sigma"): lambda s: 0.1 if s.init_from else 0.5,
     # Values that are counted from a baseline are small, which weakens the pull towards a log.
     ("algo", "alpha"): lambda s: 0.1 if s.hparams.reward_scale == "auto" else 2.5,
