@@ -1,12 +1,14 @@
 """The wrappers that rltrain itself puts around an environment."""
 
+from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.utils.env_checker import data_equivalence
+import numpy as np
 
 from rltrain.plants.rewards import as_reward
+from rltrain.support.arrays import on_host
 from rltrain.support.errors import BadInput
 
 # Where an environment that resets itself leaves its last observation: Gymnasium's name, its older
@@ -84,9 +86,9 @@ class Tap(gym.Wrapper):
         self.passed: list[tuple[Any, Any]] = []
 
     def step(self, action: Any) -> Any:
-        sent = deepcopy(action)
+        sent = _frozen(action)
         result = self.env.step(action)
-        self.passed.append((sent, deepcopy(result[0])))
+        self.passed.append((sent, _frozen(result[0])))
         return result
 
 
@@ -101,9 +103,18 @@ class ChangeWatch(gym.Wrapper):
 
     def step(self, action: Any) -> Any:
         self.inside.passed.clear()
-        sent = deepcopy(action)
+        sent = _frozen(action)
         result = self.env.step(action)
-        if not self.has_seen_a_change:
-            is_same = data_equivalence(self.inside.passed, [(sent, result[0])], exact=True)
-            self.has_seen_a_change = not is_same
+        self.has_seen_a_change |= self.inside.passed != [(sent, _frozen(result[0]))]
         return result
+
+
+def _frozen(value: Any) -> Any:
+    """A copy that can be compared with ==, and is quick to make."""
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    if isinstance(value, Mapping):
+        return {key: _frozen(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_frozen(part) for part in value]
+    return on_host(value).tobytes()

@@ -11,7 +11,7 @@ from rltrain.support.arrays import Array, with_rows
 
 # Beyond these, a tape is not worth keeping, or running again.
 MOST_STEPS, MOST_BYTES = 100_000, 2**25
-NO_COPIES, ONE = np.zeros(0, int), np.array(1)
+NO_COPIES = np.zeros(0, int)
 
 
 class Tape:
@@ -60,7 +60,7 @@ class Episodes:
 
     def after(self, outcome: Outcome) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """What this step would lead to: the copies that need a reset, the returns, the lengths."""
-        return outcome.is_over.nonzero()[0], self.totals + outcome.reward, self.lengths + ONE
+        return outcome.is_over.nonzero()[0], self.totals + outcome.reward, self.lengths + 1
 
     def advance(self, actions: Array, obs: Array, after: tuple[np.ndarray, ...]) -> None:
         for part, tape in enumerate(self.tapes):

@@ -1,6 +1,7 @@
 """Turn the steps that are played into transitions: n-step returns, or hindsight goals."""
 
 import copy
+from functools import cache
 from itertools import pairwise
 from typing import Any, Protocol
 
@@ -34,8 +35,7 @@ class NStep:
 
     def write(self, steps: Steps, outcome: Outcome) -> list[Transitions]:
         if self.n == 1 and not len(steps.over):  # the usual step, which needs no sum
-            discount = np.full(len(steps.reward), self.gamma)
-            return [Transitions(*steps[:4], discount, steps.next_obs)]
+            return [Transitions(*steps[:4], _filled(len(steps.reward), self.gamma), steps.next_obs)]
         self.pending.append(steps)
         return self._complete()
 
@@ -70,6 +70,9 @@ class NStep:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.pending = [Steps(*fields) for fields in state["pending"]]
+
+
+_filled = cache(np.full)
 
 
 def _follows(before: Steps, steps: Steps) -> np.ndarray:
