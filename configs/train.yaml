@@ -36,8 +36,18 @@ env:
   action_high: null
   success: last
   on_error: stop
-  num_envs: 1
+  num_envs: null  # 16 with preset=task, unless the plant is Gymnasium's, and otherwise 1
   subprocess: false
+  plant: null
+  output: null
+  dt: null
+  duration: null
+  states: {}
+  inputs: {}
+  outputs: {}
+  disturbances: {}
+  parameters: {}
+  spread: null
 
 network:
   hidden: [256, 256]
@@ -111,7 +121,7 @@ log:
   notes: null
 
 init_from: null
-steps: null  # 100,000 with preset=auto, and otherwise a million
+steps: null  # 100,000 with preset=auto, 400,000 for a task's batch, and otherwise a million
 stop_at_return: null
 seed: 0
 device: auto

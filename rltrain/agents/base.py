@@ -18,6 +18,8 @@ from rltrain.agents.networks.optimizer import Adam
 from rltrain.agents.schedule import Schedule
 from rltrain.config.algorithms import ALGORITHMS
 from rltrain.config.schema import Hparams, Network, TD3Family
+from rltrain.controllers.layout import Spaces
+from rltrain.controllers.loop import Loop
 from rltrain.data.replay.store import Batch
 from rltrain.spaces.pictures import Picture
 
@@ -35,6 +37,12 @@ class Blueprint(NamedTuple):
     algo: Any  # the algorithm's own section of the settings
     network: Network
     picture: Picture | None = None  # for an algorithm that sees one
+    critic_only: int = 0  # so many entries at the observation's end are hidden from the actor
+
+    @classmethod
+    def of(cls, spaces: Spaces, algo: Any, network: Network) -> "Blueprint":
+        hidden = spaces.actions.size if isinstance(spaces.history, Loop) else 0  # the integral
+        return cls(spaces.history.size, spaces.actions.size, algo, network, spaces.picture, hidden)
 
 
 class Footprint(NamedTuple):
@@ -95,8 +103,7 @@ class Agent(nn.Module, ABC):
         if self.hparams.cloning:
             self.cloning.fill_(self.hparams.cloning * max(1 - updates / CLONING_UPDATES, 0))
         if self.lr_share is not None:
-            is_linear = self.hparams.lr_schedule == "linear"
-            self.lr_share.fill_(1 - share if is_linear else (1 + math.cos(math.pi * share)) / 2)
+            self.lr_share.fill_(share_of_rate(self.hparams.lr_schedule, share))
 
     def set_noise(self, sigma: float) -> None:
         """Says how much exploration noise there is now, which few updates need to know."""
@@ -163,6 +170,12 @@ class Agent(nn.Module, ABC):
 def agent_class(name: str) -> type[Agent]:
     """It builds the agent, rebuilds its policy, and gives its memory need and its schedule."""
     return resolve_name(ALGORITHMS[name].agent)
+
+
+def share_of_rate(schedule: str, progress: float) -> float:
+    if schedule == "constant":
+        return 1.0
+    return 1 - progress if schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
 
 
 def smooth(action: Tensor, algo: TD3Family, generator: torch.Generator) -> Tensor:

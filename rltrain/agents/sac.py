@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rltrain.agents.base import ActorClass, Agent, Blueprint, Footprint, Metrics, Phase
-from rltrain.agents.networks.actor_critic import Critics, make_critic
-from rltrain.agents.networks.mlp import MLP
+from rltrain.agents.networks.actor_critic import ActorMLP, Critics, make_critic
 from rltrain.agents.networks.optimizer import TargetNetwork
 from rltrain.config.schema import SACAlgo
 from rltrain.data.replay.store import Batch
@@ -23,8 +22,8 @@ class GaussianActor(nn.Module):
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
         network, self.size = blueprint.network, blueprint.action_size
-        sizes = [blueprint.obs_size, *network.hidden, 2 * self.size]
-        self.mlp = MLP(sizes, network.activation, network.layer_norm)
+        sizes = [blueprint.obs_size - blueprint.critic_only, *network.hidden, 2 * self.size]
+        self.mlp = ActorMLP(sizes, network.activation, network.layer_norm)
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.mlp(obs)[:, : self.size].tanh()
@@ -68,7 +67,7 @@ class SAC(Agent):
     algo: SACAlgo
 
     def build(self, blueprint: Blueprint, like: Tensor) -> None:
-        obs_size, action_size, algo, network, _ = blueprint
+        obs_size, action_size, algo, network, *_ = blueprint
         self.actor = GaussianActor(blueprint).to(like)
         critics = (make_critic(obs_size, action_size, network) for _ in range(algo.critics))
         self.critics = Critics(critics).to(like)
@@ -145,6 +144,6 @@ class SAC(Agent):
 
     @classmethod
     def footprint(cls, blueprint: Blueprint) -> Footprint:
-        obs_size, action_size, algo, network, _ = blueprint
+        obs_size, action_size, algo, network, *_ = blueprint
         widths = [obs_size + action_size, *network.hidden, action_size]
         return Footprint.of(algo.critics + 1, widths)

@@ -17,7 +17,7 @@ class TD3(Agent):
     algo: TD3Family
 
     def build(self, blueprint: Blueprint, like: Tensor) -> None:
-        obs_size, action_size, algo, network, _ = blueprint
+        obs_size, action_size, algo, network, *_ = blueprint
         self.actor = self.blank_policy(blueprint).to(like)
         critics = (make_critic(obs_size, action_size, network) for _ in range(algo.critics))
         self.critics = Critics(critics).to(like)
@@ -70,11 +70,12 @@ class TD3(Agent):
 
     @classmethod
     def blank_policy(cls, blueprint: Blueprint, actor_class: ActorClass | None = None) -> nn.Module:
-        return make_actor(blueprint.obs_size, blueprint.action_size, blueprint.network, actor_class)
+        seen = blueprint.obs_size - blueprint.critic_only
+        return make_actor(seen, blueprint.action_size, blueprint.network, actor_class)
 
     @classmethod
     def footprint(cls, blueprint: Blueprint) -> Footprint:
-        obs_size, action_size, algo, network, _ = blueprint
+        obs_size, action_size, algo, network, *_ = blueprint
         return Footprint.of(
             algo.critics + 1, [obs_size + action_size, *network.hidden, action_size]
         )

@@ -22,11 +22,13 @@ def _show(findings: Findings) -> None:
     say(f"  episodes  {findings.options.episodes}, reset seeds {min(seeds)} to {max(seeds)}")
     if findings.is_grid:
         show_table(*findings.grid_table())
+    elif findings.review:
+        show_table(*findings.review.table())
     elif findings.options.baseline:
         show_table(*findings.means_table())
     else:
         _show_policy(findings)
-    if findings.is_grid or findings.options.baseline:
+    if findings.is_grid or findings.review or findings.options.baseline:
         say_wrapped(findings.verdict())
     for notice in findings.notices():
         say(notice)

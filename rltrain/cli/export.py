@@ -6,7 +6,10 @@ from rltrain.cli.arguments import split_run
 from rltrain.config.commands import ExportCommand
 from rltrain.config.saved_runs import command_settings, run_settings
 from rltrain.config.schema import Settings
+from rltrain.config.task import PID
 from rltrain.controllers.policy import Policy
+from rltrain.controllers.service import ACTION, STATUS
+from rltrain.controllers.task_policy import TaskPolicy
 from rltrain.export import c, onnx
 from rltrain.export.notes import usage_notes
 from rltrain.runs import trust
@@ -24,13 +27,16 @@ def main(arguments: list[str]) -> int:
     options = command_settings("export", ExportCommand, [p for p in pairs if p not in actor])
     settings = run_settings(folder.read_config(), actor)
     file = folder.saved_policy(options.policy)
-    to = user_path(options.to) if options.to else file.with_suffix(".onnx")
+    usual = folder.policy(PID) if options.policy == PID else file
+    to = user_path(options.to) if options.to else usual.with_suffix(".onnx")
     if to.suffix not in (".onnx", ".c") or to.is_dir():
         raise BadInput(f"to={to} must name a file that ends in .onnx or .c.")
     check_writable(to.parent, "to")
     trust.check(folder, settings, actor, trust.actor_key(file))
-    policy = load_for_run(file, settings)
-    if policy.step <= settings.hparams.warmup_steps and not settings.init_from:
+    policy = load_for_run(file, settings, options.policy)
+    if policy.step <= settings.hparams.warmup_steps and not (
+        settings.init_from or settings.env.plant
+    ):
         raise BadInput(
             f"{file} is of step {policy.step:,}, before the first update, so it is untrained. "
             "Resume the run, or choose another policy=."
@@ -71,3 +77,7 @@ def _as_onnx(policy: Policy, to: Path) -> None:
     if size := onnx.state_size(policy):
         say(f"  input   state        float32 {['batch', size]}: zeros when an episode starts")
         say(f"  output  next_state   float32 {['batch', size]}: the state for the next step")
+    if isinstance(policy, TaskPolicy):
+        say(
+            f"            column {STATUS} is the status, and the action follows from column {ACTION}"
+        )

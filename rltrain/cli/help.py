@@ -7,6 +7,8 @@ rltrain trains controllers on Gymnasium environments with continuous actions.
 
   rltrain algo=td3 env=Pendulum-v1                train
   rltrain env=motor:Motor                         train on your own class, with no tuning
+  rltrain env=heater.yaml                         train on a control task, from a tuned PID
+  rltrain fit log.csv inputs=valve outputs=temp   make a task's plant from a log
   rltrain -m algo=ddpg,td3 seed=0,1,2 jobs=2      sweep, and compare the results
   rltrain -m tune=td3 env=Pendulum-v1 jobs=2      tune with Optuna
   rltrain resume RUN [steps=2e6]                  continue or extend a run
@@ -17,7 +19,7 @@ rltrain trains controllers on Gymnasium environments with continuous actions.
 
 Groups
   algo={"|".join(ALGORITHMS)}
-  env=ID or module:Class, or none with algo=td3_bc
+  env=ID, module:Class or FILE.yaml, or none with algo=td3_bc
   network=default|small|paper   hparams=default|quick|td3_paper|ddpg_paper
   noise=gaussian|ou|pink        replay=uniform|lap|her
   preset=auto                   one setting for every task, in any units: the default
@@ -58,12 +60,15 @@ rltrain eval RUN [policy=latest|best|STEP] [episodes=100] [seed=1000] [env.KEY=V
 Scores a saved policy without noise. It imports the run's environment module.
 
   rltrain eval RUN baseline=motor:PID             beside your controller, on the same episodes
+  rltrain eval RUN baseline=OTHER_RUN             beside another run's policy
+  rltrain eval RUN baseline=mine:PI baseline.kp=3 with arguments for your class
   rltrain eval RUN trace=true to=FOLDER           writes episodes.csv, trace.csv and eval.html
   rltrain eval RUN env.kwargs.g=8,10,12 jobs=2    over a grid of other conditions
   rltrain eval RUN episodes=1 render=true         in the environment's own window
   rltrain eval RUN policy=best video=true         also writes RUN/best.mp4
 
-Episode i is reset with seed + i. eval.max_steps caps episodes that have no time limit."""
+Episode i is reset with seed + i. eval.max_steps caps episodes that have no time limit.
+A control task is compared with its tuned PID, baseline=pid, and to=FOLDER adds review.csv."""
 
 EXPORT = """\
 rltrain export RUN [policy=latest|best|STEP] [to=FILE]
@@ -73,6 +78,7 @@ wrote. ONNX needs the export extra, and C needs nothing.
 
   rltrain export RUN                              writes RUN/policy.onnx
   rltrain export RUN policy=best to=motor.c       writes motor.c and motor.h
+  rltrain export RUN policy=pid to=pid.c          a control task's tuned PID alone
 
 Wrappers are not exported. If they change observations or actions, apply them yourself and add
 wrappers_applied=true."""
@@ -96,6 +102,17 @@ Plays a run's policy or your controller, and writes a data set that data.path= c
 
 noise is the standard deviation of Gaussian noise on actions that are scaled to [-1, 1]."""
 
+FIT = """\
+rltrain fit LOG... 'inputs=[NAME,...]' 'outputs=[NAME,...]' [to=model] [dt=TIME] [test=LOG] [seed=0]
+
+Fits a model of the plant to tables that data.path can read. It needs the data extra.
+
+  rltrain fit log.csv 'inputs=[valve]' 'outputs=[temp]' to=oven    writes the folder oven
+  rltrain env=oven/task.yaml                                       trains a controller on it
+
+dt is the time of a row, or a multiple of it if the log has a clock. test names a log that is only
+simulated. data.time, data.episode, data.missing and data.encoding say how to read them."""
+
 PAGES = {
     "train": TRAIN,
     "resume": RESUME,
@@ -103,4 +120,5 @@ PAGES = {
     "export": EXPORT,
     "report": REPORT,
     "record": RECORD,
+    "fit": FIT,
 }

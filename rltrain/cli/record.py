@@ -12,12 +12,13 @@ from rltrain.config.checks import validate
 from rltrain.config.commands import RecordCommand
 from rltrain.config.composing.composer import Composer
 from rltrain.config.composing.interpolation import resolve
+from rltrain.config.composing.overrides import as_typed
 from rltrain.config.saved_runs import command_settings, run_settings, split_env_keys
 from rltrain.config.schema import Settings
-from rltrain.controllers.own import Law
+from rltrain.controllers.base import Controller
+from rltrain.controllers.own import Law, OwnController
 from rltrain.controllers.policy import Policy
 from rltrain.evaluation import recording
-from rltrain.evaluation.baseline import controlling
 from rltrain.evaluation.rollout import Limit
 from rltrain.evaluation.scores import Score
 from rltrain.plants.opening import open_for_scoring
@@ -50,7 +51,9 @@ def main(arguments: list[str]) -> int:
     ):
         if isinstance(player, Policy):
             player.refuse_other_spaces(plant.observations, plant.actions)
-        controller = player if isinstance(player, Policy) else controlling(player, plant)
+            controller: Controller = player
+        else:
+            controller = OwnController(player, plant.size, plant.actions, plant.simulator.boundary)
         limit = Limit(plant, settings.eval.max_steps, is_firm=True)
         played = recording.play(plant, controller, options.noise, limit, options.seed)
         episodes = islice(played, options.episodes)
@@ -103,11 +106,13 @@ def _player(
         settings = run_settings(folder.read_config(), env_keys)
         file = folder.saved_policy(options.policy)
         trust.check(folder, settings, env_keys, (*trust.PLANT, *trust.actor_key(file)))
-        return load_for_run(file, settings), settings
+        return load_for_run(file, settings, options.policy), settings
     if options.policy != "latest":
         raise BadInput(
             f"policy= picks among a run's policies, and {source} is a controller. Drop it."
         )
     if not any(key.startswith("env=") for key in env_keys):
         raise BadInput(f"Say which environment {source} is to control: {USAGE}.")
-    return Law(source, "controller"), validate(resolve(Composer().compose(env_keys)))
+    return Law(source, "controller"), validate(
+        resolve(Composer().compose(list(map(as_typed, env_keys))))
+    )

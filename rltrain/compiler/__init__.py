@@ -6,4 +6,6 @@ An update calls the same operators on the same shapes every time, so it is run o
     records     plain data    rewrite it   run it
 
 capture.py is the way in. It also checks the result against the function itself.
+
+scalar/ is a second front end, for plain arithmetic on single numbers.
 """

@@ -18,11 +18,18 @@ class Algorithm(NamedTuple):
     adds_noise: bool = True  # to the actions that it plays
     overrules: tuple[str, ...] = ()  # the starts of arguments that its file would make void
     sees_pictures: bool = False
+    controls_tasks: bool = False
+    unrolls: bool = False  # whether it learns through a task's model, and so has no replay
+
+    @property
+    def plays(self) -> bool:
+        """If not, `steps` counts its updates."""
+        return not (self.offline or self.unrolls)
 
 
 ALGORITHMS = {
-    "td3": Algorithm("rltrain.agents.td3:TD3", conflicts.td3),
-    "ddpg": Algorithm("rltrain.agents.td3:TD3", conflicts.td3),
+    "td3": Algorithm("rltrain.agents.td3:TD3", conflicts.td3, controls_tasks=True),
+    "ddpg": Algorithm("rltrain.agents.td3:TD3", conflicts.td3, controls_tasks=True),
     "td3_bc": Algorithm(
         "rltrain.agents.td3_bc:TD3BC",
         conflicts.td3_bc,
@@ -32,7 +39,11 @@ ALGORITHMS = {
     ),
     "td7": Algorithm("rltrain.agents.td7.agent:TD7", conflicts.td7),
     "sac": Algorithm(
-        "rltrain.agents.sac:SAC", conflicts.sac, adds_noise=False, overrules=("noise=",)
+        "rltrain.agents.sac:SAC",
+        conflicts.sac,
+        adds_noise=False,
+        overrules=("noise=",),
+        controls_tasks=True,
     ),
     "drqv2": Algorithm(
         "rltrain.agents.drqv2.agent:DrQv2",
@@ -40,6 +51,15 @@ ALGORITHMS = {
         sees_pictures=True,
         overrules=("network=", "hparams=", "preset=auto"),
     ),
+    "apg": Algorithm(
+        "rltrain.agents.apg:APG",
+        conflicts.apg,
+        adds_noise=False,
+        overrules=("noise=", "network=", "hparams=", "preset="),
+        controls_tasks=True,
+        unrolls=True,
+    ),
 }
 FOR_PICTURES = next(name for name, algorithm in ALGORITHMS.items() if algorithm.sees_pictures)
 FOR_LOGS = next(name for name, algorithm in ALGORITHMS.items() if algorithm.offline)
+FOR_MODELS = next(name for name, algorithm in ALGORITHMS.items() if algorithm.unrolls)

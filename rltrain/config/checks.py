@@ -3,16 +3,23 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import fields
+from operator import attrgetter
 from typing import Any
 
-from rltrain.config.algorithms import ALGORITHMS, FOR_LOGS, FOR_PICTURES
+from rltrain.config.algorithms import ALGORITHMS, FOR_LOGS, FOR_MODELS, FOR_PICTURES
 from rltrain.config.compare import dotted
-from rltrain.config.derive import can_hide_past_actions, derive, with_camera
+from rltrain.config.derive import can_hide_past_actions, derive, with_camera, with_pid
 from rltrain.config.fields import by_name, keys
 from rltrain.config.schema import Algo, AnyAlgo, Settings
+from rltrain.config.task import KEYS, NO_PID, PID, SECTIONS, Task, is_task_file
 from rltrain.support.errors import BadInput
 
 MOST_PROCESSES = 512
+NOT_FOR_TASKS = (
+    *("env.wrappers", "env.train_wrappers", "env.subprocess", "env.pixels", "eval.video"),
+    *("network.actor", "data.path", "init_from"),
+)
+FOR_GYMNASIUM = ("env.kwargs", "env.train_kwargs", "env.max_episode_steps")
 LONGEST_SUM = 1_000  # steps; each is a pass over the log, or a part of every update
 
 
@@ -23,13 +30,15 @@ def validate(values: dict[str, Any], is_stored: bool = False) -> Settings:
     name = str(dotted(values).get("algo.name"))
     if name in ALGORITHMS and not ALGORITHMS[name].adds_noise and values.get("noise") is not None:
         raise BadInput(f"algo={name} adds no noise, so the noise keys mean nothing. Drop them.")
+    if name == FOR_MODELS and values["algo"].get("_target_"):
+        raise BadInput(f"algo={name} has no variants. Add the algo= that your agent builds on.")
     settings = derive(values)
     for conflict in _conflicts(settings):
         raise BadInput(conflict)
     if is_stored:
         return settings
     _refuse_idle(settings)
-    return with_camera(settings)
+    return with_pid(with_camera(settings))
 
 
 def _refuse_idle(settings: Settings) -> None:
@@ -50,6 +59,7 @@ def _gather_own_keys(algo: Any) -> None:
 
 
 def _conflicts(s: Settings) -> Iterator[str]:
+    yield from _task_conflicts(s)
     yield from ALGORITHMS[s.algo.name].conflicts(s)
     yield from _noise_conflicts(s)
     yield from _data_conflicts(s)
@@ -77,6 +87,28 @@ def _conflicts(s: Settings) -> Iterator[str]:
         yield "backend=native compiles the recording that graphs=false turns off. Use backend=auto."
     if s.precision == "bf16" and s.network.actor and s.network.critic:
         yield "precision=bf16 does not apply to your own networks. Use precision=fp32."
+
+
+def _task_conflicts(s: Settings) -> Iterator[str]:
+    if not s.env.plant:
+        if is_task_file(s.env.id):
+            yield f"{s.env.id} names no plant. Add a line such as `plant: heater:derivative`."
+        for key in (key for key in (*KEYS, *SECTIONS) if getattr(s.env, key) not in (None, {})):
+            yield f"env.{key} is a key of a control task. Give one with env=FILE.yaml, or drop it."
+        if s.eval.baseline == PID:
+            yield NO_PID
+        return
+    (task := Task.of(s.env)).check()
+    if not ALGORITHMS[s.algo.name].controls_tasks:
+        able = (name for name, algorithm in ALGORITHMS.items() if algorithm.controls_tasks)
+        yield f"algo={s.algo.name} cannot learn a control task. Use one of {', '.join(able)}."
+    refused = NOT_FOR_TASKS + (() if task.kind == "gymnasium" else FOR_GYMNASIUM)
+    for key in (key for key in refused if attrgetter(key)(s) not in (None, False, [], {})):
+        yield f"{key} cannot be used with the task {task.file}. Drop it."
+    if s.env.action_repeat > 1 or s.env.action_low is not None or s.env.action_high is not None:
+        yield "A task has dt, min and max in place of env.action_repeat and the actions' bounds."
+    if s.replay.name == "her":
+        yield "replay=her cannot be used with a control task. Drop it."
 
 
 def _noise_conflicts(s: Settings) -> Iterator[str]:

@@ -3,10 +3,18 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from rltrain.config.schema import MOST_EPISODES, Jobs, NonNegative, Whole, within
+from rltrain.config.schema import (
+    MOST_EPISODES,
+    ColumnName,
+    Jobs,
+    NonNegative,
+    Positive,
+    Whole,
+    within,
+)
 
 Episodes = Annotated[int, within(1, MOST_EPISODES)]
-WhichPolicy = Literal["latest", "best"] | Whole  # or the step of one that was kept
+WhichPolicy = Literal["latest", "best", "pid"] | Whole  # or the step of one that was kept
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,15 @@ class ExportCommand:
     policy: WhichPolicy
     to: str | None
     wrappers_applied: bool
+
+
+@dataclass(frozen=True)
+class FitCommand:
+    inputs: list[ColumnName] | ColumnName
+    outputs: list[ColumnName] | ColumnName
+    to: str | None
+    dt: Positive | None
+    seed: Whole
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 from rltrain.config.fields import adjustable, ending, keys, operational
 from rltrain.config.schema import Settings
+from rltrain.config.task import KEYS
 
 
 def _keys_with(*rules: Any) -> tuple[str, ...]:
@@ -19,6 +20,8 @@ CHANGEABLE = _keys_with(operational, ending, adjustable)
 # These decide what a score means. Scores that differ in one of them are never ranked together.
 SCORING = (
     *("env.id", "env.kwargs", "env.max_episode_steps", "env.wrappers", "env.success"),
+    *("env.plant", "env.output", "env.dt", "env.duration", "env.states", "env.inputs"),
+    *("env.outputs", "env.disturbances", "env.parameters"),
     *("eval.episodes", "eval.seed", "eval.max_steps"),
 )
 
@@ -29,7 +32,12 @@ def is_among(key: str, names: tuple[str, ...]) -> bool:
 
 
 def scoring(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in dotted(config).items() if is_among(key, SCORING)}
+    values = {key: value for key, value in dotted(config).items() if is_among(key, SCORING)}
+    return values if values.get("env.plant") else _without_task_keys(values)
+
+
+def _without_task_keys(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key.removeprefix("env.") not in KEYS}
 
 
 def dotted(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

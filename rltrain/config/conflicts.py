@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from rltrain.config.schema import Settings, TD7Algo
+from rltrain.config.task import Task
 
 
 def td3(settings: Settings) -> Iterator[str]:
@@ -68,3 +69,33 @@ def drqv2(s: Settings) -> Iterator[str]:
         if is_set:
             yield f"algo=drqv2 cannot use {key}. {remedy}"
     yield from td3(s)
+
+
+# These are about replay and critics, and must stay as train.yaml has them.
+UNUSED_BY_APG = {key: value for key, value in UNUSED.items() if key != "data.share"} | {
+    "env.on_error": "stop",
+    "hparams.gamma": 0.99,
+    "hparams.tau": 0.005,
+    "hparams.critic_lr": 3e-4,
+    "hparams.critic_weight_decay": 0,
+    "hparams.critic_warmup": 0,
+    "hparams.n_step": 1,
+    "hparams.reward_scale": 1,
+    "hparams.smoothness": 0,
+    "hparams.cloning": 0,
+    "network.critic": None,
+    "network.critic_layer_norm": False,
+}
+
+
+def apg(s: Settings) -> Iterator[str]:
+    if not s.env.plant or Task.of(s.env).kind not in ("python", "fitted"):
+        yield (
+            "algo=apg needs a task file whose plant is equations, a linear system or a fitted "
+            "model. Use algo=td3, or make a model from a log with rltrain fit."
+        )
+    for key, value in UNUSED_BY_APG.items():
+        if attrgetter(key)(s) != value:
+            yield f"{key.removesuffix('.name')} means nothing to algo=apg. Drop it, or use algo=td3."
+    if s.device not in ("auto", "cpu") or s.precision == "bf16":
+        yield "algo=apg runs on the CPU in fp32, beside its model. Drop device and precision."

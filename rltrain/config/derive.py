@@ -12,6 +12,7 @@ from rltrain.config.algorithms import ALGORITHMS
 from rltrain.config.compare import critics_carry_over
 from rltrain.config.parse import parse
 from rltrain.config.schema import Env, Settings
+from rltrain.config.task import PID, Task
 from rltrain.support.files import user_path
 
 FEWEST_KEPT = 10_000  # steps in replay
@@ -58,6 +59,13 @@ def with_camera(settings: Settings) -> Settings:
     return replace(settings, env=replace(env, kwargs=env.kwargs | {"render_kwargs": view}))
 
 
+def with_pid(settings: Settings) -> Settings:
+    """Every task's run is compared with its PID, unless the user has another baseline."""
+    if not (settings.env.plant and settings.eval.episodes) or settings.eval.baseline:
+        return settings
+    return replace(settings, eval=replace(settings.eval, baseline=PID))
+
+
 def can_hide_past_actions(settings: Settings) -> bool:
     """If so, data.past_actions stays `auto` until the log has been read."""
     has_history = settings.env.history > 0 and settings.network.normalize_obs
@@ -76,6 +84,8 @@ def _time_limit(env: Env) -> int | None:
     """In the policy's steps, if it is known without importing any of the user's code."""
     from gymnasium import registry
 
+    if env.plant and env.dt and env.duration:
+        return Task.of(env).steps
     spec = registry.get(env.id) if ":" not in env.id else None
     limit = env.max_episode_steps or (spec and spec.max_episode_steps)
     return -(-limit // env.action_repeat) if limit else None

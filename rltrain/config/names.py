@@ -3,19 +3,29 @@
 from typing import Any
 
 from rltrain.config.schema import Settings
+from rltrain.config.task import PID
+from rltrain.support.files import user_path
+
+
+def names_code(baseline: str | None) -> bool:
+    """A baseline may also be a task's PID, or a run's folder."""
+    return baseline not in (None, PID) and not user_path(str(baseline)).is_dir()
 
 
 def code_names(settings: Settings) -> dict[str, list[str]]:
     """For each such key, what it names: `module:name` or `module.Name`."""
     env, network = settings.env, settings.network
+    baseline = settings.eval.baseline
     named: dict[str, list[Any]] = {
-        "env": [env.id] if ":" in env.id else [],
+        "env": [env.id] if ":" in env.id and not env.plant else [],
+        "env.plant": [env.plant] if ":" in (env.plant or "") else [],
+        "env.output": [env.output],
         "env.wrappers": env.wrappers,
         "env.train_wrappers": env.train_wrappers,
         "network.actor": [network.actor],
         "network.critic": [network.critic],
         "algo._target_": [settings.algo._target_],
-        "eval.baseline": [settings.eval.baseline],
+        "eval.baseline": [baseline if names_code(baseline) else None],
     }
     return {
         key: [item if isinstance(item, str) else item["_target_"] for item in items if item]

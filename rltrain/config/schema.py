@@ -97,7 +97,14 @@ class DrQv2Algo(AnyAlgo):
     noise_clip: NonNegative = adjustable()
 
 
-Algo = TD3Algo | TD3BCAlgo | TD7Algo | SACAlgo | DrQv2Algo
+@dataclass(frozen=True)
+class APGAlgo:
+    _target_: str | None = fixed(earlier=None)  # train.yaml has these two, which must stay empty
+    kwargs: dict[str, Any] = fixed(earlier={})
+    name: Literal["apg"] = fixed()
+
+
+Algo = TD3Algo | TD3BCAlgo | TD7Algo | SACAlgo | DrQv2Algo | APGAlgo
 
 
 @dataclass(frozen=True)
@@ -118,6 +125,19 @@ class Env:
     on_error: Literal["stop", "skip_episode"] = operational(earlier="stop")
     num_envs: Annotated[int, within(1, 4_096)] = fixed()
     subprocess: bool = operational()
+    # A control task's keys, which task.py reads. Its PID is tuned for them, so they cannot change.
+    plant: str | None = fixed(earlier=None)
+    output: str | None = fixed(earlier=None)
+    dt: Positive | None = fixed(earlier=None)
+    duration: Positive | None = fixed(earlier=None)
+    states: dict[str, Any] = fixed(earlier={})
+    inputs: dict[str, Any] = fixed(earlier={})
+    outputs: dict[str, Any] = fixed(earlier={})
+    disturbances: dict[str, Any] = fixed(earlier={})
+    parameters: dict[str, Any] = fixed(earlier={})
+    spread: Annotated[float, Rule("from 0 to 4", lambda x: 0 <= x <= 4)] | None = fixed(
+        earlier=None
+    )
 
     @property
     def exists(self) -> bool:

@@ -37,6 +37,10 @@ class History(NamedTuple):
         blank = library.zeros(shape, dtype=obs.dtype, device=obs.device)
         return library.concatenate([obs, blank], axis=-1)
 
+    def command(self, inputs: Array, action: Array) -> Array:
+        """What the plant gets for the network's action. Only a task's `Loop` changes it."""
+        return action
+
     def advance(self, before: Array, action: Array, obs: Array) -> Array:
         """The input after `action` has led to `obs`."""
         if not self.length:

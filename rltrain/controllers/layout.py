@@ -1,6 +1,6 @@
 """What a policy sees and what it does, be it known from an environment or from a log."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rltrain.config.schema import Env
 from rltrain.controllers.history import Frames, History
@@ -12,7 +12,7 @@ from rltrain.spaces.pictures import Picture
 class Spaces(NamedTuple):
     observations: Observations
     actions: Actions
-    history: History
+    history: Any  # a `History`, or a task's `Loop`
     picture: Picture | None = None  # for an algorithm that sees one
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from rltrain.controllers.base import Readings
 from rltrain.spaces.actions import Actions
 from rltrain.support.boundary import Boundary
 from rltrain.support.errors import BadInput
-from rltrain.support.imports import locate
+from rltrain.support.imports import check_arguments, locate
 
 CONTRACT = (
     "Give a function from observation to action, or a class that takes no arguments and whose "
@@ -21,14 +22,19 @@ CONTRACT = (
 class Law:
     """The user's function or class, found and checked."""
 
-    def __init__(self, name: str, key: str) -> None:
+    def __init__(self, name: str, key: str, kwargs: Mapping[str, Any] | None = None) -> None:
         """`name` is `module:name`, and `key` is the setting that gave it."""
-        self.label = f"{key}={name}"
+        self.label, self.kwargs = f"{key}={name}", kwargs or {}
         self.found: Any = locate(name, key)
         self.first: Any = self.found
         if inspect.isclass(self.found):
-            self._refuse_unless_takes(self.found, 0)
-            self.first = self.found()
+            if kwargs:
+                check_arguments(self.found, key, 0, kwargs)
+            else:
+                self._refuse_unless_takes(self.found, 0)
+            self.first = self.another()
+        elif kwargs:
+            raise BadInput(f"{key}.{min(kwargs)} is an argument for a class, and {name} is none.")
         self._refuse_unless_takes(self.first, 1)
 
     def _refuse_unless_takes(self, function: Any, count: int) -> None:
@@ -42,7 +48,7 @@ class Law:
     def another(self) -> Any:
         """One with a state of its own."""
         if inspect.isclass(self.found):
-            return self.found()
+            return self.found(**copy.deepcopy(self.kwargs))
         if inspect.isroutine(self.found) and hasattr(self.found, "reset"):
             raise BadInput(
                 f"{self.label} has one state, and this plant is a batch. Make it a class."

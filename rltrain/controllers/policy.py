@@ -61,9 +61,19 @@ class Policy:
         indices = normalizer.never_varied()[: self.observations.size].nonzero().view(-1).tolist()
         return {self.observations.name(i): float(normalizer.mean[i]) for i in indices}
 
-    def __call__(self, observation: Any) -> Any:
-        """The action for one observation, as the environment returns it."""
-        return self.actions.shaped(self.act(self._read([observation], ONE_AT_A_TIME))[0])
+    def __call__(self, observation: Any, applied: Any = None) -> Any:
+        """The action for one observation, as the environment returns it.
+
+        `applied` is what the plant really got in place of the action before.
+        """
+        applied = None if applied is None else self._rows(applied, "applied")
+        return self.actions.shaped(self.act(self._read([observation], ONE_AT_A_TIME), applied)[0])
+
+    def _rows(self, action: Any, key: str) -> np.ndarray:
+        try:
+            return np.array(self.actions.joined(action), float).reshape(1, self.actions.size)
+        except (LookupError, TypeError, ValueError):
+            raise BadInput(f"{key} is {action!r}. Give {self.actions.size} numbers.") from None
 
     def batch(self, observations: Iterable[Any]) -> Any:
         """An action for each observation. With a history, each row is an episode of its own."""
@@ -79,17 +89,20 @@ class Policy:
     def act(self, readings: Readings, applied: np.ndarray | None = None) -> np.ndarray:
         if self.last is None or not self.history.length:
             inputs = self.history.start(readings.flat)
-        elif len(self.last[0]) == len(readings.flat):
+        else:
+            self._refuse_other_rows(len(self.last[0]), readings)
             action = self.last[1] if applied is None else self.actions.unscale(applied)
             inputs = self.history.advance(self.last[0], action, readings.flat)
-        else:
-            raise BadInput(
-                f"The policy remembers {len(self.last[0])} episodes and was given "
-                f"{len(readings.flat)} observations. Call policy.reset() first."
-            )
         refuse_nan(outputs := self.outputs(inputs))
         self.last = inputs, outputs
         return self.actions.scale(outputs)
+
+    def _refuse_other_rows(self, remembered: int, readings: Readings) -> None:
+        if remembered != len(readings.flat):
+            raise BadInput(
+                f"The policy remembers {remembered} episodes and was given "
+                f"{len(readings.flat)} observations. Call policy.reset() first."
+            )
 
     def outputs(self, inputs: np.ndarray) -> np.ndarray:
         """Actions in [-1, 1], for rows that have their history already."""
@@ -113,7 +126,7 @@ class Policy:
 
     def refuse_other_spaces(self, observations: Observations, actions: Actions) -> None:
         """A policy that has learnt from a log knows its observations only as a row of numbers."""
-        ours, theirs = self.spaces(), [observations.describe(), actions.describe()]
+        ours, theirs = self.spaces()[:2], [observations.describe(), actions.describe()]
         if ours[0] == Observations.flat((observations.size,)).describe():
             theirs[0] = ours[0]
         if actions.has_bounds_of(self.actions):
@@ -133,6 +146,7 @@ class Policy:
             "step": self.step,
             "settings": self.settings,
             "history": self.history.length,
+            "loop": None,
             "picture": self.picture and self.picture._asdict(),
             "usage": self.usage and self.usage._asdict(),
             **spaces,

@@ -9,33 +9,38 @@ from typing import Any
 
 from rltrain.config.compare import scoring
 from rltrain.config.schema import Settings
-from rltrain.controllers.own import Law, OwnController
-from rltrain.evaluation.paired import Paired
+from rltrain.controllers.policy import Policy
+from rltrain.evaluation.paired import Paired, reservation
+from rltrain.evaluation.rivals import Rival
 from rltrain.evaluation.rollout import Limit, rollout
 from rltrain.evaluation.scores import Score, beyond_bounds
 from rltrain.plants.base import Plant
 from rltrain.plants.opening import open_for_scoring
 
 
-def controlling(law: Law, plant: Plant) -> OwnController:
-    return OwnController(law, plant.size, plant.actions, plant.simulator.boundary)
-
-
-def for_a_baseline(plant: Plant, shares: bool = True) -> AbstractContextManager[Plant]:
+def for_a_baseline(
+    rival: Rival, plant: Plant, shares: bool = True
+) -> AbstractContextManager[Plant]:
     """The same task as a controller meets it: with the plant's own observation, at every step."""
-    if shares and not plant.settings.pixels and plant.settings.action_repeat == 1:
+    is_bare = not plant.settings.pixels and plant.settings.action_repeat == 1
+    if not rival.is_law or (shares and is_bare):
         return nullcontext(plant)
     bare = replace(plant.settings, pixels=None, action_repeat=1)
     return open_for_scoring(bare, plant.failures.warn, plant.simulator.spec)
 
 
 class Baseline:
-    def __init__(self, settings: Settings, scored: Plant, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, settings: Settings, scored: Plant, policy: Policy, warn: Callable[[str], None]
+    ) -> None:
         assert settings.eval.baseline
         self.name, self.settings, self.scored = settings.eval.baseline, settings.eval, scored
-        self.law, self.warn = Law(self.name, "eval.baseline"), warn
+        self.rival, self.warn = Rival(self.name, "eval.baseline", policy), warn
+        self.reservation = reservation(settings.env)
         self.task = repr((self.name, scoring(asdict(settings))))
-        self.repeats = settings.env.action_repeat  # it acts at each of the plant's steps
+        self.repeats = (
+            settings.env.action_repeat if self.rival.is_law else 1
+        )  # a law acts at each of the plant's steps
         self.returns: dict[int, float] = {}  # by seed
 
     @property
@@ -44,12 +49,13 @@ class Baseline:
 
     def score(self, interrupted: Callable[[], bool]) -> None:
         played, settings = [], self.settings
-        with for_a_baseline(self.scored) as plant:
+        with for_a_baseline(self.rival, self.scored) as plant:
             seeds, limit = (
                 count(settings.seed, plant.size),
                 Limit(plant, settings.max_steps, self.repeats),
             )
-            episodes = filter(None, rollout(plant, controlling(self.law, plant), seeds, limit))
+            controller = self.rival.controlling(plant.simulator, plant.size)
+            episodes = filter(None, rollout(plant, controller, seeds, limit))
             for episode in islice(episodes, settings.episodes):
                 if interrupted():
                     return
@@ -66,7 +72,7 @@ class Baseline:
         if seeds := sorted(policy.keys() & self.returns.keys()):
             paired = Paired.of([policy[s] for s in seeds], [self.returns[s] for s in seeds])
             verdict = paired.sentence(self.name)
-        return {"name": self.name, "return": self.mean, "verdict": verdict}
+        return {"name": self.name, "return": self.mean, "verdict": verdict + self.reservation}
 
     def state_dict(self) -> dict[str, Any]:
         return {"task": self.task, "returns": self.returns}

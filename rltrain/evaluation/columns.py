@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from rltrain.config.task import Task
 from rltrain.evaluation.rollout import Episode
 from rltrain.plants.base import Plant
 from rltrain.plants.info import numbers
@@ -19,6 +20,11 @@ def columns(episode: Episode, plant: Plant) -> Columns:
     for index in plant.observations.plain_entries():
         table[plant.observations.name(index)] = episode.observations[:-1, index].copy()
     table |= {f"action[{i}]": column for i, column in enumerate(episode.actions.T)}
+    if plant.settings.plant:
+        task = Task.of(plant.settings)
+        names = ["step", "time", *task.observation_names(), *task.inputs]
+        if len({*names, "reward", "controller", "seed"}) == len(names) + 3:  # or two would merge
+            table = dict(zip(names, table.values(), strict=True))
     return table | {"reward": episode.rewards} | _info_columns(episode)
 
 

@@ -3,13 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rltrain.controllers.policy import Policy
 from rltrain.evaluation.grid import Grid, Played
-from rltrain.evaluation.paired import Mean, Paired
+from rltrain.evaluation.paired import Mean, Paired, reservation
 from rltrain.evaluation.scores import beyond_bounds, notices
 from rltrain.support.text import number
+
+if TYPE_CHECKING:
+    from rltrain.evaluation.review.review import Review
 
 Table = tuple[list[str], list[list[str]]]  # the headings and the rows
 MOST_NAMED = 6  # settings, in one part of a verdict
@@ -24,6 +27,7 @@ class Findings:
         which = self.options.policy if isinstance(self.options.policy, str) else "kept"
         tasks = dict.fromkeys(point.settings.env.id for point in self.points)
         self.title = f"The {which} policy, saved at step {step:,}, on {', '.join(tasks)}"
+        self.review: Review | None = None  # for a control task
         self._by_point: dict[tuple[str, int], list[Played]] = defaultdict(list)
         for one in played:
             self._by_point[one.controller, one.point].append(one)
@@ -49,6 +53,9 @@ class Findings:
         return [names | row for row in rows]
 
     def verdict(self) -> str:
+        return self._verdict() + reservation(self.points[0].settings.env)
+
+    def _verdict(self) -> str:
         name = self.options.baseline
         if not self.is_grid and name:
             return self.paired(0).sentence(name)
@@ -96,7 +103,7 @@ class Findings:
             found["skips"] = (
                 f"{late:,} episodes failed, and those of later seeds stand in for them."
             )
-        return list(found.values())
+        return [*found.values(), *(self.review.notices() if self.review else ())]
 
     def grid_table(self) -> Table:
         rows = []

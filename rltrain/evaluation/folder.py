@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rltrain.config.compare import scoring
+from rltrain.config.task import PID
 from rltrain.evaluation.findings import Findings
 from rltrain.evaluation.grid import Grid
 from rltrain.support import outputs
@@ -27,6 +28,8 @@ RESULTS = (
     "grid-*.png",
     "typical.png",
     "worst.png",
+    "step.png",
+    "review.csv",
 )
 
 
@@ -37,6 +40,8 @@ def _record(grid: Grid) -> str:
         "format": 1,
         "policy_sha256": hashlib.sha256(grid.policy_file.read_bytes()).hexdigest(),
         **{key: options[key] for key in ("baseline", "episodes", "seed", "trace")},
+        **({"baseline_arguments": grid.baseline_kwargs} if grid.baseline_kwargs else {}),
+        **({"policy": PID} if grid.options.policy == PID else {}),
         "grid": [point.values for point in grid.points],
         "settings": [scoring(asdict(point.settings)) for point in grid.points],
     }
@@ -96,6 +101,8 @@ def write(folder: Path, grid: Grid, findings: Findings) -> Path:
     tables: dict[str, Any] = {"episodes.csv": chain([rows[0]], (row.values() for row in rows))}
     if grid.options.trace:
         tables["trace.csv"] = _steps(findings)
+    if findings.review:
+        tables["review.csv"] = findings.review.rows()
     images = [(picture, base64.b64encode(picture.png).decode()) for picture in drawn]
     make_folder(folder, "to")
     write_text(folder / RECORD, _record(grid))

@@ -13,12 +13,13 @@ from gymnasium.envs.registration import EnvSpec
 from rltrain.config.commands import EvalCommand
 from rltrain.config.schema import Settings
 from rltrain.controllers.base import Controller
-from rltrain.controllers.own import Law
-from rltrain.evaluation.baseline import controlling, for_a_baseline
+from rltrain.controllers.policy import Policy
+from rltrain.evaluation.baseline import for_a_baseline
 from rltrain.evaluation.columns import Columns, columns, figures
+from rltrain.evaluation.rivals import Rival
 from rltrain.evaluation.rollout import Limit, rollout
 from rltrain.evaluation.scores import Score
-from rltrain.plants import make, probes
+from rltrain.plants import probes, simulator
 from rltrain.plants.base import Plant
 from rltrain.plants.finding import find_spec
 from rltrain.plants.opening import open_for_scoring
@@ -57,14 +58,21 @@ class Grid:
     policy_file: Path
     options: EvalCommand
     points: list[Point]
+    baseline_kwargs: dict[str, Any]
 
-    def check(self) -> None:
+    def policy(self, settings: Settings) -> Policy:
+        return load_for_run(self.policy_file, settings, self.options.policy)
+
+    def rival(self, policy: Policy) -> Rival:
+        return Rival(str(self.options.baseline), "baseline", policy, self.baseline_kwargs)
+
+    def check(self, policy: Policy) -> None:
         """Meets the faults that can be met before a plant is opened."""
         if self.options.baseline:
-            Law(self.options.baseline, "baseline")
+            self.rival(policy)
         for point in self.points:
             with _at(point):
-                make.check(point.settings.env)
+                simulator.check(point.settings.env)
 
     def play(
         self, warn: Callable[[str], None], progress: Callable[[int, int], None]
@@ -88,7 +96,7 @@ class Grid:
 
         jobs, points = self.options.jobs, self.points
         shares = min(-(-SHARES_PER_JOB * jobs // len(points)), self.options.episodes)
-        specs = [find_spec(point.settings.env.id) for point in points]
+        specs = [None if p.settings.env.plant else find_spec(p.settings.env.id) for p in points]
         workers = min(jobs, shares * len(points))
         earlier = processes.descendants()
         pool = ProcessPoolExecutor(
@@ -112,7 +120,7 @@ class Grid:
         finally:
             pool.shutdown(kill_workers=True)
 
-    def _whole_share(self, index: int, share: int, shares: int, spec: EnvSpec) -> Any:
+    def _whole_share(self, index: int, share: int, shares: int, spec: EnvSpec | None) -> Any:
         warnings: list[str] = []
         with passing_signals_on():
             return list(self._share(index, share, shares, warnings.append, spec)), warnings
@@ -136,7 +144,7 @@ class Grid:
                 else open_for_scoring(env, warn, spec, options.episodes)
             )
             stack.enter_context(plant)
-            policy = load_for_run(self.policy_file, settings)
+            policy = self.policy(settings)
             policy.refuse_other_spaces(plant.observations, plant.actions)
             if fault := probes.wrapper_fault(plant.simulator):  # an earlier version let it train
                 warn(fault)
@@ -160,8 +168,9 @@ class Grid:
 
             players = [played("policy", policy, plant)]
             if options.baseline:  # it goes first, so that one of the wrong shape costs no episode
-                own = stack.enter_context(for_a_baseline(plant, shares=not options.render))
-                baseline = controlling(Law(options.baseline, "baseline"), own)
+                rival = self.rival(policy)
+                own = stack.enter_context(for_a_baseline(rival, plant, shares=not options.render))
+                baseline = rival.controlling(own.simulator, own.size)
                 players.insert(0, played("baseline", baseline, own))
             # An episode that fails for one of them is dropped for both.
             rounds: Any = filter(all, map(list, zip(*players, strict=True)))

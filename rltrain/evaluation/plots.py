@@ -40,7 +40,11 @@ def _pictures(findings: Findings) -> Iterator[Picture]:
         yield _against(findings, key, f"grid-{place}-{safe_name(key)}.png")
     if not findings.is_grid:
         yield _returns(findings)
-    if findings.options.trace:
+    if findings.review:
+        from rltrain.evaluation.review import plots  # which builds on this module
+
+        yield from plots.pictures(findings.review)
+    elif findings.options.trace:
         for kind, episodes in findings.examples().items():
             yield _episode(findings, kind, episodes)
 

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from rltrain.config.commands import EvalCommand
-from rltrain.config.composing.overrides import expand, read
+from rltrain.config.composing.overrides import apply, expand, read
 from rltrain.config.saved_runs import command_settings, run_settings, split_env_keys
+from rltrain.config.task import PID
 from rltrain.evaluation import folder as results
 from rltrain.evaluation import video
 from rltrain.evaluation.findings import Findings
 from rltrain.evaluation.grid import Grid, Point
 from rltrain.runs import trust
 from rltrain.runs.folder import RunFolder
-from rltrain.runs.policies import load_for_run
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
 from rltrain.support.terminal import Terminal
@@ -31,7 +32,7 @@ def score(
     to = user_path(options.to) if options.to else None
     if to:
         results.check(to, grid)
-    policy = load_for_run(grid.policy_file, settings)
+    policy = grid.policy(settings)
     with closing(Terminal()) as terminal:
         warned: set[str] = set()
 
@@ -40,9 +41,13 @@ def score(
                 warned.add(message)
                 terminal.warn(message)
 
-        grid.check()
+        grid.check(policy)
         played = grid.play(warn_once, partial(terminal.show_if_slow, what="Episodes"))
     findings, written = Findings(grid, policy, played), {}
+    if settings.env.plant and not findings.is_grid:
+        from rltrain.evaluation.review.review import Review  # late, as it needs SciPy
+
+        findings.review = Review(grid)
     show(findings)
     if to or options.trace:
         free = results.first_free(to or folder.path / "eval", grid, findings)
@@ -59,7 +64,11 @@ def score(
 
 def _grid(folder: RunFolder, pairs: list[str]) -> Grid:
     for_run, others = split_env_keys(pairs)
-    options = command_settings("eval", EvalCommand, others)
+    for_baseline = [pair for pair in others if pair.lstrip("+").startswith("baseline.")]
+    kwargs = apply({}, for_baseline).get("baseline", {})
+    options = command_settings("eval", EvalCommand, [p for p in others if p not in for_baseline])
+    if kwargs and not options.baseline:
+        raise BadInput(f"{for_baseline[0]} needs a class. Name it with baseline=module:Class.")
     most = min(MOST_SETTINGS, MOST_IN_ALL // options.episodes)
     (jobs, swept), config, points = expand(for_run, most), folder.read_config(), []
     for job in dict.fromkeys(map(tuple, jobs)):
@@ -71,4 +80,7 @@ def _grid(folder: RunFolder, pairs: list[str]) -> Grid:
         raise BadInput("video=true films one setting, not a grid. Give each key one value.")
     file = folder.saved_policy(options.policy).absolute()
     trust.check(folder, points[0].settings, for_run, (*trust.PLANT, *trust.actor_key(file)))
-    return Grid(file, options, points)
+    is_task = all(point.settings.env.plant for point in points) and config["env"]["plant"]
+    if is_task and options.policy != PID and not any(p.startswith("baseline=") for p in others):
+        options = replace(options, baseline=PID)
+    return Grid(file, options, points, kwargs)

@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
+from torch import nn
 
 from rltrain.config.schema import Settings
 from rltrain.controllers.policy import Policy
+from rltrain.controllers.task_policy import TaskPolicy
+from rltrain.export import c_loop
 from rltrain.export.c_check import check
 from rltrain.export.c_network import Network, literal
 from rltrain.export.notes import usage_notes
@@ -38,7 +41,8 @@ def export(policy: Policy, to: Path, settings: Settings) -> Written:
     _refuse_other_actors(policy)
     outputs.refuse_to_overwrite([to, header])
     history, actions, prefix = policy.history, policy.actions, _prefix(to.stem)
-    network = Network(policy.network, history.size)
+    task = policy if isinstance(policy, TaskPolicy) else None
+    network = Network(nn.Identity() if task and task.is_pid else policy.network, history.size)
     low, high = actions.float32_bounds()
     bounds = {"centre": actions.centre, "radius": actions.radius, "low": low, "high": high}
     constants = network.constants | {f"action_{k}": v.tolist() for k, v in bounds.items()}
@@ -48,6 +52,9 @@ def export(policy: Policy, to: Path, settings: Settings) -> Written:
         4 * (history.size + sum(network.arrays.values())),
         network.multiplications + actions.size,
     )
+    if task:
+        constants |= c_loop.constants(task)
+        costs = Costs(4 * sum(map(len, constants.values())), *c_loop.costs(task, network))
     values: dict[str, Any] = {
         "policy": policy,
         "prefix": prefix,
@@ -62,11 +69,12 @@ def export(policy: Policy, to: Path, settings: Settings) -> Written:
         names = getattr(settings.data, key) or []
         values[f"{key}_names"] = list(map(str, names if isinstance(names, list) else [names]))
     values["task"] = settings.env.id if settings.env.exists else str(settings.data.path)
-    declarations = _render("policy.h.jinja", values)
+    kind, values = ("loop", values | c_loop.FOR_TEMPLATES) if task else ("policy", values)
+    declarations = _render(f"{kind}.h.jinja", values)
     # C has no way to escape a character in an #include, so an odd name gets the header's text.
     is_plain = re.fullmatch(r"[A-Za-z0-9_. +-]+", header.name)
     include = f'#include "{header.name}"' if is_plain else declarations
-    source = _render("policy.c.jinja", values | {"include": include})
+    source = _render(f"{kind}.c.jinja", values | {"include": include})
     main = _render("check.c.jinja", values)
     difference = check(policy, source, (header.name, declarations), main)
     make_folder(to.parent, "to")
@@ -102,7 +110,7 @@ def _render(template: str, values: dict[str, Any]) -> str:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters |= {"comment": _in_a_comment, "numbers": _numbers}
+    templates.filters |= {"comment": _in_a_comment, "numbers": _numbers, "literal": literal}
     return templates.get_template(template).render(values)
 
 

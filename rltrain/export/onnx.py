@@ -14,8 +14,10 @@ from torch import Tensor, nn
 
 from rltrain.controllers.history import Frames
 from rltrain.controllers.policy import Policy
+from rltrain.controllers.task_policy import TaskPolicy
 from rltrain.export.check import Player, verify
 from rltrain.support import outputs
+from rltrain.support.arrays import converted
 from rltrain.support.errors import missing_extra
 from rltrain.support.files import make_folder, replacing
 
@@ -63,6 +65,18 @@ class _DeployedWithHistory(_Deployed):
         return self.in_units(next_state[:, -history.action_size :]), next_state
 
 
+class _DeployedTask(nn.Module):
+    """Its state is that of controllers/service.py."""
+
+    def __init__(self, policy: TaskPolicy) -> None:
+        super().__init__()
+        self.network, self.service = policy.network, converted(policy.service, _constant)
+
+    def forward(self, observation: Tensor, state: Tensor) -> Any:
+        next_state = self.service.step(state, observation, self.network)
+        return self.service.action(next_state), next_state
+
+
 def _is_finite(rows: Tensor) -> Tensor:
     """A column of flags. More runtimes have a comparison than have IsNaN and IsInf."""
     return (rows.abs() <= torch.finfo(torch.float32).max).all(dim=1, keepdim=True)
@@ -70,6 +84,8 @@ def _is_finite(rows: Tensor) -> Tensor:
 
 def state_size(policy: Policy) -> int:
     """0 if the policy has no history."""
+    if isinstance(policy, TaskPolicy):
+        return policy.service.size
     return 1 + policy.history.size + policy.actions.size if policy.history.length else 0
 
 
@@ -100,9 +116,11 @@ def export(policy: Policy, to: Path) -> float:
 
 def _model(policy: Policy) -> bytes:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    module, inputs, results = _Deployed, {"observation": input_shape(policy)}, ["action"]
+    module: Any = _Deployed
+    inputs, results = {"observation": input_shape(policy)}, ["action"]
     if policy.history.length:
-        module, inputs["state"] = _DeployedWithHistory, (state_size(policy),)
+        module = _DeployedTask if isinstance(policy, TaskPolicy) else _DeployedWithHistory
+        inputs["state"] = (state_size(policy),)
         results.append("next_state")
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(

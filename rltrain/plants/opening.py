@@ -18,6 +18,7 @@ from rltrain.support.errors import BadInput
 from rltrain.support.seeding import derive
 
 Warn = Callable[[str], None]
+TASK_COPIES = 100  # rltrain's own batch, which may have any size
 SECOND_INSTANCE = (
     "rltrain: this was a second instance of the environment. If only one can be open, "
     "set eval.episodes=0 and keep env.num_envs=1 and env.subprocess=false."
@@ -47,7 +48,7 @@ def open_for_scoring(
 ) -> Plant:
     """The task as it is scored, in this process. A batch is no larger than the `episodes` need."""
     with ExitStack() as opened:
-        rounds = -(-episodes // settings.num_envs)
+        rounds = -(-episodes // (TASK_COPIES if settings.plant else settings.num_envs))
         simulator = Simulator(settings, spec=spec, copies=-(-episodes // rounds), **extra_kwargs)
         opened.callback(simulator.close)
         if simulator.is_batch:

@@ -14,9 +14,9 @@ from gymnasium.vector import VectorRewardWrapper, VectorWrapper
 from gymnasium.wrappers import TimeLimit, vector
 
 from rltrain.config.schema import Env
+from rltrain.plants import make
 from rltrain.plants.batches import attribute, is_batch
 from rltrain.plants.finding import load
-from rltrain.plants.make import make
 from rltrain.plants.rendering import allow_rendering_without_a_screen
 from rltrain.plants.wrappers import ChangeWatch
 from rltrain.spaces.actions import Actions, is_unbounded
@@ -42,6 +42,29 @@ def import_simulator(name: str) -> ModuleType:
     return module
 
 
+def find(settings: Env) -> EnvSpec:
+    return EnvSpec("Task") if settings.plant else load(settings.id)
+
+
+def check(settings: Env) -> None:
+    """Refuses what is wrong with the names and the arguments, without building anything."""
+    if not settings.plant:
+        return make.check(settings)
+    from rltrain.plants.models import opening  # late, as only a task needs LLVM and SciPy for it
+
+    opening.check(settings)
+
+
+def _make(spec: EnvSpec, settings: Env, training: bool, copies: int, extra: dict[str, Any]) -> Any:
+    if not settings.plant:
+        return make.make(spec, settings, training, copies, **extra)
+    from rltrain.plants.tasks.adapters import make_task
+
+    if extra:
+        raise BadInput("A control task cannot be rendered. Add to=FOLDER for its plots.")
+    return make_task(settings, training, copies)
+
+
 class Simulator:
     def __init__(
         self,
@@ -63,11 +86,11 @@ class Simulator:
         self.boundary = boundary = Boundary(_set_by_import.get(module, {}))
         try:
             before = boundary.outside | boundary.own
-            self.spec = spec or boundary.call(load, settings.id)
+            self.spec = spec or boundary.call(find, settings)
             _set_by_import.setdefault(module, modes.changed(before, boundary.own))
             boundary.seed(seed)
             self.env: Any = boundary.call(
-                make, self.spec, settings, training, copies, **extra_kwargs
+                _make, self.spec, settings, training, copies, extra_kwargs
             )
         finally:
             boundary.release()

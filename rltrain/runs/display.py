@@ -4,7 +4,10 @@ import time
 from dataclasses import asdict
 from datetime import timedelta
 
+from rltrain.config.algorithms import ALGORITHMS
+from rltrain.config.conflicts import UNUSED_BY_APG
 from rltrain.config.schema import Settings
+from rltrain.config.task import SECTIONS
 from rltrain.runs.folder import Summary
 from rltrain.support.terminal import Terminal, command, say
 from rltrain.support.text import number
@@ -30,10 +33,13 @@ class RunTerminal(Terminal):
             if (section := getattr(settings, group)) is None:
                 continue
             values = asdict(section)
+            if ALGORITHMS[settings.algo.name].unrolls:  # it has no replay and no critic
+                values = {k: v for k, v in values.items() if f"{group}.{k}" not in UNUSED_BY_APG}
             if values.get("actor") and values.get("critic"):  # the built-in networks are not used
                 values |= dict.fromkeys(("hidden", "activation", "layer_norm", "critic_layer_norm"))
-            shown = (f"{k}={v}" for k, v in values.items() if v not in (None, [], {}))
-            say(f"  {group:8}" + " ".join(shown))
+            values |= {key: ",".join(values[key]) or None for key in SECTIONS if key in values}
+            if shown := [f"{k}={v}" for k, v in values.items() if v not in (None, [], {})]:
+                say(f"  {group:8}" + " ".join(shown))
         say(f"  folder  {summary['folder']}")
 
     def progress(self, summary: Summary) -> None:

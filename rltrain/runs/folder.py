@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rltrain.config import config_file, stored
+from rltrain.config.task import PID
 from rltrain.runs.claim import Claim, claiming
 from rltrain.runs.upgrade import FORMATS, upgrade
 from rltrain.support.errors import BadInput
@@ -69,6 +70,7 @@ class RunFolder:
 
     def saved_policy(self, which: str | int) -> Path:
         """The file that `policy=` names. Raises if there is none."""
+        which = "latest" if which == PID else which  # a task's policy holds its PID
         file = self.policy(which) if isinstance(which, str) else self.policy_of_step(which)
         if file.exists():
             return file

@@ -64,8 +64,8 @@ def _policy_2_to_3(old: Content, file: Path) -> Content:
     folder = file.parent.parent if file.parent.name == "policies" else file.parent
     config = folder / stored.NAME
     if not (config.is_file() and config.read_bytes().startswith(config_file.HEADER.encode())):
-        return old | {"usage": None}
-    return old | {"usage": _usage(stored.read(config)["env"])}
+        return old | {"usage": None, "loop": None}
+    return old | {"usage": _usage(stored.read(config)["env"]), "loop": None}
 
 
 def _usage(env: Content) -> Content:
@@ -84,7 +84,7 @@ def _checkpoint_2_to_3(state: Content, file: Path) -> Content:
     if scale := state["learner"]["reward_scale"]:
         scale["has_fines"] = False
     for policy in state["results"]["policies"].values():
-        policy["usage"] = _usage(settings["env"])
+        policy |= {"usage": _usage(settings["env"]), "loop": None}
     return state
 
 

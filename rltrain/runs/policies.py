@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -11,10 +12,13 @@ from rltrain.agents.base import ActorClass, Blueprint, agent_class
 from rltrain.agents.generators import borrowed_torch_generator
 from rltrain.config.parse import parse_value
 from rltrain.config.schema import Algo, Network, Settings
+from rltrain.config.task import NO_PID, PID
 from rltrain.controllers.history import Frames, History
 from rltrain.controllers.layout import Spaces
+from rltrain.controllers.loop import Loop
 from rltrain.controllers.normalizer import Normalizer, normalized
 from rltrain.controllers.policy import Policy, Usage
+from rltrain.controllers.task_policy import TaskPolicy
 from rltrain.runs import tensor_file
 from rltrain.runs.folder import RunFolder
 from rltrain.spaces.actions import Actions
@@ -29,13 +33,13 @@ def blank_policy(
     spaces: Spaces, algo: Algo, network: Network, actor_class: ActorClass | None = None
 ) -> Policy:
     """One to load weights into."""
-    size = spaces.history.size
-    blueprint = Blueprint(size, spaces.actions.size, algo, network, spaces.picture)
+    blueprint = Blueprint.of(spaces, algo, network)
     with borrowed_torch_generator(0):
         actor = agent_class(algo.name).blank_policy(blueprint, actor_class)
-    normalizer = Normalizer(size) if network.normalize_obs else nn.Identity()
+    normalizer = Normalizer(blueprint.obs_size) if network.normalize_obs else nn.Identity()
     settings = {"algo": asdict(algo), "network": asdict(network)}
-    return Policy(spaces, normalized(normalizer, actor), settings)
+    kind = TaskPolicy if isinstance(spaces.history, Loop) else Policy
+    return kind(spaces, normalized(normalizer, actor), settings)
 
 
 def load_policy(
@@ -65,15 +69,25 @@ def refuse_without_wrappers(policy: Policy, file: Path, remedy: str) -> None:
         )
 
 
-def load_for_run(file: Path, settings: Settings) -> Policy:
-    """Unlike `load_policy`, this imports the actor class that the run's config.yaml names."""
+def load_for_run(file: Path, settings: Settings, which: str | int = "") -> Policy:
+    """Unlike `load_policy`, this imports the actor class that the run's config.yaml names.
+
+    `which` is the value of `policy=`. A task's policy file holds its PID too.
+    """
     named = settings.network.actor
 
     def actor_class(network: Network) -> ActorClass | None:
         located = locate(named["_target_"], "network.actor") if named and network.actor else None
         return _given_actor(file, network, located)
 
-    return _open(file, actor_class)
+    policy = _open(file, actor_class)
+    return pid_of(policy) if which == PID else policy
+
+
+def pid_of(policy: Policy) -> Policy:
+    if not isinstance(policy, TaskPolicy):
+        raise BadInput(NO_PID)
+    return policy.as_pid()
 
 
 def _given_actor(file: Path, network: Network, actor: ActorClass | None) -> ActorClass | None:
@@ -95,7 +109,10 @@ def _open(file: Path, actor_class: Callable[[Network], ActorClass | None]) -> Po
     observations = Observations.from_description(state["observations"])
     actions = Actions.from_description(state["actions"])
     picture = Picture(**state["picture"]) if state["picture"] else None
-    history = (Frames if picture else History)(state["history"], observations.size, actions.size)
+    sizes = state["history"], observations.size, actions.size
+    history: Any = (Frames if picture else History)(*sizes)
+    if state["loop"]:
+        history = Loop.from_description(state["loop"])
     policy = blank_policy(Spaces(observations, actions, history, picture), algo, network, actor)
     policy.usage = Usage(**state["usage"]) if state["usage"] else None
     try:

@@ -14,6 +14,7 @@ import gymnasium as gym
 
 from rltrain.config.names import code_names
 from rltrain.config.schema import Settings
+from rltrain.config.task import Task
 from rltrain.plants.simulator import import_simulator
 from rltrain.runs import tensor_file
 from rltrain.runs.folder import RunFolder
@@ -26,6 +27,8 @@ WRAPPERS = "gymnasium:Wrapper gymnasium.vector:VectorWrapper"
 # For each key: the classes that it expects, and how the command line names it.
 EXPECTED = {
     "env": ("gymnasium:Env gymnasium.vector:VectorEnv", "env={}"),
+    "env.plant": ("gymnasium:Env", "env.plant={}"),
+    "env.output": (None, "env.output={}"),
     "env.wrappers": (WRAPPERS, "env.wrappers=[{}]"),
     "env.train_wrappers": (WRAPPERS, "env.train_wrappers=[{}]"),
     "network.actor": ("torch.nn:Module", "network.actor._target_={}"),
@@ -33,7 +36,7 @@ EXPECTED = {
     "algo._target_": ("rltrain.agents.base:Agent", "algo._target_={}"),
     "eval.baseline": (None, "eval.baseline={}"),
 }
-PLANT = ("env", "env.wrappers")
+PLANT = ("env", "env.plant", "env.output", "env.wrappers")
 
 
 def check(
@@ -44,6 +47,10 @@ def check(
 ) -> None:
     """`keys` are those whose code the command is going to run."""
     typed = {argument.lstrip("+").partition("=")[0] for argument in arguments}
+    if "env" in typed:  # a task file names these
+        typed |= {"env.plant", "env.output"}
+    if settings.env.plant and "env.plant" in keys:
+        _check_task(Task.of(settings.env), folder, "env.plant" in typed)
     for key in keys:
         kind, argument = EXPECTED[key]
         if typed & {key, f"{key}._target_", f"{key}.id"}:
@@ -57,6 +64,17 @@ def check(
                 )
 
 
+def _check_task(task: Task, folder: RunFolder, is_typed: bool) -> None:
+    """An FMU is code too, and so is whatever can be imported from the task file's folder."""
+    places = (task.folder, task.path) if task.kind == "fmu" else (task.folder,)
+    if not is_typed and any(p.resolve().is_relative_to(folder.path.resolve()) for p in places):
+        raise BadInput(
+            f"{folder.config} would run a plant that lies in the run's own folder. If you trust "
+            f"it, name it yourself by adding:\n{command(f'env.plant={task.plant}')}"
+        )
+    imports.search(task.folder)
+
+
 def actor_key(policy_file: Path) -> tuple[str, ...]:
     """The key of the user's actor, if this policy has one."""
     network = tensor_file.load(policy_file, "policy")["settings"]["network"]
@@ -64,7 +82,7 @@ def actor_key(policy_file: Path) -> tuple[str, ...]:
 
 
 def _is_expected(name: str, key: str, kind: str | None, folder: RunFolder) -> bool:
-    module_name, attribute = name.rsplit(":", 1) if key == "env" else imports.split(name)
+    module_name, attribute = name.rsplit(":", 1) if key in PLANT[:2] else imports.split(name)
     if not (module_name and _may_import(module_name, folder)):
         return False
     # A simulator may set the process's modes on import, and they must stay with it.
@@ -72,7 +90,7 @@ def _is_expected(name: str, key: str, kind: str | None, folder: RunFolder) -> bo
         import_simulator(module_name) if key == "env" else imports.import_module(module_name, key)
     )
     found = getattr(module, attribute, None)
-    if found is None or (key == "env" and attribute in gym.registry):
+    if found is None or (key in PLANT[:2] and attribute in gym.registry):
         return True  # an id, or a name whose use will say that it is missing
     while isinstance(found, partial):
         found = found.func
@@ -81,6 +99,8 @@ def _is_expected(name: str, key: str, kind: str | None, folder: RunFolder) -> bo
         and isinstance(found, type)
         and issubclass(found, tuple(map(resolve_name, kind.split())))
     ):
+        return True
+    if key == "env.plant" and type(found).__module__.startswith(("control.", "scipy.signal.")):
         return True
     # Where it is defined counts, since the user's module also holds all that it has imported.
     home = getattr(found, "__module__", None) or ""

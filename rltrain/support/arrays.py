@@ -33,3 +33,16 @@ def with_rows(x: Array, rows: np.ndarray, values: Array) -> Array:
     changed = copied(x)
     changed[rows] = values
     return changed
+
+
+def limited(x: Array, low: Array, high: Array) -> Array:
+    """NumPy's own clip takes several times as long."""
+    library = library_of(x)
+    return library.minimum(library.maximum(x, low), high)
+
+
+def converted(record: Any, convert: Any) -> Any:
+    """A NamedTuple with each of its arrays converted, also in the NamedTuples that it holds."""
+    if hasattr(record, "_fields"):
+        return type(record)(*(converted(value, convert) for value in record))
+    return convert(record) if isinstance(record, np.ndarray) else record

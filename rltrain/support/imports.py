@@ -14,8 +14,12 @@ from rltrain.support.errors import BadInput, suggest
 
 def search_current_folder() -> None:
     """An installed command does not look there as `python` does."""
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.insert(0, here)
+    search(Path.cwd())
+
+
+def search(folder: Path) -> None:
+    if (name := str(folder.resolve())) not in sys.path:
+        sys.path.insert(0, name)
 
 
 def import_module(name: str, key: str) -> ModuleType:

@@ -20,9 +20,9 @@ from rltrain.config.composing.composer import Composer
 from rltrain.config.composing.interpolation import resolving, values_of
 from rltrain.config.derive import automatic_keys
 from rltrain.config.schema import Settings
+from rltrain.config.task import Task
 from rltrain.data.logs.formats import open_log
-from rltrain.plants import make
-from rltrain.plants.simulator import Simulator
+from rltrain.plants import simulator
 from rltrain.runs.folder import RunFolder, safe_name
 from rltrain.support.errors import BadInput
 from rltrain.support.terminal import Terminal
@@ -100,9 +100,10 @@ def check_sources(runs: Sequence[Settings]) -> None:
     for data in {repr(run.data): run.data for run in runs if run.data.path}.values():
         open_log(data)
     for env in {repr(run.env): run.env for run in runs if run.env.exists}.values():
-        make.check(env)
-        if ":" not in env.id:  # a registered suite's simulator, so building it moves nothing
-            Simulator(env).close()
+        simulator.check(env)
+        # A registered suite's simulator, or a task's model, so building it moves nothing.
+        if Task.of(env).kind != "gymnasium" if env.plant else ":" not in env.id:
+            simulator.Simulator(env).close()
 
 
 def _name(varied: list[str], taken: Container[str]) -> str:

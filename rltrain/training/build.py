@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -53,6 +53,9 @@ from rltrain.training.results import Results
 from rltrain.training.run import Run
 from rltrain.training.writers import Hindsight, Linked, NStep, Writer
 
+if TYPE_CHECKING:
+    from rltrain.agents.learning.unroller import Unroller
+
 
 class Slot(NamedTuple):
     """A run's place among those that a sweep has going on this machine."""
@@ -76,32 +79,43 @@ def make_run(
     if settings.data.path:
         log = open_log(settings.data, plant.observations if plant else None)
     spaces = spaces_of(plant, settings) if plant else logs.spaces_of(log, settings.env)
+    task = None
+    if settings.env.plant:
+        from rltrain.training.tasks import TaskParts  # late, as it needs SciPy
+
+        task = TaskParts.open(settings, folder, display, stack)
+        spaces = spaces._replace(history=task.loop)
     hardware = choose(settings, slot.number)
     stack.enter_context(hardware.in_use())
     hparams, device, once = settings.hparams, hardware.device, Warnings(display.warn)
-    sizes = spaces.history.size, spaces.actions.size
-    blueprint = Blueprint(*sizes, settings.algo, settings.network, spaces.picture)
-    rows = _capacity(settings), log.estimated_rows if log else 0
-    check_memory(blueprint, *rows, hparams, device, slot.claims, faults.get("picture", ""))
-
-    logged = logs.load(log, settings, spaces, device, display.say) if log else None
-    faults |= logs.faults(settings, logged, spaces.history) if logged else ()
-    replay = make_replay(settings, blueprint, device, logged)
-    learner = make_learner(settings, blueprint, replay, hardware, display)
-    stack.callback(learner.close)
-    if is_new and learner.users_code and (untrained := learner.users_code.untrained()):
-        raise BadInput(untrained)
+    blueprint = Blueprint.of(spaces, settings.algo, settings.network)
+    logged, replay, monitor = None, None, Monitor()
     collector: Collector | Offline = Offline()
-    monitor = Monitor()
-    if logged and ALGORITHMS[settings.algo.name].offline:
-        logs.standardize(learner.normalizer, logged.store, spaces.history, settings.data)
-    elif plants:
-        collector = make_collector(settings, plants, spaces.history, learner, monitor, once)
+    learner: Learner | Unroller
+    if task and ALGORITHMS[settings.algo.name].unrolls:
+        learner = task.unroller(blueprint, hardware, display)
+    else:
+        rows = _capacity(settings), log.estimated_rows if log else 0
+        check_memory(blueprint, *rows, hparams, device, slot.claims, faults.get("picture", ""))
+        logged = logs.load(log, settings, spaces, device, display.say) if log else None
+        faults |= logs.faults(settings, logged, spaces.history) if logged else ()
+        replay = make_replay(settings, blueprint, device, logged)
+        learner = make_learner(settings, blueprint, replay, hardware, display)
+        stack.callback(learner.close)
+        if is_new and learner.users_code and (untrained := learner.users_code.untrained()):
+            raise BadInput(untrained)
+        if logged and ALGORITHMS[settings.algo.name].offline:
+            logs.standardize(learner.normalizer, logged.store, spaces.history, settings.data)
+        elif plants:
+            collector = make_collector(settings, plants, spaces.history, learner, monitor, once)
     collector.largest_reward = logged.largest_reward if logged else 0.0
-    evaluator = baseline = None
+    policy, evaluator, baseline = blank_policy(spaces, settings.algo, settings.network), None, None
     if plants and (scored := plants.scored):
-        evaluator = Evaluator(scored, settings.eval, learner.value, hparams.gamma)
-        baseline = Baseline(settings, scored, display.warn) if settings.eval.baseline else None
+        # A task's critic values training's spread and costs, which a scored episode does not have.
+        value = learner.value if isinstance(learner, Learner) and not task else None
+        evaluator = Evaluator(scored, settings.eval, value, hparams.gamma)
+        if settings.eval.baseline:
+            baseline = Baseline(settings, scored, policy, display.warn)
     return Run(
         settings=settings,
         folder=folder,
@@ -110,8 +124,8 @@ def make_run(
         learner=learner,
         collector=collector,
         logged=logged,
-        schedule=learner.schedule(),
-        policy=blank_policy(spaces, settings.algo, settings.network),
+        schedule=task.start_from_pid(learner) if task else learner.schedule(),  # type: ignore[union-attr]
+        policy=policy,
         plants=plants,
         evaluator=evaluator,
         baseline=baseline,
@@ -203,7 +217,7 @@ def make_collector(
         repeats = settings.replay.goals
         writer = Hindsight(goals, repeats, hparams.gamma, plant.size, derive(seed, "her", 0))
     normalizer, scale, moments = learner.normalizer, learner.reward_scale, None
-    if isinstance(normalizer, Normalizer):
+    if isinstance(normalizer, Normalizer) and not settings.env.plant:
         moments = RunningMoments(normalizer, is_frozen=bool(settings.init_from))
     no_rerun = None if settings.checkpoint.replay_episode else "checkpoint.replay_episode is false"
     shape = plant.size, plant.actions.size
@@ -219,7 +233,7 @@ def make_collector(
         observe_rewards=scale.observe if scale else None,
         monitor=monitor,
         warmup_steps=hparams.warmup_steps,
-        starts_trained=bool(settings.init_from),
+        starts_trained=bool(settings.init_from or settings.env.plant),
         no_rerun=no_rerun if plants.repeats else "the plant does not repeat itself",
     )
 

@@ -1,10 +1,12 @@
 """Which of the user's code a run rests on, and whether that has changed under it."""
 
+import hashlib
 import inspect
 from contextlib import suppress
 
 from rltrain.config.names import code_names
 from rltrain.config.schema import Settings
+from rltrain.config.task import MODEL_FILE, Task
 from rltrain.plants.finding import CALLER, find_spec
 from rltrain.runs import sources
 from rltrain.runs.folder import RunFolder
@@ -17,7 +19,7 @@ def of(run: Run) -> dict[str, bytes]:
     """The source of each of the user's modules that shapes training or its scores."""
     names = code_names(run.settings)
     del names["eval.baseline"]  # it only stands beside the run
-    modules = [name.rpartition(":")[0] for name in names.pop("env")]
+    modules = [name.rpartition(":")[0] for name in names.pop("env") + names.pop("env.plant")]
     modules += [imports.split(name)[0] for named in names.values() for name in named]
     if run.plants:  # an id may be registered far from its class
         modules += [
@@ -28,13 +30,15 @@ def of(run: Run) -> dict[str, bytes]:
 
 
 def changed(folder: RunFolder, settings: Settings) -> list[str]:
+    if settings.env.plant:
+        imports.search(Task.of(settings.env).folder)
     return sources.changed(folder, _given(settings))
 
 
 def refuse_changed(folder: RunFolder, settings: Settings) -> None:
     if not (modules := changed(folder, settings)):
         return
-    remedy = "give it more steps" if _given(settings) else "use rltrain resume"
+    remedy = "give it more steps" if CALLER in _given(settings) else "use rltrain resume"
     raise BadInput(
         f"{folder.path} holds a run made with another version of {', '.join(modules)}, of which "
         f"{folder.code} has a copy. Choose another out=. To go on with the new code, {remedy}."
@@ -42,7 +46,11 @@ def refuse_changed(folder: RunFolder, settings: Settings) -> None:
 
 
 def _given(settings: Settings) -> dict[str, bytes]:
-    """A class from the calling script counts alone, since the rest of that is edited freely."""
+    """What is no module: a model's checksum, or a class from a script that is edited freely."""
+    if settings.env.plant and (task := Task.of(settings.env)).kind in ("fmu", "fitted"):
+        file = task.path / MODEL_FILE if task.kind == "fitted" else task.path
+        with suppress(OSError):  # opening the plant will say that it is missing
+            return {"the plant": f"# {hashlib.sha256(file.read_bytes()).hexdigest()}".encode()}
     if settings.env.id.startswith(f"{CALLER}:"):
         with suppress(OSError, TypeError):  # as in a notebook, whose classes have no source
             creator = find_spec(settings.env.id).entry_point

@@ -47,7 +47,7 @@ class Collector:
         if len(self.episodes.due):
             self._begin_episodes()
         self.chosen = actions, noise_free = self.chosen or self._choose()
-        in_units = self.plant.actions.scale(actions)
+        in_units = self.plant.actions.scale(self.history.command(self.inputs, actions))
         outcome = self.plant.step(in_units)
         next_inputs = self.history.advance(self.inputs, actions, outcome.obs)
         over, *_ = after = self.episodes.after(outcome)

@@ -69,7 +69,7 @@ class Diagnostics:
         network: Network,
         plant: Plant | None,
         spaces: Spaces,
-        replay: Replay,
+        replay: Replay | None,
         setup_faults: Mapping[str, str],
         once: Warnings,
     ) -> None:
@@ -165,8 +165,9 @@ class Diagnostics:
 
     def _unequal_scales(self) -> str | None:
         replay, observations = self.replay, self.observations
-        enough = len(replay) >= min(SCALE_ROWS, replay.capacity)
-        if self.normalizes or self.scale_checked or not enough:
+        if replay is None or self.normalizes or self.scale_checked:
+            return None
+        if len(replay) < min(SCALE_ROWS, replay.capacity):
             return None
         self.scale_checked = True
         obs = replay.observations(SCALE_ROWS)[:, : observations.size]

@@ -14,7 +14,7 @@ Value = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class Evaluator:
-    def __init__(self, plant: Plant, settings: Eval, value: Value, gamma: float) -> None:
+    def __init__(self, plant: Plant, settings: Eval, value: Value | None, gamma: float) -> None:
         self.plant, self.settings, self.value, self.gamma = plant, settings, value, gamma
         self.limit = Limit(plant, settings.max_steps)
 
@@ -24,6 +24,7 @@ class Evaluator:
         return islice(filter(None, played), self.settings.episodes)
 
     def bias(self, policy: Policy, episode: Episode) -> float:
+        assert self.value
         actions = policy.actions.unscale(episode.actions)
         inputs = policy.history.inputs_of(episode.observations, actions)
         q = self.value(inputs, np.concatenate([actions, policy.outputs(inputs[-1:])]))

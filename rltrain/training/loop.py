@@ -14,7 +14,7 @@ def interact(run: Run, interrupted: Callable[[], bool]) -> bool:
     while not interrupted():
         if run.baseline and not run.baseline.returns:
             run.score_baseline(interrupted)
-        elif schedule.owed and len(run.replay):  # n-step returns hold the first rows back
+        elif schedule.owed and run.can_update():
             learner.update(schedule.progress(run.steps, settings.steps), collector.sigma)
             schedule.owed -= 1
         elif run.is_quiet():

@@ -51,7 +51,7 @@ def open_plants(settings: Settings, stack: ExitStack, warn: Warn, is_new: bool) 
     # An only instance may be a machine, and so may one that does not repeat.
     if is_new and repeats and probed is not parts[0]:
         fault = probes.fault_in_play(probed, parts[0])
-        if fault == probes.SHARED:
+        if fault == probes.SHARED or (fault == probes.UNREPEATABLE and settings.env.plant):
             raise BadInput(fault)
         warnings |= {"seed": fault} if fault else {}
     if not ALGORITHMS[settings.algo.name].sees_pictures and (message := _unseen_picture(training)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -31,6 +31,9 @@ from rltrain.training.offline import Offline
 from rltrain.training.plants import Plants
 from rltrain.training.results import Results
 
+if TYPE_CHECKING:
+    from rltrain.agents.learning.unroller import Unroller
+
 LONGEST_UNSAVED = 600  # seconds; a slow simulator may take hours for checkpoint.every steps
 
 
@@ -45,8 +48,8 @@ class Run:
     folder: RunFolder
     hardware: Hardware
     # The parts that train.
-    replay: Replay
-    learner: Learner
+    replay: Replay | None
+    learner: "Learner | Unroller"
     collector: Collector | Offline
     logged: Logged | None
     schedule: Schedule
@@ -101,6 +104,10 @@ class Run:
         with self.clock.left_out():
             if not self.is_over():
                 self.learner.prepare(steps_left * hparams.updates_per_step, obs)
+
+    def can_update(self) -> bool:
+        """n-step returns hold the first rows back."""
+        return self.replay is None or len(self.replay) > 0
 
     def is_over(self) -> bool:
         goal, score = self.settings.stop_at_return, self.results.last_return
@@ -202,7 +209,8 @@ class Run:
                 if interrupted():
                     return  # still due when the run is resumed
                 scores.append(Score.of(episode))
-                biases.append(self.evaluator.bias(self.policy, episode))
+                if self.evaluator.value:
+                    biases.append(self.evaluator.bias(self.policy, episode))
                 self.status.show_evaluation(len(scores), count)
             self.skipped_evaluations += scores[-1].seed + 1 - seed - count
             row = summarize(self.steps, scores)
@@ -213,7 +221,7 @@ class Run:
                 "eval/baseline": self.baseline.mean if self.baseline else None,
                 "eval/length": row.length_mean,
                 "eval/success_rate": row.success_rate,
-                "q/bias": sum(biases) / count,
+                "q/bias": sum(biases) / count if biases else None,
             }
             self.sinks.scalars(self.steps, {k: v for k, v in scalars.items() if v is not None})
             self.done_at["evaluation"] = self.steps

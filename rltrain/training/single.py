@@ -49,7 +49,8 @@ def train_one(
         if may_extend and (longer := _extended(RunFolder(user_path(out)), settings, values)):
             return train_in(longer, user_path(out), resume=True)
         return train_in(settings, user_path(out), preset=preset)
-    folder = new_folder(f"{settings.algo.name}_{settings.env.id.rpartition(':')[2]}")
+    name = Path(settings.env.id).stem if settings.env.plant else settings.env.id.rpartition(":")[2]
+    folder = new_folder(f"{settings.algo.name}_{name}")
     try:
         return train_in(settings, folder, preset=preset)
     finally:

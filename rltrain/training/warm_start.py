@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from torch import Tensor
 
+from rltrain.agents.learning.learner import Learner
 from rltrain.agents.networks.optimizer import Adam, TargetNetwork
 from rltrain.config.compare import critics_carry_over
 from rltrain.config.schema import Settings
@@ -30,11 +31,16 @@ def _source(settings: Settings) -> RunFolder:
 def start(run: Run) -> str:
     """Returns what to tell the user."""
     settings, learner, policy = run.settings, run.learner, run.policy
+    assert isinstance(learner, Learner)
     source = _source(settings)
     if not source.checkpoint.exists():
         raise BadInput(f"init_from: {source.path} has no checkpoint yet. Let it train first.")
     state = tensor_file.load(source.checkpoint, "checkpoint")
     latest = state["results"]["policies"]["latest"]
+    if latest["loop"]:
+        raise BadInput(
+            f"init_from: {source.path} corrects a task's PID, so no run can start from it."
+        )
     _refuse_mismatch(latest, policy, state["settings"], settings)
     agent, theirs = learner.agent, state["learner"]["agent"]
     keeps_critics = critics_carry_over(state["settings"], asdict(settings))

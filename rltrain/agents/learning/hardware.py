@@ -80,7 +80,7 @@ def _is_tf32_forced() -> bool:
 
 def choose(settings: Settings, slot: int = 0) -> Hardware:
     """`slot` numbers the runs that a sweep has going on this machine."""
-    device = _device(settings.device, slot)
+    device = _device("cpu" if ALGORITHMS[settings.algo.name].unrolls else settings.device, slot)
     on_cpu = device.type == "cpu"
     bf16 = settings.precision == "bf16"  # `auto` means fp32; docs/performance.md says why
     if settings.backend == "native" and not on_cpu:

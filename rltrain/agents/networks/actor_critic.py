@@ -10,11 +10,19 @@ from rltrain.agents.networks.mlp import MLP
 from rltrain.config.schema import Network
 
 
+class ActorMLP(MLP):
+    """It reads only as many entries as it has inputs. Any others are for the critics."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        seen = self.linears[0].in_features
+        return super().forward(x[:, :seen] if seen < x.shape[1] else x)
+
+
 class Actor(nn.Module):
     def __init__(self, obs_size: int, action_size: int, network: Network) -> None:
         super().__init__()
         sizes = [obs_size, *network.hidden, action_size]
-        self.mlp = MLP(sizes, network.activation, network.layer_norm)
+        self.mlp = ActorMLP(sizes, network.activation, network.layer_norm)
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.mlp(obs).tanh()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 ALIGNMENT = 16  # in elements; vectorised kernels want each parameter aligned
-BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
+EPSILON = 1e-8
 Network = TypeVar("Network", bound=nn.Module)
 
 
@@ -46,10 +46,11 @@ class Adam(nn.Module):
         weight_decay: float = 0.0,
         max_grad_norm: float | None = None,
         lr_share: Tensor | None = None,
+        betas: tuple[float, float] = (0.9, 0.999),
     ) -> None:
         """`lr_share` multiplies the rate. It is a tensor, so that a recording sees it change."""
         super().__init__()
-        self.lr, self.weight_decay = lr, weight_decay
+        self.lr, self.weight_decay, (self.beta1, self.beta2) = lr, weight_decay, betas
         self.max_grad_norm, self.lr_share = max_grad_norm, lr_share
         self.trained = _trainable(network)
         self.vector, places = _gather(self.trained)
@@ -71,9 +72,10 @@ class Adam(nn.Module):
             optimizer.grad.zero_()
         loss.backward()
         for optimizer in optimizers:
-            optimizer._step()
+            optimizer.step()
 
-    def _step(self) -> None:
+    def step(self) -> None:
+        """Down the gradient that is in `grad`."""
         if self.max_grad_norm is not None:
             norm = (self.grad * self.grad).sum().sqrt()
             self.grad.mul_((self.max_grad_norm / (norm + 1e-6)).clamp(max=1))
@@ -85,8 +87,8 @@ class Adam(nn.Module):
         torch._fused_adam_(
             *(vector, grad, mean, square, [], [steps] * len(vector)),
             lr=lr,
-            beta1=BETA1,
-            beta2=BETA2,
+            beta1=self.beta1,
+            beta2=self.beta2,
             weight_decay=self.weight_decay,
             eps=EPSILON,
             amsgrad=False,
@@ -95,11 +97,11 @@ class Adam(nn.Module):
 
     def _plain_step(self, lr: Tensor | float) -> None:
         grad = self.grad.add(self.vector, alpha=self.weight_decay)
-        self.mean.lerp_(grad, 1 - BETA1)
-        self.square.lerp_(grad.square(), 1 - BETA2)
+        self.mean.lerp_(grad, 1 - self.beta1)
+        self.square.lerp_(grad.square(), 1 - self.beta2)
         steps = self.steps.to(grad.dtype)
-        scale = (self.square / (1 - BETA2**steps)).sqrt_().add_(EPSILON)
-        self.vector.addcdiv_(self.mean / (1 - BETA1**steps) * -lr, scale)
+        scale = (self.square / (1 - self.beta2**steps)).sqrt_().add_(EPSILON)
+        self.vector.addcdiv_(self.mean / (1 - self.beta1**steps) * -lr, scale)
 
     @contextmanager
     def frozen(self) -> Iterator[None]:

@@ -40,7 +40,7 @@ class TD7(Agent):
     value_range: Tensor  # the range in force
 
     def build(self, blueprint: Blueprint, like: Tensor) -> None:
-        obs_size, action_size, algo, network, _ = blueprint
+        obs_size, action_size, algo, network, *_ = blueprint
         shapes, h = (obs_size, action_size, network, algo), self.hparams
         self.encoder = Encoder(*shapes).to(like)
         self.actor = EmbeddedActor(*shapes).to(like)
@@ -135,12 +135,12 @@ class TD7(Agent):
 
     @classmethod
     def blank_policy(cls, blueprint: Blueprint, actor_class: ActorClass | None = None) -> nn.Module:
-        obs_size, action_size, algo, network, _ = blueprint
+        obs_size, action_size, algo, network, *_ = blueprint
         zs = StateEncoder(obs_size, network, algo)
         return EncodedActor(zs, EmbeddedActor(obs_size, action_size, network, algo))
 
     @classmethod
     def footprint(cls, blueprint: Blueprint) -> Footprint:
-        obs_size, action_size, algo, network, _ = blueprint
+        obs_size, action_size, algo, network, *_ = blueprint
         inputs = obs_size + action_size + 2 * algo.embedding + network.hidden[0]
         return Footprint.of(algo.critics + 3, [inputs, *network.hidden, action_size])

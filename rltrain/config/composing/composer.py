@@ -15,10 +15,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rltrain.config.algorithms import ALGORITHMS
+from rltrain.config.algorithms import ALGORITHMS, FOR_MODELS
 from rltrain.config.composing import overrides, presets
 from rltrain.config.composing.internals import ConfigLoaderImpl, create_config_search_path
 from rltrain.config.composing.sources import CONFIGS, SHIPPED, AnyEnvironment, YamlFolder
+from rltrain.config.task import Kind, kind_of
 from rltrain.support.errors import BadInput, missing_extra, suggest
 
 GROUPS = ("algo", "env", "network", "hparams", "noise", "replay", "preset")
@@ -90,15 +91,26 @@ class Composer:
             prepared = self.prepare(arguments)
             config = self.loader.load_configuration(self.name, prepared, mode)
             # The environment is known only now, since any of the files may have chosen it.
+            kind = _kind_of_task(config)
+            if kind in ("python", "fitted") and not self._has_algo(config, prepared):
+                prepared.append(f"algo={FOR_MODELS}")
+                config = self.loader.load_configuration(self.name, prepared, mode)
             default = self._default_for(config)
             is_unchosen = config.hydra.runtime.choices.get("preset") == "default"
             if is_unchosen and default and default.option != "default":
                 prepared.append(f"preset={default.option}")
                 config = self.loader.load_configuration(self.name, prepared, mode)
-            _fill_in_steps(config)
+            _fill_in_sizes(config, kind)
             self.check_env(config)
             _refuse_overruled(config, arguments)
         return config
+
+    def _has_algo(self, config: DictConfig, arguments: list[str]) -> bool:
+        """Whether the user has chosen one, in a file or on the command line."""
+        if not config.hydra.runtime.choices.get("algo"):  # a run's config.yaml has it filled in
+            return True
+        defaults = self.loader.compute_defaults_list(self.name, arguments, RunMode.MULTIRUN)
+        return "algo" in defaults.overrides.override_choices
 
     def describe_preset(self, config: DictConfig) -> str:
         """Which one applies, and why if the user did not choose it."""
@@ -165,15 +177,27 @@ class Composer:
             raise BadInput(f"The settings cannot be composed: {error}{cause}") from None
 
 
-def _fill_in_steps(config: DictConfig) -> None:
+def _kind_of_task(config: DictConfig) -> Kind | None:
+    env: Any = OmegaConf.to_container(config.env) if OmegaConf.is_dict(config.get("env")) else {}
+    if not isinstance(plant := env.get("plant"), str):
+        return None
+    outputs = env["outputs"].values() if isinstance(env.get("outputs"), dict) else ()
+    return kind_of(plant, any(isinstance(output, dict) and "at" in output for output in outputs))
+
+
+def _fill_in_sizes(config: DictConfig, kind: Kind | None) -> None:
     """The preset's file cannot do this, since it would overrule an environment's `steps`."""
-    if (
-        "steps" in config
-        and not OmegaConf.is_interpolation(config, "steps")
-        and config.steps is None
-    ):
-        is_auto = config.hydra.runtime.choices.get("preset") == "auto"
-        config.steps = presets.STEPS_WITH_AUTO if is_auto else presets.STEPS_OTHERWISE
+    preset = config.hydra.runtime.choices.get("preset")
+    is_batch = preset == "task" and kind not in (None, "gymnasium")
+    if _is_null(config, "steps"):
+        usual = presets.STEPS.get(preset, presets.STEPS_OTHERWISE)
+        config.steps = presets.TASK_STEPS if is_batch else usual
+    if OmegaConf.is_dict(config.get("env")) and _is_null(config.env, "num_envs"):
+        config.env.num_envs = presets.TASK_COPIES if is_batch else 1
+
+
+def _is_null(section: DictConfig, key: str) -> bool:
+    return key in section and not OmegaConf.is_interpolation(section, key) and section[key] is None
 
 
 def _refuse_overruled(config: DictConfig, arguments: Sequence[str]) -> None:

@@ -16,11 +16,13 @@ from hydra.errors import HydraException
 
 from rltrain.config.compare import dotted
 from rltrain.config.composing.internals import BasicSweeper
+from rltrain.config.composing.sources import read_task
 from rltrain.config.config_file import escaped
+from rltrain.config.task import KEYS, SECTIONS, is_task_file
 from rltrain.config.yaml_checks import DEEPEST
 from rltrain.support.errors import BadInput
 
-TYPED_AS_TEXT = ("data.path", "data.reward", "init_from", "log.notes")
+TYPED_AS_TEXT = ("data.path", "data.reward", "init_from", "log.notes", "baseline", "eval.baseline")
 
 
 def read(argument: str, loader: ConfigLoader | None = None) -> Override:
@@ -59,7 +61,8 @@ def as_typed(argument: str, in_a_sweep: bool = False) -> str:
     is_prose = key == "log.notes" or (key == "data.reward" and "(" in value)
     is_list = in_a_sweep and "," in value and not is_prose
     is_hydras = value[:1] in "'\"" or value == "null" or is_list
-    if key.lstrip("+") not in TYPED_AS_TEXT or is_hydras:
+    is_text = key.lstrip("+") in TYPED_AS_TEXT or (key == "env" and is_task_file(value))
+    if not is_text or is_hydras:
         return argument
     return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
 
@@ -74,6 +77,8 @@ def apply(config: dict[str, Any], arguments: Iterable[str]) -> dict[str, Any]:
         key, value = override.key_or_group, override.value()
         if key == "env" and isinstance(value, str):
             key = "env.id"
+            config["env"] |= dict.fromkeys(KEYS) | {section: {} for section in SECTIONS}
+            config["env"] |= read_task(value) if is_task_file(value) else {}
         *parents, name = key.split(".")
         node = config
         for parent in parents:

@@ -4,8 +4,11 @@ import re
 from typing import NamedTuple
 
 from rltrain.config.algorithms import ALGORITHMS
+from rltrain.config.task import is_task_file
 
-STEPS_WITH_AUTO, STEPS_OTHERWISE = 100_000, 1_000_000
+STEPS = {"auto": 100_000, "task": 100_000}  # by the preset
+STEPS_OTHERWISE = 1_000_000
+TASK_COPIES, TASK_STEPS = 16, 400_000  # where rltrain simulates the plant, steps are cheap
 MUJOCO = re.compile(
     r"(.*:)?(Ant|HalfCheetah|Hopper|Humanoid|HumanoidStandup|InvertedDoublePendulum"
     r"|InvertedPendulum|Pusher|Reacher|Swimmer|Walker2d)-v\d+"
@@ -19,6 +22,10 @@ class Default(NamedTuple):
 
 def default_for(algo: str | None, env: str, has_own_file: bool, has_shipped_file: bool) -> Default:
     algorithm = ALGORITHMS.get(algo or "td3", ALGORITHMS["td3"])
+    if algorithm.unrolls:
+        return Default("default", f"none, since algo={algo} has its own settings")
+    if is_task_file(env):
+        return Default("task", "task, the default for a task file")
     # The shipped files are tuned for playing with vector observations, not for a log or pictures.
     is_tuned = has_shipped_file and not (algorithm.offline or algorithm.sees_pictures)
     if has_own_file or is_tuned:

@@ -13,7 +13,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rltrain.config import config_file, stored, yaml_checks
 from rltrain.config.composing.internals import FileConfigSource
+from rltrain.config.task import SECTIONS, is_task_file
 from rltrain.support.errors import BadInput
+from rltrain.support.files import user_path
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 # Inside the package once installed, beside it in a checkout.
@@ -41,7 +43,7 @@ class YamlFolder(FileConfigSource):
         return other if other.is_file() else usual
 
     def is_config(self, config_path: str) -> bool:
-        return self._file(config_path).is_file()
+        return not _task_file(config_path) and self._file(config_path).is_file()
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = self._file(config_path)
@@ -89,7 +91,8 @@ def _nested(values: Any) -> Any:
     result: dict[Any, Any] = {}
     for key, value in values.items():
         *parents, name = key.split(".") if isinstance(key, str) else [key]
-        value = value if {name, *parents} & {*VERBATIM} else _nested(value)
+        is_verbatim = name in SECTIONS or {name, *parents} & {*VERBATIM}  # as in drive.speed
+        value = value if is_verbatim else _nested(value)
         for part in reversed([*parents, name]):
             value = {part: value}
         _join(result, value, key)
@@ -112,15 +115,32 @@ def _upgraded(values: dict[str, Any], version: int, file: Path) -> dict[str, Any
     return for_hydra | stored.upgraded(values, version, file)
 
 
+def _task_file(config_path: str) -> str | None:
+    """The FILE of env=FILE.yaml, if there is such a file."""
+    group, _, name = config_path.partition("/")
+    return name if group == "env" and is_task_file(name) and user_path(name).is_file() else None
+
+
+def read_task(name: str) -> dict[str, Any]:
+    """The keys of `env` that a task file sets."""
+    if not user_path(name).is_file():
+        raise BadInput(f"There is no task file {name}. The path counts from the current folder.")
+    values = _load(user_path(name))[0]
+    # A heading with nothing under it is YAML's null.
+    return {key: {} if key in SECTIONS and v is None else v for key, v in values.items()}
+
+
 class AnyEnvironment(ConfigSource):
-    """An empty config for each `env/<id>` that has no file. The id is checked when it is built."""
+    """A task file's keys, or an empty config for an id, which is checked when it is built."""
 
     @staticmethod
     def scheme() -> str:
         return "any-env"
 
     def load_config(self, config_path: str) -> ConfigResult:
-        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(), {"package": None})
+        name = config_path.removeprefix("env/")
+        config = OmegaConf.create(read_task(name) if is_task_file(name) else {})
+        return ConfigResult(self.provider, self.full_path(), config, {"package": None})
 
     def available(self) -> bool:
         return True

@@ -1,5 +1,6 @@
 """Reads a table with named columns as rows in the order of time, with its episodes and gaps."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -37,6 +38,7 @@ class Table:
         self.observations = Observations.flat((len(self.places["observation"]),))
         self.action_size = len(self.places["action"])
         self.remarks: list[str] = []
+        self.period: float | None = None  # the usual time between rows, once they have been read
         self.is_backwards, self.span = False, slice(None)  # which rows count, once they are turned
 
     def most_rows(self) -> int:
@@ -86,6 +88,8 @@ class Table:
         is_gap = np.zeros(len(obs), bool)
         if clock:
             is_seen, is_gap = is_seen & clock.is_known, clock.is_gap
+            is_counter = re.fullmatch(f"{COUNTER}s?|sample|index|frame", clock.column.name.lower())
+            self.period = None if is_counter else clock.usual
         acted = is_seen & values.is_complete
         is_gap = is_gap | ~is_seen | after(~acted)
         is_unforeseen_gap = after(~is_joined) & ~is_new & ~is_gap

@@ -2,14 +2,21 @@
 
 from collections.abc import Sequence
 from functools import cache
+from typing import Protocol
 
 from llvmlite import binding as llvm
 
-from rltrain.compiler.backends.native.codegen.ir import Function
 from rltrain.compiler.backends.native.cpus import Cpu
 
 # Without these, LLVM would use only half of each AVX-512 register.
 ATTRIBUTES = 'attributes #0 = { "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
+
+
+class Function(Protocol):
+    needs: dict[str, str]  # the text of each function that it calls, by name
+
+    def definition(self) -> tuple[str, str]:
+        """Its name and its text."""
 
 
 def module_text(functions: Sequence[Function]) -> str:

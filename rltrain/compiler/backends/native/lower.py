@@ -102,6 +102,19 @@ class _Rules:
     def stack(self, parts: list[View], axis: int = 0) -> Statements:
         return self.cat([unsqueezed(part, axis % len(self.result.shape)) for part in parts], axis)
 
+    def slice_backward(
+        self, grad: View, shape: list[int], axis: int, start: int, end: int, step: int
+    ) -> Statements:
+        _require(step == 1 and start >= 0)
+        axis, end = axis % len(shape), start + grad.shape[axis]
+        for first, size, source in (
+            (0, start, 0.0),
+            (start, end - start, grad),
+            (end, shape[axis] - end, 0.0),
+        ):
+            if size:
+                yield assign(sliced(self.result, axis, first, size), same, [source])
+
     def mm(self, a: View, b: View) -> Statements:
         yield _product(self.result, a, b)
 

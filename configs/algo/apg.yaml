@@ -1,0 +1,26 @@
+# @package _global_
+# Analytic policy gradients, through the model of a task's plant. `steps` counts updates.
+algo:
+  name: apg
+  critics: null
+  policy_delay: null
+  target_noise: null
+  target_noise_clip: null
+network:
+  hidden: [16, 16]
+  activation: tanh
+  normalize_obs: true
+hparams:
+  batch_size: 64  # closed loops
+  actor_lr: 1e-2
+  lr_schedule: linear
+  max_grad_norm: 1.0
+  warmup_steps: 0
+noise: null
+eval:
+  every: 30
+log:
+  every: 5
+checkpoint:
+  every: 100
+steps: 300

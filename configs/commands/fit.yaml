@@ -1,0 +1,5 @@
+inputs: []
+outputs: []
+to: model
+dt: null
+seed: 0

@@ -1,0 +1,1 @@
+"""A control task's plant as the engineer has it, behind the one interface in base.py."""
