@@ -1,10 +1,12 @@
 import signal
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
 
 from rltrain.cli.main import main
+from rltrain.design import tuning
 
 torch.set_num_threads(1)
 
@@ -23,6 +25,14 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 def _with_ctrl_c():
     """A shell starts a background job with SIGINT ignored, and its children inherit that."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="module")
+def quick_tuning():
+    """Tunes a task's PID with little effort. Yields the usual effort."""
+    usual, little = tuning.WHERE_FAST, tuning.Effort(2, 8, 6, 0)
+    with mock.patch.multiple(tuning, WHERE_FAST=little, WHERE_SLOW=little):
+        yield usual
 
 
 class Result(NamedTuple):

@@ -21,7 +21,10 @@ from rltrain.plants.tasks.sensitivity import Sensitivity
 from rltrain.support.arrays import converted
 
 BETAS = (0.7, 0.95)  # short memories, for a few hundred updates
-EXPLODED = 10.0  # times the median loop's largest derivative so far
+# Times the median loop's largest derivative so far. If it is much lower, the few loops that are
+# close to falling over no longer make themselves heard.
+EXPLODED = 50.0
+MOST_MOVES = 2.3  # times the PID's
 
 
 class Actor(nn.Module):
@@ -45,6 +48,7 @@ class APG(nn.Module):
         self.actor_optimizer = Adam(
             self.actor, h.actor_lr, h.actor_weight_decay, h.max_grad_norm, self.lr_share, BETAS
         )
+        self.move_prices = nn.Buffer(torch.ones(blueprint.action_size))
 
     def update(
         self, bench: Bench, controller: CompiledLoop, scenario: Scenario
@@ -61,7 +65,7 @@ class APG(nn.Module):
 
     def backward(self, process: Process, controller: CompiledLoop) -> np.ndarray:
         """Leaves the gradient in the optimiser. Returns the loops in which it had to be cut."""
-        d_outputs, d_commands = _cost_derivatives(process)
+        d_outputs, d_commands = _cost_derivatives(process, self.move_prices)
         plant, usual, cut = Sensitivity(process), 0.0, np.zeros(d_outputs.shape[1], bool)
         self.actor_optimizer.grad.zero_()
         for t in reversed(range(process.t)):
@@ -78,18 +82,23 @@ class APG(nn.Module):
             d_outputs[t][:, process.measured] += d_readings
         return cut
 
+    def reprice(self, moves: np.ndarray) -> None:
+        """An input that moves too much, as a multiple of the PID's moves, gets dearer to move."""
+        self.move_prices.mul_(torch.from_numpy(moves / MOST_MOVES).clip(0.5, 2)).clamp_(1, 1e3)
+
     @classmethod
     def blank_policy(cls, blueprint: Blueprint, actor_class: ActorClass | None = None) -> nn.Module:
         return Actor(blueprint)
 
 
-def _cost_derivatives(process: Process) -> tuple[np.ndarray, np.ndarray]:
+def _cost_derivatives(process: Process, move_prices: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """Those of the mean episode's cost, by each step's outputs and commands alone."""
     cost = converted(process.cost, torch.from_numpy)
     outputs, commands = (
         torch.from_numpy(x).requires_grad_() for x in (process.outputs, process.commands)
     )
-    costs = cost(outputs[1:], torch.from_numpy(process.setpoints[:-1]), commands.diff(dim=0))
+    moves = move_prices * commands.diff(dim=0)
+    costs = cost(outputs[1:], torch.from_numpy(process.setpoints[:-1]), moves)
     total = (costs * torch.from_numpy(process.is_played)).sum(dim=0).mean()
     d_outputs, d_commands = torch.autograd.grad(total, [outputs, commands])
     return d_outputs.numpy(), d_commands.numpy()

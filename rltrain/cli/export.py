@@ -78,6 +78,4 @@ def _as_onnx(policy: Policy, to: Path) -> None:
         say(f"  input   state        float32 {['batch', size]}: zeros when an episode starts")
         say(f"  output  next_state   float32 {['batch', size]}: the state for the next step")
     if isinstance(policy, TaskPolicy):
-        say(
-            f"            column {STATUS} is the status, and the action follows from column {ACTION}"
-        )
+        say(f"            column {STATUS} is the status, and the action starts at column {ACTION}")

@@ -24,6 +24,7 @@ Groups
   noise=gaussian|ou|pink        replay=uniform|lap|her
   preset=auto                   one setting for every task, in any units: the default
   preset=paper                  the authors' settings: the default for MuJoCo tasks
+  preset=task                   the default for a task file, with any algorithm but apg
   preset=pixels_small           algo=drqv2 at a size for a CPU
 
 Some keys

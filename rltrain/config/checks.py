@@ -38,6 +38,7 @@ def validate(values: dict[str, Any], is_stored: bool = False) -> Settings:
     if is_stored:
         return settings
     _refuse_idle(settings)
+    _refuse_unsuited(settings)
     return with_pid(with_camera(settings))
 
 
@@ -48,6 +49,21 @@ def _refuse_idle(settings: Settings) -> None:
             f"All {steps:,} steps would be warm-up, so nothing would be learnt. Raise steps, or "
             f"lower hparams.warmup_steps from {warmup:,}."
         )
+
+
+def _refuse_unsuited(s: Settings) -> None:
+    """A policy may be scored on a plant from which its algorithm could not have learnt."""
+    algorithm, kind = ALGORITHMS[s.algo.name], s.env.plant and Task.of(s.env).kind
+    if algorithm.unrolls and kind not in ("python", "fitted"):
+        raise BadInput(
+            f"algo={s.algo.name} needs a task file whose plant is equations, a linear system or a "
+            "fitted model. Use algo=td3, or make a model from a log with rltrain fit."
+        )
+    if kind and not algorithm.controls_tasks:
+        able = ", ".join(name for name, other in ALGORITHMS.items() if other.controls_tasks)
+        raise BadInput(f"algo={s.algo.name} cannot learn a control task. Use one of {able}.")
+    if s.eval.baseline == PID and not kind:
+        raise BadInput(NO_PID)
 
 
 def _gather_own_keys(algo: Any) -> None:
@@ -95,13 +111,8 @@ def _task_conflicts(s: Settings) -> Iterator[str]:
             yield f"{s.env.id} names no plant. Add a line such as `plant: heater:derivative`."
         for key in (key for key in (*KEYS, *SECTIONS) if getattr(s.env, key) not in (None, {})):
             yield f"env.{key} is a key of a control task. Give one with env=FILE.yaml, or drop it."
-        if s.eval.baseline == PID:
-            yield NO_PID
         return
     (task := Task.of(s.env)).check()
-    if not ALGORITHMS[s.algo.name].controls_tasks:
-        able = (name for name, algorithm in ALGORITHMS.items() if algorithm.controls_tasks)
-        yield f"algo={s.algo.name} cannot learn a control task. Use one of {', '.join(able)}."
     refused = NOT_FOR_TASKS + (() if task.kind == "gymnasium" else FOR_GYMNASIUM)
     for key in (key for key in refused if attrgetter(key)(s) not in (None, False, [], {})):
         yield f"{key} cannot be used with the task {task.file}. Drop it."

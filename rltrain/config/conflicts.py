@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from rltrain.config.schema import Settings, TD7Algo
-from rltrain.config.task import Task
 
 
 def td3(settings: Settings) -> Iterator[str]:
@@ -89,13 +88,9 @@ UNUSED_BY_APG = {key: value for key, value in UNUSED.items() if key != "data.sha
 
 
 def apg(s: Settings) -> Iterator[str]:
-    if not s.env.plant or Task.of(s.env).kind not in ("python", "fitted"):
-        yield (
-            "algo=apg needs a task file whose plant is equations, a linear system or a fitted "
-            "model. Use algo=td3, or make a model from a log with rltrain fit."
-        )
     for key, value in UNUSED_BY_APG.items():
         if attrgetter(key)(s) != value:
-            yield f"{key.removesuffix('.name')} means nothing to algo=apg. Drop it, or use algo=td3."
+            name = key.removesuffix(".name")
+            yield f"{name} means nothing to algo=apg. Drop it, or use algo=td3."
     if s.device not in ("auto", "cpu") or s.precision == "bf16":
         yield "algo=apg runs on the CPU in fp32, beside its model. Drop device and precision."

@@ -167,7 +167,7 @@ class Task:
             if isinstance(output.setpoint, list if self.kind == "gymnasium" else dict):
                 yield (
                     f"outputs.{name}.setpoint may be a number, a range for a plant that rltrain "
-                    "simulates, or {at: INDEX} for a Gymnasium environment, whose outputs have `at`."
+                    "simulates, or {at: INDEX} for a Gymnasium environment."
                 )
             if output.weight != 1 and output.setpoint is None:
                 yield f"outputs.{name} has a weight but no setpoint. Remove the weight."

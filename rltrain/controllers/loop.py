@@ -15,7 +15,7 @@ import numpy as np
 from rltrain.controllers.pid import Pid, PidState
 from rltrain.support.arrays import Array, converted, library_of
 
-STEEP = 0.02  # of a setpoint's range; a tanh of this width makes small errors visible
+STEEP = 0.05  # of a setpoint's range; a tanh of this width makes small errors visible
 
 
 class Loop(NamedTuple):
@@ -119,7 +119,7 @@ class Loop(NamedTuple):
 
     @classmethod
     def from_description(cls, values: dict[str, Any]) -> "Loop":
-        loop = cls(**values | {"pid": Pid(**values["pid"])})
+        loop = cls(**values)._replace(pid=Pid(**values["pid"]))
         return converted(loop, lambda array: array.astype(np.float32))
 
 

@@ -35,7 +35,7 @@ def commission(bench: Bench, authority: float, length: int, warn: Callable[[str]
             _calibrate(bench, structure, loop)
             loop = _with_gains(loop, structure, vector)
         corners = holding.corners(task, 3 * task.steps, load=0)
-        holding.refuse_out_of_reach(bench.run(_alone(loop, bench), corners))
+        holding.refuse_out_of_reach(bench.run(pid_alone(loop, bench), corners))
     controller = usual_episodes(bench, loop)
     process = bench.process
     is_kept = np.ones(EPISODES, bool) if process.lost is None else ~process.lost
@@ -54,12 +54,12 @@ def commission(bench: Bench, authority: float, length: int, warn: Callable[[str]
 
 def usual_episodes(bench: Bench, loop: Loop) -> Learning:
     """Plays the PID alone as in training, and returns it with all that it saw."""
-    seeds, controller = range(FIRST_SEED, FIRST_SEED + EPISODES), _alone(loop, bench)
+    seeds, controller = range(FIRST_SEED, FIRST_SEED + EPISODES), pid_alone(loop, bench)
     bench.run(controller, scenarios.drawn(bench.model, seeds, bench.task.spread))
     return controller
 
 
-def _alone(loop: Loop, bench: Bench) -> Learning:
+def pid_alone(loop: Loop, bench: Bench) -> Learning:
     return Learning(loop, lambda _: 0 * loop.authority, bench.actions)
 
 
@@ -75,11 +75,18 @@ def _frame(bench: Bench, structure: Structure, length: int) -> Loop:
     entries = task.measured + task.tracked
     safe = np.array([i.safe for i in task.inputs.values()], float)
     return Loop(
-        *(structure.pids(np.zeros((1, structure.size))), length),
-        *(cost.centre[entries], cost.width[entries]),
-        *np.outer([-np.inf, np.inf], np.ones(len(entries))),
-        *(actuators.rate, actuators.start, actuators.scaled(safe).clip(-1, 1), np.zeros(len(safe))),
-        *(task.observation_names(), list(task.inputs)),
+        pid=structure.pids(np.zeros((1, structure.size))),
+        length=length,
+        centre=cost.centre[entries],
+        width=cost.width[entries],
+        lowest=np.full(len(entries), -np.inf),
+        highest=np.full(len(entries), np.inf),
+        rate=actuators.rate,
+        first=actuators.start,
+        safe=actuators.scaled(safe).clip(-1, 1),
+        authority=np.zeros(len(safe)),
+        observation_names=task.observation_names(),
+        input_names=list(task.inputs),
     )
 
 
@@ -94,7 +101,7 @@ def _with_gains(loop: Loop, structure: Structure, vector: np.ndarray) -> Loop:
 def _calibrate(bench: Bench, structure: Structure, loop: Loop) -> None:
     """An output that is not measured is estimated so that it is right at rest."""
     task = bench.task
-    held = bench.run(_alone(loop, bench), holding.corners(task, 3 * task.steps, load=1))
+    held = bench.run(pid_alone(loop, bench), holding.corners(task, 3 * task.steps, load=1))
     if held.lost is None:
         rows = (held.outputs[-task.steps :].mean(axis=0) - held.cost.centre) / held.cost.width
         middle = rows.mean(axis=0)

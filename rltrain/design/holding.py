@@ -1,6 +1,7 @@
-"""Holds setpoints at the ends of their ranges, without noise, to see where the loop comes to rest."""
+"""Holds setpoints at the ends of their ranges, without noise, to see where the loop rests."""
 
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -57,18 +58,15 @@ def is_at_rest(held: Process) -> np.ndarray:
 def refuse_out_of_reach(held: Process) -> None:
     """Raises if an input has long been at its bound, and an error still remains."""
     task, last = held.task, slice(-held.task.steps // 2, None)
-    shares = (held.outputs[last][..., task.tracked] - held.setpoints[last]) / held.cost.width[
-        task.tracked
-    ]
+    errors = held.outputs[last][..., task.tracked] - held.setpoints[last]
+    shares: Any = errors / held.cost.width[task.tracked]
     is_off = (shares > 0.01).all(axis=0) | (shares < -0.01).all(axis=0)
-    commands = held.commands[last]
+    commands: Any = held.commands[last]
     is_pinned = (commands > 0.999).all(axis=0) | (commands < -0.999).all(axis=0)
     for copy in np.flatnonzero(is_off.any(axis=1) & is_pinned.any(axis=1) & held.is_played[-1]):
         k, j = np.abs(shares[-1, copy]).argmax(), is_pinned[copy].argmax()
-        name, bound = (
-            list(task.outputs)[task.tracked[k]],
-            "max" if commands[-1, copy, j] > 0 else "min",
-        )
+        name = list(task.outputs)[task.tracked[k]]
+        bound = "max" if commands[-1, copy, j] > 0 else "min"
         raise BadInput(
             f"{task.file}: the inputs cannot hold {name} at its setpoint "
             f"{held.setpoints[-1, copy, k]:g}. With {list(task.inputs)[j]} at its {bound}, it is "

@@ -38,9 +38,8 @@ class Baseline:
         self.rival, self.warn = Rival(self.name, "eval.baseline", policy), warn
         self.reservation = reservation(settings.env)
         self.task = repr((self.name, scoring(asdict(settings))))
-        self.repeats = (
-            settings.env.action_repeat if self.rival.is_law else 1
-        )  # a law acts at each of the plant's steps
+        # A law acts at each of the plant's steps.
+        self.repeats = settings.env.action_repeat if self.rival.is_law else 1
         self.returns: dict[int, float] = {}  # by seed
 
     @property
@@ -50,10 +49,8 @@ class Baseline:
     def score(self, interrupted: Callable[[], bool]) -> None:
         played, settings = [], self.settings
         with for_a_baseline(self.rival, self.scored) as plant:
-            seeds, limit = (
-                count(settings.seed, plant.size),
-                Limit(plant, settings.max_steps, self.repeats),
-            )
+            seeds = count(settings.seed, plant.size)
+            limit = Limit(plant, settings.max_steps, self.repeats)
             controller = self.rival.controlling(plant.simulator, plant.size)
             episodes = filter(None, rollout(plant, controller, seeds, limit))
             for episode in islice(episodes, settings.episodes):

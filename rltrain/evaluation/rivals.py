@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rltrain.config.checks import validate
 from rltrain.config.names import names_code
-from rltrain.config.saved_runs import run_settings
 from rltrain.config.task import PID
 from rltrain.controllers.base import Controller
 from rltrain.controllers.own import Law, OwnController
@@ -44,6 +44,6 @@ class Rival:
 
 
 def _policy_of(folder: RunFolder) -> Policy:
-    settings, file = run_settings(folder.read_config()), folder.saved_policy("latest")
+    settings, file = validate(folder.read_config(), is_stored=True), folder.saved_policy("latest")
     trust.check(folder, settings, [], trust.actor_key(file))
     return load_for_run(file, settings)

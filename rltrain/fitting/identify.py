@@ -39,7 +39,7 @@ class Identified(NamedTuple):
     starts_idle: bool
 
     def test(self, log: Log) -> Comparison:
-        """Each record runs free after its first rows. The result has a row for each of the log's."""
+        """Each record runs free after its first rows. The result has the rows of the log."""
         fit, stride = self.fit, log.stride(self.fit.dt)
         centre, scale = fit.centre[len(fit.inputs) :], fit.scale[len(fit.inputs) :]
         found, is_free = np.full(log.outputs.shape, np.nan), np.zeros(len(log.outputs), bool)
@@ -85,9 +85,17 @@ def identify(
     rows = np.linspace(0, len(best.states) - 1, STATES).astype(int)
     rows = np.random.default_rng(0).permutation(rows)
     fit = Fit(
-        *([member.model for member in members], np.array([m.states[rows] for m in members])),
-        *(dt, inputs, outputs, centre, scale, signals.min(axis=0), signals.max(axis=0)),
-        *(noise, loads * scale[:split]),
+        members=[member.model for member in members],
+        states=np.array([member.states[rows] for member in members]),
+        dt=dt,
+        inputs=inputs,
+        outputs=outputs,
+        centre=centre,
+        scale=scale,
+        lowest=signals.min(axis=0),
+        highest=signals.max(axis=0),
+        noise=noise,
+        loads=loads * scale[:split],
     )
     measured, found = (centre[split:] + scale[split:] * y for y in held_out[:2])
     return Identified(
@@ -100,7 +108,8 @@ def identify(
 
 
 def _standardised(record: Record, centre: np.ndarray, scale: np.ndarray) -> Record:
-    return Record(*np.split((np.hstack(record[:2]) - centre) / scale, [record.u.shape[1]], axis=1))
+    u, y = np.split((np.hstack(record[:2]) - centre) / scale, [record.u.shape[1]], axis=1)
+    return Record(u, y)
 
 
 def _latest(records: list[Record], say: Callable[[str], None]) -> list[Record]:

@@ -29,7 +29,8 @@ class Record(NamedTuple):
 
     def from_idle(self) -> "Record":
         """With standardised inputs that were at their mean until it began."""
-        return Record(*(np.vstack([0 * x[0], x]) for x in (self.u, self.y)), self.first + 1)
+        u, y = (np.vstack([0 * x[0], x]) for x in (self.u, self.y))
+        return Record(u, y, self.first + 1)
 
 
 class Log(NamedTuple):

@@ -16,7 +16,7 @@ SEEN = 50  # rows whose outputs a simulation may use to find where it starts
 MOST_HIDDEN = 4  # states beside the outputs
 GAIN = 0.9  # a larger model must bring the held-out error down to this share
 DEARER = 0.4  # by how much each further state, or shape of network, must lower the objective
-STARTS, KEPT, MEMBERS = 14, 5, 10  # networks that are tried, those that are kept, and final fits
+STARTS, KEPT, MEMBERS = 20, 4, 10  # networks that are tried, those that are kept, and final fits
 BLOCKS, ITERATIONS = 24, 60
 LONG_WINDOW, LONGEST_WINDOW = 1_024, 10_000
 

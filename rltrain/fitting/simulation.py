@@ -25,7 +25,7 @@ class Windows(NamedTuple):
     @classmethod
     def of(cls, records: Sequence[Record], longest: int) -> "Windows":
         """Each record is cut into equal parts. Before its first row, the inputs were as in that."""
-        parts = []
+        parts: list[Record] = []
         for record in records:
             edges = np.linspace(0, record.length, -(-record.length // longest) + 1).astype(int)
             parts += map(record.between, edges[:-1], edges[1:])

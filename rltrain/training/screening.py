@@ -48,8 +48,7 @@ class Screening(Schedule):
     def _moves(self) -> np.ndarray:
         """Of each input, in episodes like those that are scored."""
         scenario = scenarios.drawn(self.bench.model, self.scenario.draws.seeds[:32])
-        process = self.bench.run(self.controller, scenario)
-        return np.abs(np.diff(process.commands, axis=0))[process.is_played].mean(axis=0)
+        return self.bench.run(self.controller, scenario).moves()
 
     def _rests(self) -> np.ndarray:
         task = self.bench.task

@@ -28,7 +28,7 @@ from rltrain.training.screening import Screening
 
 # The largest correction, in standard deviations of the PID's commands. An agent that explores gets
 # less, since its noise and its errors grow with it.
-AUTHORITY_WITH_GRADIENTS, AUTHORITY_WITHOUT = 3.0, 1.0
+AUTHORITY_WITH_GRADIENTS, AUTHORITY_WITHOUT = 5.0, 1.0
 
 
 class TaskParts(NamedTuple):

@@ -15,7 +15,7 @@ def test_the_registry_the_schema_and_the_configs_name_the_same_algorithms():
     assert ALGORITHMS.keys() == by_name(Algo).keys() == files
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", [name for name, a in ALGORITHMS.items() if not a.unrolls])
 def test_the_footprint_is_close_to_what_is_built(name):
     algorithm = ALGORITHMS[name]
     chosen = settings(

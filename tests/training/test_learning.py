@@ -173,7 +173,8 @@ ELSEWHERE = """replay.name env.subprocess eval.video checkpoint.every checkpoint
     env.success env.on_error eval.baseline checkpoint.keep_policies log.to log.notes init_from
     algo.alpha data.path data.share data.past_actions data.observation data.action data.reward
     data.episode data.terminated data.truncated data.time data.next_observation data.missing
-    data.encoding env.pixels"""
+    data.encoding env.pixels env.plant env.output env.dt env.duration env.states env.inputs
+    env.outputs env.disturbances env.parameters env.spread"""
 
 
 @pytest.mark.parametrize("base", CHANGES)

@@ -67,7 +67,7 @@ class CompiledLoop:
         return self.actions.centre + self.actions.radius * self.loop.last_command(self.memory)
 
     def backward(self, t: int, d_command: np.ndarray) -> np.ndarray:
-        """Adds step `t`'s share to the weights' gradient. Returns the derivative by its readings."""
+        """Adds step `t`'s share to the weights' gradient. Returns the derivative by readings."""
         self.memory[:], self.obs[:] = self.past[t]
         self.loop.last_command(self.d_memory)[:] += d_command
         self.backwards()

@@ -17,9 +17,13 @@ from rltrain.config.schema import Settings
 from rltrain.controllers.loop import Loop
 from rltrain.controllers.normalizer import normalized
 from rltrain.design.bench import Bench
+from rltrain.design.commissioning import pid_alone
+from rltrain.design.tuning import FIRST_SEED
 from rltrain.plants.tasks import scenarios
 from rltrain.support.errors import RunFailed
 from rltrain.support.seeding import derive
+
+REPRICE_EVERY = 5  # updates
 
 
 class Unroller:
@@ -39,6 +43,9 @@ class Unroller:
         self.hparams, self.seed, self.warn = settings.hparams, settings.seed, warn
         self.policy = normalized(normalizer, agent.actor)
         self.controller = CompiledLoop(loop, self.policy, bench.actions, self.hparams.batch_size)
+        # Moves are compared without the spread, as a review compares them.
+        self.plain = scenarios.drawn(bench.model, FIRST_SEED + np.arange(self.hparams.batch_size))
+        self.pid_moves = bench.run(pid_alone(loop, bench), self.plain).moves() + 1e-9
         self.backends = list(hardware.backends)
         self.updates, self.seconds_per_update = 0, 0.0
         self.metrics: list[dict[str, float]] = []
@@ -62,6 +69,9 @@ class Unroller:
         self.agent.lr_share.fill_(share_of_rate(self.hparams.lr_schedule, progress))
         with Arithmetic(bf16=False), np.errstate(all="ignore"):
             self.metrics.append(self.agent.update(self.bench, self.controller, scenario))
+            if (self.updates + 1) % REPRICE_EVERY == 0:
+                moves = self.bench.run(self.controller, self.plain).moves()
+                self.agent.reprice(moves / self.pid_moves)
         self.updates, self.seconds_per_update = self.updates + 1, time.perf_counter() - began
 
     def take_means(self) -> dict[str, float]:

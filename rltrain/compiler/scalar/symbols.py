@@ -99,7 +99,7 @@ def _simplified(operation: str, arguments: Sequence[Any]) -> Any:
         case "sub", a, b if a is b:
             return 0.0
         case "pow", x, float(2):
-            return x * x
+            return apply("mul", x, x)
         case "where", float(condition), a, b:
             return a if condition else b
         case "where", _, a, b if a is b:
@@ -144,7 +144,7 @@ class Graph:
 
 
 def solver(matrix: Sequence[Sequence[Any]]) -> Callable[[Sequence[Any]], list[Any]]:
-    """Solves `matrix` x = b by Gaussian elimination. A graph has no branches, so it cannot pivot."""
+    """Solves `matrix` x = b by Gaussian elimination. A graph has no branches, and no pivots."""
     rows, size = [list(row) for row in matrix], len(matrix)
     for k in range(size):
         rows[k][k] = np.float64(1) / rows[k][k]

@@ -86,7 +86,7 @@ _SHARED = {name: partial(apply, name) for name in [*OF_ONE.split(), "pow", "atan
     "degrees": lambda x: x * (180 / math.pi),
     "radians": lambda x: x * (math.pi / 180),
 }
-_NUMPYS = _SHARED | {
+_NUMPYS: dict[str, Any] = _SHARED | {
     **{f"arc{name}": _SHARED[f"a{name}"] for name in ("sin", "cos", "tan", "tan2")},
     "power": _SHARED["pow"],
     "rad2deg": _SHARED["degrees"],

@@ -43,6 +43,7 @@ def examine(bench: Bench, controller_for: Callable[[int], Controller], seeds: ra
     task = bench.task
     process = bench.run(controller_for(len(seeds)), scenarios.drawn(bench.model, seeds))
     episodes, costs = Signals.of(process), process.costs().sum(axis=0)
+    moves = process.moves() * process.actions.radius
     lost = 0 if process.lost is None else int(process.lost.sum())
     if process.environment:  # it sets its own setpoints, so its episodes are all that there is
         steps = held = episodes
@@ -52,7 +53,6 @@ def examine(bench: Bench, controller_for: Callable[[int], Controller], seeds: ra
         corners = holding.corners(task, 2 * task.steps, load=1)
         held = Signals.of(bench.run(controller_for(len(corners.draws.seeds)), corners))
     figures = dict(_of_outputs(bench, episodes, held, steps, starts))
-    moves = np.abs(np.diff(episodes.inputs, axis=0))[episodes.is_played].mean(axis=0)
     for name, *values in zip(task.inputs, moves, *margins(bench, controller_for), strict=True):
         names = "moves", "gain_margin", "delay_margin"
         figures |= {(name, figure): value for figure, value in zip(names, values, strict=True)}

@@ -53,5 +53,6 @@ def _drawn(task: Task, signals: dict[str, Signals], copy: int) -> bytes:
                 lines["limit"] = axes.axhline(limit, **LIMIT)
         axes.set_title(name + (f" ({signal.unit})" if signal.unit else ""), loc="left", fontsize=10)
     panels[-1].set_xlabel("Time, in the plant's unit")
-    figure.legend(lines.values(), lines, loc="outside upper right", ncols=len(lines))
+    names = [name for name in (*signals, "setpoint", "limit") if name in lines]
+    figure.legend([lines[n] for n in names], names, loc="outside upper right", ncols=len(names))
     return rendered(figure, "png", DPI)

@@ -14,6 +14,7 @@ from rltrain.support.text import number
 
 MOST_EPISODES = 100
 THIN_MARGIN = 1.5
+FAR_BEYOND = 0.03  # of an output's range
 
 
 class Review:
@@ -24,6 +25,7 @@ class Review:
             stack.enter_context(modes.standard(threads=1))
             bench = stack.enter_context(Bench(settings.env, training=False))
             self.task: Task = bench.task
+            self.widths = dict(zip(self.task.outputs, bench.process.cost.width, strict=True))
             policy = grid.policy(settings)
             makers: dict[str, Any] = {"policy": lambda _: policy}
             if options.baseline:
@@ -53,7 +55,10 @@ class Review:
     def notices(self) -> Iterator[str]:
         for controller, found in self.found.items():
             if found.lost:
-                yield f"The plant runs away or fails in {found.lost} of the {controller}'s episodes."
+                yield f"Under the {controller}, the plant blows up in {found.lost} episodes."
+            for name, width in self.widths.items():
+                if (excess := found.figures.get((name, "beyond_limit"), 0)) > FAR_BEYOND * width:
+                    yield f"Under the {controller}, {name} passes its limit by {number(excess)}."
             for name in self.task.inputs:
                 if (margin := found.figures[name, "gain_margin"]) == 1:
                     yield f"The {controller}'s loop does not come to rest, so it has no margins."

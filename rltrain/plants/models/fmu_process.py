@@ -26,7 +26,7 @@ class Port:
     def __init__(self, names: list[str], variables: dict[str, Any]) -> None:
         self.size = len(names)
         self.variables = [_find(name, variables) for name in names]
-        # For each type: the references, their count of values, and where each of ours lies in those.
+        # For each type: the references, their count of values, and the places of ours in those.
         self.groups: dict[str, tuple[list[int], int, list[tuple[int, int]]]] = {}
         starts: dict[str, dict[int, int]] = defaultdict(dict)
         for place, (variable, entry) in enumerate(self.variables):

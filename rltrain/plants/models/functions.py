@@ -85,10 +85,10 @@ class BatchFunction:
         parameters = Parameters(dict(zip(task.parameters, values[p:], strict=True)), self.read)
         return values[0], np.array(values[1:u], kind), np.array(values[u:p], kind), parameters
 
-    def _call(self, values: Numbers, kind: type = float) -> np.ndarray:
+    def _call(self, values: Numbers, kind: type = float) -> Any:
         result = self.function(*self._arguments(values, kind))
         if isinstance(result, list | tuple):  # an entry may be an array of one number
-            return np.array([v for part in result for v in np.ravel(np.array(part, kind))], kind)
+            return np.hstack([np.ravel(np.array(part, kind)) for part in result])
         return np.ravel(np.array(result, kind))
 
     def _first_call(self, values: np.ndarray) -> np.ndarray:

@@ -60,7 +60,7 @@ class Cost(NamedTuple):
 
 
 def _scale(output: Any, values: np.ndarray, setpoints: np.ndarray | None) -> tuple[float, float]:
-    """An output's centre and width: by its setpoint's range, its limits, its starts or the trial."""
+    """An output's centre and width, by its setpoints, its limits, its starts or the trial."""
     pairs = [output.setpoint] if isinstance(output.setpoint, list) else []
     if isinstance(output.setpoint, dict) and setpoints is not None:
         pairs.append([setpoints.min(), setpoints.max()])

@@ -118,3 +118,7 @@ class Process:
         """For each copy, lower is better. Their mean ranks controllers."""
         mean = self.costs().mean(axis=0)
         return mean if self.environment else np.log1p(mean)  # so a lost copy cannot drown the rest
+
+    def moves(self) -> np.ndarray:
+        """Of each scaled input, the mean size of its change from one sample to the next."""
+        return np.abs(np.diff(self.commands, axis=0))[self.is_played].mean(axis=0)

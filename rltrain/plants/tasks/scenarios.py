@@ -11,6 +11,7 @@ from rltrain.plants.models.base import Draws, Model
 # The spread, at env.spread=1: gains within this factor, further dead time of so many samples plus
 # a share of the known one, and a load on each input of up to this share of its range.
 GAIN, SAMPLES, DELAY_SHARE, LOAD = 2.0, 1.2, 0.2, 0.05
+RADII = (0.4, 0.8)  # the share of copies at the disc's centre, and the share inside its rim
 EVEN = np.array([0.7548776662466927, 0.5698402909980532])  # Roberts' R2 sequence
 
 
@@ -28,7 +29,7 @@ class Scenario(NamedTuple):
 
     def take(self, copies: np.ndarray) -> "Scenario":
         draws = Draws(*(array[copies] for array in self.draws[:3]), self.draws.is_varied)  # type: ignore[call-arg]
-        return Scenario(draws, *(array[:, copies] for array in self[1:-1]), self.follow)  # type: ignore[call-arg,index]
+        return Scenario(draws, *(array[:, copies] for array in self[1:-1]), self.follow)  # type: ignore[call-arg]
 
 
 def ranges(task: Task) -> dict[str, np.ndarray]:
@@ -99,7 +100,7 @@ def _varied(task: Task, seeds: np.ndarray, spread: float, own_delays: Any) -> li
     """
     places = seeds[:, None] + 17 * np.arange(len(task.inputs))
     area, turn = np.moveaxis(places[..., None] * EVEN % 1, -1, 0)
-    radius, angle = spread * np.sqrt(area), np.pi * turn
+    radius, angle = spread * np.interp(area, RADII, (0, 1)), np.pi * turn
     known = np.array([i.delay for i in task.inputs.values()]) / task.dt + own_delays
     longest = SAMPLES + DELAY_SHARE * known
     return [GAIN ** (radius * np.cos(angle)), longest * radius * np.sin(angle)]

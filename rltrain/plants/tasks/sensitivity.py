@@ -15,7 +15,7 @@ class Sensitivity:
         self.radius = process.actions.radius
         with np.errstate(all="ignore"):
             self.jacobians = model.jacobians(self.actuators.spans, 1e-5 * self.radius)
-        self.d_state = np.zeros(model.x.shape)
+        self.d_state: np.ndarray = np.zeros(model.x.shape)
         self.d_sent = np.zeros(self.actuators.sent.shape)
         self.d_pivot = np.zeros(self.actuators.pivot.shape)
 

@@ -1,0 +1,4 @@
+# Chosen by preset=task.
+defaults: [auto, _self_]
+
+sigma: 0.3
