@@ -10,6 +10,7 @@ defaults:
   - algo: td3
   - env: Pendulum-v1
   - preset: default
+  - optional by_algo: ${preset}_${algo}  # where a preset means something else to an algorithm
   - tune: null
 
 algo:

@@ -1,6 +1,7 @@
 """For scripts/task-check: a nonlinear MPC for the reactor, and two plants from other projects."""
 
 import warnings
+from itertools import product
 from typing import Any
 
 import gymnasium as gym
@@ -24,23 +25,36 @@ class ReactorMPC:
             import casadi
             import do_mpc
 
-        def size(x: Any) -> Any:  # the solver needs a smooth cost
-            return casadi.sqrt(x**2 + 1e-6)
-
-        model = do_mpc.model.Model("continuous")
-        c, t = (model.set_variable("_x", name) for name in "ct")
+        model = do_mpc.model.Model("discrete")
+        x, last = model.set_variable("_x", "x", 2), model.set_variable("_x", "last")
         coolant = model.set_variable("_u", "coolant")
         feed, wanted = (model.set_variable("_tvp", name) for name in ("feed", "wanted"))
-        rate = 7.2e10 * casadi.exp(-8750 / t) * c
-        model.set_rhs("c", 1 - c - rate)
-        model.set_rhs("t", feed - t + 5e4 / 239 * rate + 5e4 / 23900 * (coolant - t))
+
+        def slope(x: Any) -> Any:
+            rate = 7.2e10 * casadi.exp(-8750 / x[1]) * x[0]
+            heat = 5e4 / 239 * rate + 5e4 / 23900 * (coolant - x[1])
+            return casadi.vertcat(1 - x[0] - rate, feed - x[1] + heat)
+
+        for _ in range(8):  # the midpoint rule
+            x = x + 0.025 * slope(x + 0.0125 * slope(x))
+        model.set_rhs("x", x)
+        model.set_rhs("last", coolant)
+        error, heat, move = (x[0] - wanted) / 0.03, (x[1] - 324) / 6, (coolant - last) / 20
+        # Each absolute value in the cost is a pair of soft constraints: a size, a bound, a price.
+        terms = {
+            "error": (error, 0, 1),
+            "heat": (heat, 0.5 - CLEARANCE, LIMIT),
+            "move": (move, 0, MOVE),
+        }
+        for name, (size, *_) in terms.items():
+            model.set_expression(name, size)
         model.setup()
         self.mpc = mpc = do_mpc.controller.MPC(model)
         mpc.set_param(n_horizon=15, t_step=0.2, nlpsol_opts=QUIET)
-        beyond = ((t - 327) / 6 + CLEARANCE, (321 - t) / 6 + CLEARANCE)
-        cost = size((c - wanted) / 0.03) + LIMIT * sum(x + size(x) for x in beyond) / 2
-        mpc.set_objective(lterm=cost, mterm=cost)
-        mpc.set_rterm(rterm=MOVE * size((model.u["coolant"] - mpc.u_prev["coolant"]) / 20))
+        mpc.set_objective(lterm=casadi.DM(0), mterm=casadi.DM(0))
+        mpc.set_rterm(coolant=0)
+        for (name, (_, bound, price)), sign in product(terms.items(), (1, -1)):
+            mpc.set_nl_cons(f"{name}{sign}", sign * model.aux[name], bound, True, price)
         mpc.bounds["lower", "_u", "coolant"], mpc.bounds["upper", "_u", "coolant"] = 290, 310
         self.known = mpc.get_tvp_template()
         mpc.set_tvp_fun(lambda _: self.known)
@@ -53,7 +67,8 @@ class ReactorMPC:
         noise = np.diag([0.0003, 0.05]) ** 2
         if self.x is None:
             self.x, self.p = np.append(obs[:2], 350.0), np.diag([*noise.diagonal(), 1 / 3])
-            self.mpc.x0, self.mpc.u0 = self.x[:2], np.array([295.0])
+            self.action = np.array([295.0])
+            self.mpc.x0, self.mpc.u0 = np.append(self.x[:2], self.action), self.action
             self.mpc.set_initial_guess()
         else:
             ahead = self._following(self.x)
@@ -62,7 +77,7 @@ class ReactorMPC:
             gain = p[:, :2] @ np.linalg.inv(p[:2, :2] + noise)
             self.x, self.p = ahead + gain @ (obs[:2] - ahead[:2]), p - gain @ p[:2]
         self.known["_tvp", :, "feed"], self.known["_tvp", :, "wanted"] = self.x[2], float(obs[2])
-        self.action = self.mpc.make_step(self.x[:2]).ravel()
+        self.action = self.mpc.make_step(np.append(self.x[:2], self.action)).ravel()
         return self.action
 
     def _following(self, x: np.ndarray) -> np.ndarray:

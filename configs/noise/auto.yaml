@@ -1,5 +1,5 @@
-# Chosen by preset=auto: long, wide pushes at first, and almost none at the end.
-name: pink
+# Chosen by preset=auto: long pushes, wide in a few episodes, and almost none at the end.
+name: uneven
 sigma: auto
 final_sigma: 0.02
 decay_steps: auto

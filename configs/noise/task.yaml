@@ -1,4 +1,5 @@
 # Chosen by preset=task.
-defaults: [auto, _self_]
-
+name: pink
 sigma: 0.3
+final_sigma: 0.02
+decay_steps: auto

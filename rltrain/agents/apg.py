@@ -24,6 +24,7 @@ BETAS = (0.7, 0.95)  # short memories, for a few hundred updates
 # Times the median loop's largest derivative so far. If it is much lower, the few loops that are
 # close to falling over no longer make themselves heard.
 EXPLODED = 50.0
+SETBACK = 2.0  # times the median loop's lowest cost so far
 MOST_MOVES = 2.3  # times the PID's
 
 
@@ -49,19 +50,27 @@ class APG(nn.Module):
             self.actor, h.actor_lr, h.actor_weight_decay, h.max_grad_norm, self.lr_share, BETAS
         )
         self.move_prices = nn.Buffer(torch.ones(blueprint.action_size))
+        self.trust, self.lowest_cost = nn.Buffer(torch.tensor(0.1)), nn.Buffer(torch.tensor(np.inf))
+        self.sound_weights = nn.Buffer(self.actor_optimizer.vector.clone())
 
     def update(
-        self, bench: Bench, controller: CompiledLoop, scenario: Scenario
+        self, bench: Bench, controller: CompiledLoop, scenario: Scenario, rate: float
     ) -> dict[str, float]:
-        process = bench.run(controller, scenario)
-        cut = self.backward(process, controller)
-        norm = float(self.actor_optimizer.grad.norm())
-        if np.isfinite(norm):
-            self.actor_optimizer.step()
-        return {
-            "train/return": -float(process.costs().sum(axis=0).mean()),
-            "actor/exploded": float(cut.mean()) if np.isfinite(norm) else 1.0,
-        }
+        """`rate` is the share of the learning rate that its schedule gives."""
+        process, optimizer = bench.run(controller, scenario), self.actor_optimizer
+        costs = process.costs().sum(axis=0)
+        cut, typical = self.backward(process, controller), float(np.median(costs))
+        if typical <= SETBACK * self.lowest_cost and optimizer.grad.isfinite().all():
+            self.lowest_cost.clamp_(max=typical)
+            self.sound_weights.copy_(optimizer.vector)
+            self.lr_share.copy_(rate * self.trust.mul_(1.1).clamp_(max=1))
+            optimizer.step()
+        else:  # among loops that ring, no gradient leads back. So the last step is undone
+            optimizer.vector.copy_(self.sound_weights)
+            optimizer.mean.zero_()
+            self.trust.mul_(0.5)
+            self.lowest_cost.mul_(1.05)  # in case that was a lucky batch
+        return {"train/return": -float(costs.mean()), "actor/exploded": float(cut.mean())}
 
     def backward(self, process: Process, controller: CompiledLoop) -> np.ndarray:
         """Leaves the gradient in the optimiser. Returns the loops in which it had to be cut."""

@@ -70,6 +70,7 @@ class Agent(nn.Module, ABC):
 
     METRICS: tuple[str, ...] = ("loss/critic", "loss/actor", "q/mean")
     ACTOR_LOSS_IS_MINUS_Q = True  # and so is logged in the task's units
+    LARGEST_VALUE: float | None = None  # that its critics can give, if they have a limit
     actor_optimizer: Adam
 
     def __init__(

@@ -1,7 +1,10 @@
 """Soft actor-critic (Haarnoja et al., 2018), with a learned temperature alpha."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +12,7 @@ from torch import Tensor, nn
 from rltrain.agents.base import ActorClass, Agent, Blueprint, Footprint, Metrics, Phase
 from rltrain.agents.networks.actor_critic import ActorMLP, Critics, make_critic
 from rltrain.agents.networks.optimizer import TargetNetwork
-from rltrain.config.schema import SACAlgo
+from rltrain.config.schema import SACFamily
 from rltrain.data.replay.store import Batch
 from rltrain.support.errors import BadInput
 
@@ -19,11 +22,12 @@ LOG_STD_RANGE = (-20.0, 2.0)
 class GaussianActor(nn.Module):
     """Its action is tanh of a Gaussian sample. Called plainly, it takes the Gaussian's mean."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint, make: Callable[[list[int], str], nn.Module]) -> None:
+        """`make` builds the network from its layers' sizes and the activation."""
         super().__init__()
         network, self.size = blueprint.network, blueprint.action_size
         sizes = [blueprint.obs_size - blueprint.critic_only, *network.hidden, 2 * self.size]
-        self.mlp = ActorMLP(sizes, network.activation, network.layer_norm)
+        self.mlp: Any = make(sizes, network.activation)
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.mlp(obs)[:, : self.size].tanh()
@@ -64,25 +68,30 @@ class SampledBatch(Batch):
 
 class SAC(Agent):
     METRICS = (*Agent.METRICS, "actor/entropy", "actor/alpha")
-    algo: SACAlgo
+    ENTROPY_PER_ACTION = -1.0  # the target, unless algo.target_entropy gives one
+    algo: SACFamily
 
     def build(self, blueprint: Blueprint, like: Tensor) -> None:
-        obs_size, action_size, algo, network, *_ = blueprint
-        self.actor = GaussianActor(blueprint).to(like)
-        critics = (make_critic(obs_size, action_size, network) for _ in range(algo.critics))
-        self.critics = Critics(critics).to(like)
+        action_size, algo = blueprint.action_size, self.algo
+        self.actor: Any = self.blank_policy(blueprint).to(like)
+        self.critics: Any = self.make_critics(blueprint).to(like)
         self.log_alpha = nn.ParameterList([like.new_tensor([math.log(algo.initial_alpha)])])
         h = self.hparams
         self.actor_optimizer = self.optimizer(self.actor, h.actor_lr, h.actor_weight_decay)
         self.critic_optimizer = self.optimizer(self.critics, h.critic_lr, h.critic_weight_decay)
         self.alpha_optimizer = self.optimizer(self.log_alpha, h.actor_lr)
         self.target_critics = TargetNetwork(self.critics, follows=self.critic_optimizer)
-        self.target_entropy = -action_size if algo.target_entropy is None else algo.target_entropy
+        usual = self.ENTROPY_PER_ACTION * action_size
+        self.target_entropy = usual if algo.target_entropy is None else algo.target_entropy
         if self.target_entropy >= (most := action_size * math.log(2)):  # that of uniform actions
             raise BadInput(
                 f"algo.target_entropy={self.target_entropy:g} cannot be reached: the most that "
-                f"these actions can have is {most:.2f}. Lower it; the default is {-action_size}."
+                f"these actions can have is {most:.2f}. Lower it; the default is {usual:g}."
             )
+
+    def make_critics(self, blueprint: Blueprint) -> nn.Module:
+        obs_size, action_size, algo, network, *_ = blueprint
+        return Critics(make_critic(obs_size, action_size, network) for _ in range(algo.critics))
 
     @property
     def alpha(self) -> Tensor:
@@ -101,21 +110,19 @@ class SAC(Agent):
         metrics = {"loss/critic": critic_loss.detach(), "q/mean": q.detach().mean()}
 
         if phase.actor:
-            action, log_prob = self.actor.sample(batch.obs, self.generator)
-            with self.critic_optimizer.frozen():
-                actor_loss = self.actor_loss(
-                    SampledBatch(**vars(batch), sampled=action, log_prob=log_prob)
-                )
-            self.actor_optimizer.minimize(actor_loss + self.penalties(batch))
-            entropy = -log_prob.detach().mean()
-            metrics |= {"loss/actor": actor_loss.detach(), "actor/entropy": entropy}
-            metrics["actor/alpha"] = self.alpha.sum()
-            self.alpha_optimizer.minimize(
-                (self.log_alpha[0] * (entropy - self.target_entropy)).sum()
-            )
+            metrics |= self.improve_actor(batch, *self.actor.sample(batch.obs, self.generator))
 
         self.target_critics.follow(self.hparams.tau)
         return metrics, td_error.detach()
+
+    def improve_actor(self, batch: Batch, action: Tensor, log_prob: Tensor) -> Metrics:
+        """A step of the actor, and then one of the temperature."""
+        with self.critic_optimizer.frozen():
+            loss = self.actor_loss(SampledBatch(**vars(batch), sampled=action, log_prob=log_prob))
+        self.actor_optimizer.minimize(loss + self.penalties(batch))
+        entropy, alpha = -log_prob.detach().mean(), self.alpha.sum()
+        self.alpha_optimizer.minimize((self.log_alpha[0] * (entropy - self.target_entropy)).sum())
+        return {"loss/actor": loss.detach(), "actor/entropy": entropy, "actor/alpha": alpha}
 
     def td_target(self, batch: Batch) -> Tensor:
         next_action, log_prob = self.actor.sample(batch.next_obs, self.generator)
@@ -126,8 +133,12 @@ class SAC(Agent):
         return self.error_loss(td_error).mean(dim=1).sum()
 
     def actor_loss(self, batch: SampledBatch) -> Tensor:
-        value = self.critics(batch.obs, batch.sampled).amin(dim=0)
+        value = self.values(batch.obs, batch.sampled).amin(dim=0)
         return (self.alpha * batch.log_prob - value).mean()
+
+    def values(self, obs: Tensor, action: Tensor) -> Tensor:
+        """Q by each critic."""
+        return self.critics(obs, action)
 
     def value(self, obs: Tensor, action: Tensor) -> Tensor:
         return self.critics.first(obs, action)
@@ -140,7 +151,7 @@ class SAC(Agent):
 
     @classmethod
     def blank_policy(cls, blueprint: Blueprint, actor_class: ActorClass | None = None) -> nn.Module:
-        return GaussianActor(blueprint)
+        return GaussianActor(blueprint, partial(ActorMLP, layer_norm=blueprint.network.layer_norm))
 
     @classmethod
     def footprint(cls, blueprint: Blueprint) -> Footprint:

@@ -17,6 +17,7 @@ from rltrain.compiler.program import Buffer, Function, Op, Program, View, substi
 
 aten = torch.ops.aten
 ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
+BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm)  # they write to two arguments, unsaid
 
 
 class Untraceable(RuntimeError):
@@ -59,6 +60,8 @@ class _Tracer(TorchDispatchMode):
         results = substitute(tensors, Tensor, partial(self._view, writes))
         if fresh := {view.buffer for view in writes} - {view.buffer for view in reads}:
             self.scratch |= fresh
+            if op.overloadpacket in BATCH_NORMS and args[5]:  # that is, in training
+                writes += [statistics for statistics in inputs[3:5] if statistics]
             if op.overloadpacket not in ALLOCATIONS:
                 self.ops.append(Op(op, inputs, options, results, reads, writes))
         elif op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
@@ -68,7 +71,8 @@ class _Tracer(TorchDispatchMode):
 
     def _view(self, seen: list[View], tensor: Tensor) -> View:
         storage = tensor.untyped_storage()
-        number = self.numbers.setdefault(storage.data_ptr(), len(self.storages))
+        # Empty tensors all lie at address 0, and yet are not one.
+        number = self.numbers.setdefault(storage.data_ptr() or -id(storage), len(self.storages))
         if number == len(self.storages):
             self.storages.append(storage)
         offset = int(tensor.storage_offset())

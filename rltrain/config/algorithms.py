@@ -17,6 +17,7 @@ class Algorithm(NamedTuple):
     offline: bool = False  # whether it learns from a log alone
     adds_noise: bool = True  # to the actions that it plays
     overrules: tuple[str, ...] = ()  # the starts of arguments that its file would make void
+    has_own_size: bool = False  # whether its file suits every environment, without a preset
     sees_pictures: bool = False
     controls_tasks: bool = False
     unrolls: bool = False  # whether it learns through a task's model, and so has no replay
@@ -43,6 +44,14 @@ ALGORITHMS = {
         conflicts.sac,
         adds_noise=False,
         overrules=("noise=",),
+        controls_tasks=True,
+    ),
+    "xqc": Algorithm(
+        "rltrain.agents.xqc.agent:XQC",
+        conflicts.xqc,
+        adds_noise=False,
+        overrules=("noise=", "network=", "hparams="),
+        has_own_size=True,
         controls_tasks=True,
     ),
     "drqv2": Algorithm(

@@ -20,6 +20,19 @@ def sac(settings: Settings) -> Iterator[str]:
     yield from td3(settings)
 
 
+def xqc(s: Settings) -> Iterator[str]:
+    for is_set, key, reason in (
+        (s.network.has_users_class, "your own networks", "Its own are the algorithm"),
+        (s.network.layer_norm or s.network.critic_layer_norm, "layer norm", "It has batch norm"),
+        (s.replay.name == "lap", "replay=lap", "Its loss is a cross-entropy"),
+        (s.hparams.reward_scale != "auto", "hparams.reward_scale", "It fits rewards to its atoms"),
+        (s.hparams.batch_size < 2, "hparams.batch_size=1", "Batch norm needs several rows"),
+        (s.precision == "bf16", "precision=bf16", "It computes in fp32"),
+    ):
+        if is_set:
+            yield f"algo=xqc cannot use {key}. {reason}. Drop it, or use algo=sac."
+
+
 def td7(settings: Settings) -> Iterator[str]:
     assert isinstance(settings.algo, TD7Algo)
     if settings.hparams.tau != 1:

@@ -81,10 +81,22 @@ class TD7Algo(TD3Family):
 
 
 @dataclass(frozen=True)
-class SACAlgo(AnyAlgo):
-    name: Literal["sac"] = fixed()
+class SACFamily(AnyAlgo):
     initial_alpha: Positive = fixed()
     target_entropy: float | None = adjustable()
+
+
+@dataclass(frozen=True)
+class SACAlgo(SACFamily):
+    name: Literal["sac"] = fixed()
+
+
+@dataclass(frozen=True)
+class XQCAlgo(SACFamily):
+    name: Literal["xqc"] = fixed()
+    policy_delay: Count = adjustable()
+    critic_width: Count = fixed()
+    atoms: Annotated[int, within(2, 255)] = fixed()
 
 
 @dataclass(frozen=True)
@@ -104,7 +116,7 @@ class APGAlgo:
     name: Literal["apg"] = fixed()
 
 
-Algo = TD3Algo | TD3BCAlgo | TD7Algo | SACAlgo | DrQv2Algo | APGAlgo
+Algo = TD3Algo | TD3BCAlgo | TD7Algo | SACAlgo | XQCAlgo | DrQv2Algo | APGAlgo
 
 
 @dataclass(frozen=True)
@@ -195,7 +207,7 @@ class _Noise:
 
 @dataclass(frozen=True)
 class Noise(_Noise):
-    name: Literal["gaussian", "pink"] = fixed()
+    name: Literal["gaussian", "pink", "uneven"] = fixed()
 
 
 @dataclass(frozen=True)

@@ -97,14 +97,27 @@ class Pink(Exploration):
         gain = np.sqrt(1 / frequencies / np.mean(1 / frequencies))
         self.gain = gain[: length // 2 + 1, None]
 
+    def sequences(self, count: int) -> np.ndarray:
+        white = self.rng.standard_normal((count, self.length, self.shape[1]))
+        return np.fft.irfft(np.fft.rfft(white, axis=1) * self.gain, self.length, 1)
+
     def draw(self) -> np.ndarray:
         if len(due := (self.unused == 0).nonzero()[0]):
-            white = self.rng.standard_normal((len(due), self.length, self.shape[1]))
-            self.memory[due] = np.fft.irfft(np.fft.rfft(white, axis=1) * self.gain, self.length, 1)
+            self.memory[due] = self.sequences(len(due))
             self.unused[due] = self.length
         x = self.memory[self.copies, -self.unused]
         self.unused -= 1
         return x
+
+
+class Uneven(Pink):
+    """Each episode has a strength of its own, from 0 to 2, and half of them one below 0.25.
+
+    Some rewards are found only by wild pushes, and others, as for coming to rest, only in calm.
+    """
+
+    def sequences(self, count: int) -> np.ndarray:
+        return super().sequences(count) * 2 * self.rng.random((count, 1, 1)) ** 3
 
 
 def make_exploration(
@@ -114,9 +127,10 @@ def make_exploration(
         return Sampling(Noise(0, None, None, "gaussian"), shape, seed)
     if settings.name == "ou":
         return OrnsteinUhlenbeck(settings, shape, seed, length=1)
-    if settings.name == "pink":
+    if settings.name in ("pink", "uneven"):
         affordable = max(MOST_DRAWN_AHEAD // math.prod(shape), 32)
-        return Pink(settings, shape, seed, length=min(time_limit or 1000, 10_000, affordable))
+        kind = Pink if settings.name == "pink" else Uneven
+        return kind(settings, shape, seed, length=min(time_limit or 1000, 10_000, affordable))
     return Exploration(settings, shape, seed)
 
 

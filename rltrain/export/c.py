@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jinja2
 from torch import nn
 
+from rltrain.agents.xqc.networks import with_norms_folded
 from rltrain.config.schema import Settings
 from rltrain.controllers.policy import Policy
 from rltrain.controllers.task_policy import TaskPolicy
@@ -42,7 +43,8 @@ def export(policy: Policy, to: Path, settings: Settings) -> Written:
     outputs.refuse_to_overwrite([to, header])
     history, actions, prefix = policy.history, policy.actions, _prefix(to.stem)
     task = policy if isinstance(policy, TaskPolicy) else None
-    network = Network(nn.Identity() if task and task.is_pid else policy.network, history.size)
+    actor = nn.Identity() if task and task.is_pid else with_norms_folded(policy.network)
+    network = Network(actor, history.size)
     low, high = actions.float32_bounds()
     bounds = {"centre": actions.centre, "radius": actions.radius, "low": low, "high": high}
     constants = network.constants | {f"action_{k}": v.tolist() for k, v in bounds.items()}

@@ -12,6 +12,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rltrain.agents.xqc.networks import with_norms_folded
 from rltrain.controllers.history import Frames
 from rltrain.controllers.policy import Policy
 from rltrain.controllers.task_policy import TaskPolicy
@@ -28,7 +29,8 @@ class _Deployed(nn.Module):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         actions = policy.actions
-        self.network, self.shape, self.history = policy.network, actions.low.shape, policy.history
+        self.network = with_norms_folded(policy.network)
+        self.shape, self.history = actions.low.shape, policy.history
         self.centre, self.radius = _constant(actions.centre), _constant(actions.radius)
         self.low, self.high = map(_constant, actions.float32_bounds())
 
@@ -70,7 +72,8 @@ class _DeployedTask(nn.Module):
 
     def __init__(self, policy: TaskPolicy) -> None:
         super().__init__()
-        self.network, self.service = policy.network, converted(policy.service, _constant)
+        self.network = with_norms_folded(policy.network)
+        self.service = converted(policy.service, _constant)
 
     def forward(self, observation: Tensor, state: Tensor) -> Any:
         next_state = self.service.step(state, observation, self.network)

@@ -16,6 +16,9 @@ SEEN = 50  # rows whose outputs a simulation may use to find where it starts
 MOST_HIDDEN = 4  # states beside the outputs
 GAIN = 0.9  # a larger model must bring the held-out error down to this share
 DEARER = 0.4  # by how much each further state, or shape of network, must lower the objective
+CLOSE_ENOUGH = (
+    0.01  # of the outputs' spread. A network that is larger still learns the log's quirks
+)
 STARTS, KEPT, MEMBERS = 20, 4, 10  # networks that are tried, those that are kept, and final fits
 BLOCKS, ITERATIONS = 24, 60
 LONG_WINDOW, LONGEST_WINDOW = 1_024, 10_000
@@ -150,9 +153,13 @@ class Search:
         shapes = [
             (fit, seen) for fit in starts for seen in structures.sights(fit.model, self.outputs)
         ]
-        trials = [tried(*shape, count=3) for shape in shapes]
         # One held-out stretch is too noisy to rank so many. It judges only the winner.
-        merits = [np.median([fit.objective for fit in fits]) for fits in trials]
+        trials, merits = [], []
+        for shape in shapes:
+            trials.append(tried(*shape, count=3))
+            merits.append(np.median([fit.objective for fit in trials[-1]]))
+            if merits[-1] < 2 * np.log(CLOSE_ENOUGH):
+                break
         chosen = int(np.argmin(merits + DEARER * np.arange(len(merits))))
         return Choice(trials[chosen] + tried(*shapes[chosen], count=STARTS - 3), self.short)
 

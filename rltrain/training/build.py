@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from rltrain.agents import own
 from rltrain.agents.base import Agent, Blueprint, ErrorLoss
 from rltrain.agents.generators import borrowed_torch_generator
+from rltrain.agents.learning.bounded_scale import BoundedRewardScale
 from rltrain.agents.learning.hardware import Hardware, choose
 from rltrain.agents.learning.learner import Learner
 from rltrain.agents.learning.reward_scale import AutoRewardScale, RewardScale
 from rltrain.agents.learning.users_code import UsersCode
 from rltrain.config import gamma
 from rltrain.config.algorithms import ALGORITHMS
-from rltrain.config.schema import Hparams, Settings
+from rltrain.config.schema import Settings
 from rltrain.controllers.history import History
 from rltrain.controllers.noise import make_exploration
 from rltrain.controllers.normalizer import Normalizer, RunningMoments
@@ -186,17 +187,19 @@ def make_learner(
     agent = make_agent(settings, blueprint, replay.error_loss, like)
     normalizer = Normalizer(blueprint.obs_size) if settings.network.normalize_obs else nn.Identity()
     normalizer.to(hardware.device)
-    scale = make_reward_scale(settings.hparams, hardware.device, display)
+    scale = make_reward_scale(agent, hardware.device, display)
     is_users = settings.algo._target_ or settings.network.has_users_class
     users_code = UsersCode(agent, settings.seed, hardware.device) if is_users else None
     return Learner(agent, normalizer, scale, replay, hardware, users_code, display.warn)
 
 
-def make_reward_scale(
-    hparams: Hparams, device: torch.device, display: Display
-) -> RewardScale | None:
+def make_reward_scale(agent: Agent, device: torch.device, display: Display) -> RewardScale | None:
+    hparams = agent.hparams
+    discount = hparams.gamma**hparams.n_step
+    if agent.LARGEST_VALUE:
+        return BoundedRewardScale(discount, agent.LARGEST_VALUE, device, display.say)
     if isinstance(setting := hparams.reward_scale, str):
-        return AutoRewardScale(hparams.gamma**hparams.n_step, device, display.say)
+        return AutoRewardScale(discount, device, display.say)
     return RewardScale(setting, device) if setting != 1 else None
 
 

@@ -1,8 +1,8 @@
 """A task's run keeps the best controller that it has tried, and the first is the PID itself.
 
 So training that goes wrong, by a gradient that explodes or a critic that errs, costs only time.
-A lower cost is not enough: a controller must also come to rest without an offset wherever the PID
-does, and move the inputs no more than a few times as much.
+A lower cost is not enough: a controller must also come to rest without an offset as often as the
+PID does, and move the inputs no more than a few times as much.
 """
 
 from typing import Any
@@ -50,19 +50,17 @@ class Screening(Schedule):
         scenario = scenarios.drawn(self.bench.model, self.scenario.draws.seeds[:32])
         return self.bench.run(self.controller, scenario).moves()
 
-    def _rests(self) -> np.ndarray:
+    def _rests(self) -> int:
+        """In how many of the trials."""
         task = self.bench.task
         if task.kind == "gymnasium":  # it sets its own setpoints and loads
-            return np.zeros(0, bool)
+            return 0
         load = 1 if task.kind == "fmu" else 3  # an FMU may crash beyond what the file allows
-        return holding.is_at_rest(
-            self.bench.run(self.controller, holding.trials_of_rest(task, load))
-        )
+        held = self.bench.run(self.controller, holding.trials_of_rest(task, load))
+        return int(holding.is_at_rest(held).sum())
 
     def _is_fit(self) -> bool:
-        return bool(
-            (self._rests() >= self.rests).all() and (self._moves() <= self.most_moves).all()
-        )
+        return bool(self._rests() >= self.rests and (self._moves() <= self.most_moves).all())
 
     def observe(self, steps: Steps | None, before: int, total: int) -> None:
         super().observe(steps, before, total)

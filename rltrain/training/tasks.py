@@ -13,7 +13,6 @@ from rltrain.agents.generators import borrowed_torch_generator
 from rltrain.agents.learning.hardware import Hardware
 from rltrain.agents.learning.learner import Learner
 from rltrain.agents.learning.unroller import Unroller
-from rltrain.agents.networks.actor_critic import ActorMLP
 from rltrain.config.algorithms import ALGORITHMS
 from rltrain.config.schema import Settings
 from rltrain.controllers.loop import Loop
@@ -62,8 +61,8 @@ class TaskParts(NamedTuple):
     def start_from_pid(self, learner: Learner | Unroller) -> Screening:
         """The correction starts at zero, and its inputs are scaled as the PID's episodes are."""
         with torch.no_grad():
-            for network in learner.agent.modules():
-                if isinstance(network, ActorMLP):  # its target too
+            for name, network in learner.agent.named_modules():
+                if "actor" in name and hasattr(network, "linears"):  # its target too
                     for weights in network.linears[-1].parameters():
                         weights.zero_()
         if isinstance(learner.normalizer, Normalizer):

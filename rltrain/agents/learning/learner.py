@@ -17,6 +17,7 @@ from rltrain.agents.learning.meter import Meter
 from rltrain.agents.learning.reward_scale import RewardScale
 from rltrain.agents.learning.users_code import UsersCode
 from rltrain.agents.networks.mlp import Arithmetic
+from rltrain.agents.networks.optimizer import deaf_to_rounding
 from rltrain.agents.schedule import Schedule
 from rltrain.compiler.capture import CaptureFailed, Effects, Inference, capture
 from rltrain.compiler.program import Function
@@ -110,7 +111,8 @@ class Learner:
         if self.backends and not self.is_checked:
             self._check_users_code()
         while self.backends and phase not in self.recordings:
-            with self.arithmetic, self._mode(), self._or_next_backend():
+            steady = deaf_to_rounding(self.agent)
+            with self.arithmetic, self._mode(), self._or_next_backend(), steady:
                 self.recordings[phase] = capture(
                     partial(self._update, phase),
                     self.effects(),

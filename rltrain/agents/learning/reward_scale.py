@@ -114,13 +114,16 @@ class AutoRewardScale(RewardScale):
             self._publish()
             if self.is_settled:
                 self.say(
-                    f"Inside the learner, rewards are multiplied by {self.factor.item():.3g} and "
-                    f"values are counted from {self.level:.4g}. The logs keep the task's units."
+                    f"Inside the learner, rewards are multiplied by {self.overall_factor():.3g} "
+                    f"and values are counted from {self.level:.4g}. The logs keep the task's units."
                 )
             if self.is_settled and self.has_fines:
                 self._tell_of_fines()
         elif self.has_news:
             self._publish()
+
+    def overall_factor(self) -> float:
+        return self.factor.item()
 
     def _tell_of_fines(self) -> None:
         self.say(
@@ -141,9 +144,12 @@ class AutoRewardScale(RewardScale):
         self.fitted_rows = len(replay)
         self.is_settled = varies and len(replay) >= min(ENOUGH_ROWS, replay.capacity)
 
-    def _publish(self) -> None:
+    def _unit(self) -> float:
         unit = max(self.typical / TYPICAL, self.largest / LARGEST)
-        self.factor.fill_(1 / unit if unit > 1e-30 else 1.0)
+        return unit if unit > 1e-30 else 1.0
+
+    def _publish(self) -> None:
+        self.factor.fill_(1 / self._unit())
         self.offset.fill_(self.level)
         self.has_news = False
         self._set_floors()
@@ -151,8 +157,9 @@ class AutoRewardScale(RewardScale):
     def _set_floors(self) -> None:
         # Ending the episode must cost more than going on badly, or the policy would seek it.
         final = min(max(FINAL_FINE * TYPICAL * self.horizon, FINE), OFF_THE_SCALE)
-        self.floor.fill_(-FINE if self.has_fines else -OFF_THE_SCALE)
-        self.final_floor.fill_(-final if self.has_fines else -OFF_THE_SCALE)
+        self.floors = (-FINE, -final) if self.has_fines else (-OFF_THE_SCALE, -OFF_THE_SCALE)
+        self.floor.fill_(self.floors[0])
+        self.final_floor.fill_(self.floors[1])
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -66,9 +66,9 @@ class Unroller:
         began, first = time.perf_counter(), derive(self.seed, "loops", self.updates)
         seeds = range(first, first + self.hparams.batch_size)
         scenario = scenarios.drawn(self.bench.model, seeds, self.bench.task.spread)
-        self.agent.lr_share.fill_(share_of_rate(self.hparams.lr_schedule, progress))
+        rate = share_of_rate(self.hparams.lr_schedule, progress)
         with Arithmetic(bf16=False), np.errstate(all="ignore"):
-            self.metrics.append(self.agent.update(self.bench, self.controller, scenario))
+            self.metrics.append(self.agent.update(self.bench, self.controller, scenario, rate))
             if (self.updates + 1) % REPRICE_EVERY == 0:
                 moves = self.bench.run(self.controller, self.plain).moves()
                 self.agent.reprice(moves / self.pid_moves)

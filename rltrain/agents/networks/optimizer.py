@@ -138,3 +138,21 @@ class TargetNetwork(nn.Module, Generic[Network]):
         self.vector.lerp_(self.leader, tau)
         for mine, theirs in self.buffer_pairs:
             mine.copy_(theirs)
+
+
+@contextmanager
+def deaf_to_rounding(agent: nn.Module) -> Iterator[None]:
+    """For comparing two ways to compute an update.
+
+    Adam makes a full step of a gradient that is only rounding, as that of a bias before batch norm
+    is. With a floor under its second moments it does not.
+    """
+    squares = [module.square for module in agent.modules() if isinstance(module, Adam)]
+    saved = [square.clone() for square in squares]
+    for square in squares:
+        square.clamp_(min=1e-10)
+    try:
+        yield
+    finally:
+        for square, before in zip(squares, saved, strict=True):
+            square.copy_(before)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from operator import mul
 from typing import Any
 
 import torch
@@ -12,19 +11,21 @@ from rltrain.compiler.backends.native.codegen.arrays import KINDS
 from rltrain.compiler.backends.native.codegen.ir import Function, Value
 from rltrain.compiler.backends.native.codegen.maths import expm1_up_to_88, sqrt
 from rltrain.compiler.backends.native.formulas import FORMULAS, same
+from rltrain.compiler.backends.native.norms import Norms
 from rltrain.compiler.backends.native.statements import (
     Lookup,
     Product,
     Statement,
+    Statements,
     Unsupported,
     assign,
+    assigns,
+    require,
     sliced,
     transposed,
     unsqueezed,
 )
-from rltrain.compiler.program import Buffer, Op, Program, View, substitute
-
-Statements = Iterator[Statement]
+from rltrain.compiler.program import Buffer, Program, View, substitute
 
 
 def lower(program: Program) -> tuple[list[Statement], list[Buffer]]:
@@ -39,30 +40,24 @@ def lower(program: Program) -> tuple[list[Statement], list[Buffer]]:
     return statements, buffers
 
 
-class _Rules:
+class _Rules(Norms):
     """A method for each operator that is not element-wise, with its name and its arguments."""
-
-    def __init__(self, op: Op, buffers: list[Buffer]) -> None:
-        self.op, self.buffers, self.result = op, buffers, op.writes[0]
 
     def statements(self) -> Statements:
         operator, views = self.op.operator, self.op.reads + self.op.writes
         name = operator.overloadpacket.__name__.removesuffix("_")
-        _require(operator.namespace == "aten" and "out" not in self.op.kwargs)
-        _require(all(view.dtype in KINDS and 0 not in view.shape for view in views))
+        require(operator.namespace == "aten" and "out" not in self.op.kwargs)
+        require(all(view.dtype in KINDS for view in views))
+        # Batch norm has empty arguments in place of those that it does not need.
+        require(name.startswith("native_batch_norm") or all(0 not in v.shape for v in views))
         if any(view.dtype == torch.bfloat16 for view in self.op.reads):
-            _require(name in ("_to_copy", "copy"))  # torch has its own rules for bf16 arithmetic
+            require(name in ("_to_copy", "copy"))  # torch has its own rules for bf16 arithmetic
         if name in FORMULAS:
             return self._element_wise(FORMULAS[name])
         if name in ("sum", "mean", "amax", "amin"):
             return self._reduce(name, *self.op.args, **self.op.kwargs)
-        _require(hasattr(self, name))
+        require(hasattr(self, name))
         return getattr(self, name)(*self.op.args, **self.op.kwargs)
-
-    def _scratch(self, *shape: int) -> View:
-        self.buffers.append(Buffer(4 * math.prod(shape), torch.device("cpu"), None))
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return View(len(self.buffers) - 1, torch.float32, 0, shape, strides)
 
     def _element_wise(self, formula: Callable[..., Any]) -> Statements:
         op = self.op
@@ -77,15 +72,18 @@ class _Rules:
         values = [Value(trial, f"%{i}?", KINDS[view.dtype][1]) for i, view in enumerate(views)]
         text = f"{apply(views, *values)}{trial.lines}"
         read = [view for view, value in zip(views, values, strict=True) if value.name in text]
-        yield assign(self.result, partial(apply, read), read)
+        yield from assigns(self.result, partial(apply, read), read)
 
     def _reduce(self, how: str, x: View, axes: Any = None, keepdim: bool = False) -> Statements:
         over = sorted(axis % max(len(x.shape), 1) for axis in axes or range(len(x.shape)))
-        _require(x.dtype == self.result.dtype == torch.float32)
-        result = self.result
+        is_count = how == "sum" and x.dtype == torch.bool and math.prod(x.shape) < 2**24
+        require(is_count or x.dtype == self.result.dtype == torch.float32)
+        result = total = self._scratch(*self.result.shape) if is_count else self.result
         for axis in over if not keepdim and x.shape else ():
             result = unsqueezed(result, axis)
-        yield assign(result, same, [x], how, over)
+        yield from assigns(result, same, [x], how, over)
+        if is_count:
+            yield assign(self.result, same, [total])
 
     def max(self, x: View) -> Statements:
         return self._reduce("amax", x)
@@ -105,7 +103,7 @@ class _Rules:
     def slice_backward(
         self, grad: View, shape: list[int], axis: int, start: int, end: int, step: int
     ) -> Statements:
-        _require(step == 1 and start >= 0)
+        require(step == 1 and start >= 0)
         axis, end = axis % len(shape), start + grad.shape[axis]
         for first, size, source in (
             (0, start, 0.0),
@@ -113,7 +111,7 @@ class _Rules:
             (end, shape[axis] - end, 0.0),
         ):
             if size:
-                yield assign(sliced(self.result, axis, first, size), same, [source])
+                yield from assigns(sliced(self.result, axis, first, size), same, [source])
 
     def mm(self, a: View, b: View) -> Statements:
         yield _product(self.result, a, b)
@@ -133,45 +131,6 @@ class _Rules:
         yield _product(product, a, b)
         yield assign(result, partial(FORMULAS["add"], alpha=alpha), [start, product])
 
-    def native_layer_norm(
-        self, x: View, shape: list[int], weight: View | None, bias: View | None, eps: float
-    ) -> Statements:
-        _require(len(x.shape) == 2 and len(shape) == 1 and x.dtype == torch.float32)
-        y, mean, rstd = self.op.writes
-        yield assign(mean, same, [x], "mean", [1])
-        yield assign(rstd, lambda x, m: (x - m) * (x - m), [x, mean], "mean", [1])
-        yield assign(rstd, lambda variance: 1 / sqrt(variance + eps), [rstd])
-        inputs = [x, mean, rstd, weight or 1.0, bias or 0.0]
-        yield assign(y, lambda x, m, r, w, b: (x - m) * r * w + b, inputs)
-
-    def native_layer_norm_backward(
-        self,
-        grad: View,
-        x: View,
-        shape: list[int],
-        mean: View,
-        rstd: View,
-        weight: View | None,
-        *_: Any,
-    ) -> Statements:
-        _require(len(x.shape) == 2 and len(shape) == 1 and x.dtype == torch.float32)
-        x_grad, weight_grad, bias_grad = self.op.results
-        if x_grad:
-            plain, weighted = self._scratch(x.shape[0], 1), self._scratch(x.shape[0], 1)
-            inputs = [grad, weight or 1.0, x, mean, rstd]
-            yield assign(plain, mul, inputs[:2], "mean", [1])
-            yield assign(weighted, lambda g, w, x, m, r: g * w * (x - m) * r, inputs, "mean", [1])
-            yield assign(
-                x_grad,
-                lambda g, w, x, m, r, p, q: (g * w - p - (x - m) * r * q) * r,
-                [*inputs, plain, weighted],
-            )
-        if weight_grad:
-            inputs = [grad, x, mean, rstd]
-            yield assign(weight_grad, lambda g, x, m, r: g * (x - m) * r, inputs, "sum", [0])
-        if bias_grad:
-            yield assign(bias_grad, same, [grad], "sum", [0])
-
     def _fused_adam(
         self,
         *tensors: list[View],
@@ -183,7 +142,7 @@ class _Rules:
         amsgrad: bool,
         maximize: bool,
     ) -> Statements:
-        _require(not amsgrad and not maximize and beta1 > 0 and beta2 > 0)
+        require(not amsgrad and not maximize and beta1 > 0 and beta2 > 0)
         *lists, _, steps = tensors
 
         def unbiased(step: Value, beta: float) -> Value:
@@ -208,11 +167,11 @@ class _Rules:
             yield assign(weights, lambda w, m, v, r, s: w - r * m / (sqrt(v) * s + eps), inputs)
 
     def index_select(self, x: View, axis: int, indices: View) -> Statements:
-        _require(axis == 0)
+        require(axis == 0)
         yield Lookup("gather", _rows(self.result), [_rows(x), _rows(indices)])
 
     def cumsum(self, x: View, axis: int) -> Statements:
-        _require(x.dtype == torch.float32 and axis in (-1, len(x.shape) - 1))
+        require(x.dtype == torch.float32 and axis in (-1, len(x.shape) - 1))
         yield Lookup("cumsum", _last_axis(self.result), [_last_axis(x)])
 
     def searchsorted(self, sums: View, wanted: View) -> Statements:
@@ -220,33 +179,28 @@ class _Rules:
         yield Lookup("search", result, [_last_axis(sums), wanted])
 
     def scatter(self, x: View, axis: int, indices: View, values: Any) -> Iterator[Lookup]:
-        _require(x == self.result and len(x.shape) == 1 and isinstance(values, View))
+        require(x == self.result and len(x.shape) == 1 and isinstance(values, View))
         x, indices, values = (_last_axis(view) for view in (x, indices, values))
         yield Lookup("scatter", x, [x, indices, values])
 
     def scatter_reduce(
         self, x: View, axis: int, indices: View, values: View, how: str, *, include_self: bool
     ) -> Statements:
-        _require(how == "amax" and not include_self)
+        require(how == "amax" and not include_self)
         return (
             lookup._replace(name="scatter_largest")
             for lookup in self.scatter(x, axis, indices, values)
         )
 
 
-def _require(condition: bool) -> None:
-    if not condition:
-        raise Unsupported
-
-
 def _product(result: View, a: View, b: View) -> Product:
-    _require(a.dtype == torch.float32)
+    require(a.dtype == torch.float32)
     return Product(result, a, b)
 
 
 def _rows(view: View) -> View:
     """As a matrix; a vector becomes a column."""
-    _require(len(view.shape) in (1, 2))
+    require(len(view.shape) in (1, 2))
     return view if len(view.shape) == 2 else unsqueezed(view, 1)
 
 

@@ -1,13 +1,16 @@
 """The compiler's own language. Every view in a statement is a matrix; a vector is one column."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rltrain.compiler.program import Op, View
+
+MOST_SLICES = 256
 
 
 class Unsupported(Exception):
@@ -61,6 +64,12 @@ class Lookup(NamedTuple):
 
 
 Statement = Assign | Product | Lookup | Op  # an Op runs through torch
+Statements = Iterator[Statement]
+
+
+def require(condition: bool) -> None:
+    if not condition:
+        raise Unsupported
 
 
 def assign(
@@ -97,6 +106,32 @@ def assign(
 
     matrices = tuple(matrix(view) if isinstance(view, View) else view for view in inputs)
     return Assign(matrix(target), formula, matrices, sizes, reduction)
+
+
+def assigns(
+    target: View,
+    formula: Callable[..., Any],
+    inputs: Sequence[View | float],
+    reduction: str | None = None,
+    over: Collection[int] = (),
+) -> list[Assign]:
+    """One Assign or, where the views make no matrices, one for each slice along the outer axis."""
+    with suppress(Unsupported):
+        return [assign(target, formula, inputs, reduction, over)]
+    axes = [axis for axis, size in enumerate(target.shape) if size > 1]
+    count = math.prod(target.shape[axis] for axis in axes[: -1 if over else -2])
+    require(bool(axes) and count <= MOST_SLICES)
+    axis = axes[0] - len(target.shape)
+
+    def part(view: Any, index: int) -> Any:
+        varies = isinstance(view, View) and len(view.shape) >= -axis and view.shape[axis] > 1
+        return sliced(view, axis % len(view.shape), index, 1) if varies else view
+
+    parts = (
+        assigns(part(target, i), formula, [part(view, i) for view in inputs], reduction, over)
+        for i in range(target.shape[axis])
+    )
+    return [statement for statements in parts for statement in statements]
 
 
 def _broadcast(view: View, rank: int) -> list[int]:

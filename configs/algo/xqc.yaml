@@ -1,0 +1,35 @@
+# @package _global_
+# Palenicek et al. (2025), at a size for one core; preset=paper gives theirs. The values stand here,
+# and not in options, because an environment's tuned options are for TD3.
+algo:
+  name: xqc
+  critics: 2
+  critic_width: 128
+  atoms: 51
+  initial_alpha: 0.01
+  target_entropy: null
+  policy_delay: 2
+  target_noise: null
+  target_noise_clip: null
+
+network:
+  hidden: [128, 128, 128]
+  layer_norm: false
+  critic_layer_norm: false
+  normalize_obs: true
+
+hparams:
+  gamma: auto
+  tau: 0.01
+  batch_size: auto
+  buffer_size: 1_000_000
+  actor_lr: auto
+  critic_lr: auto
+  warmup_steps: auto
+  update_every: auto
+  n_step: auto
+  reward_scale: auto
+  lr_schedule: linear
+
+noise: null
+steps: 50_000

@@ -1,0 +1,21 @@
+# @package _global_
+# The authors' settings for algo=xqc, which preset=paper takes.
+algo:
+  critic_width: 512
+  atoms: 101
+  policy_delay: 3
+
+network:
+  hidden: [256, 256, 256, 256]
+  normalize_obs: false
+
+hparams:
+  gamma: 0.99
+  tau: 0.005
+  batch_size: 256
+  actor_lr: 3e-4
+  critic_lr: 3e-4
+  warmup_steps: 5_000
+  update_every: 1
+  updates_per_step: 2
+  n_step: 1

@@ -1,0 +1,1 @@
+"""XQC: agent.py has the update, and networks.py the batch-normalised networks."""
