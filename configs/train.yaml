@@ -30,6 +30,8 @@ env:
   train_kwargs: {}
   train_wrappers: []
   history: 0
+  critic_only: []
+  keep_info: []
   pixels: null
   frames: 1
   action_repeat: 1
@@ -120,6 +122,7 @@ log:
   every: auto
   to: []
   notes: null
+  label: null  # the experiment's name, if one is chosen
 
 init_from: null
 steps: null  # 100,000 with preset=auto, 400,000 for a task's batch, and otherwise a million

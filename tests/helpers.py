@@ -41,6 +41,7 @@ TINY = [
     "device=cpu",
     "backend=torch",  # compiling would take longer than the run
 ]
+SMALL_XQC = ["algo.critic_width=12", "algo.atoms=21", "hparams.updates_per_step=1"]
 AT_ONCE = ["hparams.warmup_steps=1"]
 LEARN = [
     "network.hidden=[32,32]",
@@ -79,6 +80,8 @@ def tiny(*overrides):
     chosen = {o.partition("=")[0]: o for o in [*TINY, *overrides]}
     if "algo=td3_bc" in overrides:
         del chosen["hparams.warmup_steps"]
+    if "algo=xqc" in overrides:
+        chosen = {o.partition("=")[0]: o for o in [*SMALL_XQC, *chosen.values()]}
     if "env=none" in overrides:
         del chosen["eval.episodes"]
     return list(chosen.values())

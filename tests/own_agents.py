@@ -158,3 +158,8 @@ class Factored(TD3):
 
     def td_target(self, batch):
         return super().td_target(batch) * self.factor(batch)
+
+
+class Numbered(TD3):
+    def update_extras(self, batch):
+        self.log("own/number", self.update_number)

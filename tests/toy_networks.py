@@ -36,3 +36,11 @@ class Dropping(Actor):
     def __init__(self, obs_size, action_size):
         super().__init__(obs_size, action_size)
         del self[1]
+
+
+class Gaussian(nn.Sequential):
+    """With a bias before batch norm, whose gradient is nothing but rounding."""
+
+    def __init__(self, obs_size, action_size):
+        layers = nn.Linear(obs_size, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 2 * action_size)
+        super().__init__(*layers)

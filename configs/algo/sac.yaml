@@ -1,11 +1,11 @@
 # @package _global_
-# Haarnoja et al. (2018). It has no delay and no smoothing, and its actor samples its own noise.
+# Haarnoja et al. (2018). It has no smoothing, and its actor samples its own noise.
 algo:
   name: sac
   critics: 2
   initial_alpha: 1.0
   target_entropy: null
-  policy_delay: null
+  policy_delay: 1
   target_noise: null
   target_noise_clip: null
 noise: null

@@ -27,6 +27,7 @@ hparams:
   critic_lr: auto
   warmup_steps: auto
   update_every: auto
+  updates_per_step: 2
   n_step: auto
   reward_scale: auto
   lr_schedule: linear

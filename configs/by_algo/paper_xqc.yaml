@@ -17,5 +17,4 @@ hparams:
   critic_lr: 3e-4
   warmup_steps: 5_000
   update_every: 1
-  updates_per_step: 2
   n_step: 1

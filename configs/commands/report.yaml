@@ -4,3 +4,6 @@ better: null
 x: null
 labels: null
 ylabel: null
+at: null
+smooth: 1
+reference: null

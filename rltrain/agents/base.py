@@ -14,14 +14,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rltrain.agents.networks.optimizer import Adam
+from rltrain.agents.networks.actor_critic import Critics, make_critic
+from rltrain.agents.networks.optimizer import Adam, TargetNetwork
 from rltrain.agents.schedule import Schedule
 from rltrain.config.algorithms import ALGORITHMS
 from rltrain.config.schema import Hparams, Network, TD3Family
 from rltrain.controllers.layout import Spaces
-from rltrain.controllers.loop import Loop
 from rltrain.data.replay.store import Batch
 from rltrain.spaces.pictures import Picture
+from rltrain.support.errors import BadInput
 
 Metrics = dict[str, Tensor]
 ErrorLoss = Callable[[Tensor], Tensor]  # the loss of each TD error: its square, or LAP's Huber
@@ -41,8 +42,8 @@ class Blueprint(NamedTuple):
 
     @classmethod
     def of(cls, spaces: Spaces, algo: Any, network: Network) -> "Blueprint":
-        hidden = spaces.actions.size if isinstance(spaces.history, Loop) else 0  # the integral
-        return cls(spaces.history.size, spaces.actions.size, algo, network, spaces.picture, hidden)
+        history = spaces.history
+        return cls(history.size, spaces.actions.size, algo, network, spaces.picture, history.hidden)
 
 
 class Footprint(NamedTuple):
@@ -72,6 +73,7 @@ class Agent(nn.Module, ABC):
     ACTOR_LOSS_IS_MINUS_Q = True  # and so is logged in the task's units
     LARGEST_VALUE: float | None = None  # that its critics can give, if they have a limit
     actor_optimizer: Adam
+    critic_outputs = 1  # a variant's critics may give several numbers, such as quantiles
 
     def __init__(
         self,
@@ -86,10 +88,41 @@ class Agent(nn.Module, ABC):
         self.error_loss, self.generator = error_loss, generator
         self.lr_share = like.new_ones(()) if hparams.lr_schedule != "constant" else None
         self.cloning = like.new_tensor(hparams.cloning)
-        self.network = blueprint.network
+        self.network, self.like = blueprint.network, like
+        self.obs_size, self.action_size = blueprint.obs_size, blueprint.action_size
+        self.update_number = like.new_ones((), dtype=torch.int64)
         self.logged: Metrics = {}
         self.build(blueprint, like)
         self.built_in_attributes = frozenset([*vars(self), "built_in_attributes"])
+        self.build_extras()
+        self.to(like.device)
+
+    def build_extras(self) -> None:
+        """For a variant: makes its further networks, with their optimisers and targets."""
+
+    def update_extras(self, batch: Batch) -> None:
+        """For a variant: trains them, after each of the algorithm's own updates."""
+
+    def q_value(self, outputs: Tensor) -> Tensor:
+        """For a variant whose critics have several outputs, along the last axis."""
+        return outputs.mean(dim=-1)
+
+    def make_critics(self, count: int, outputs: int = 1) -> Critics:
+        """Of the shape that the `network` keys give."""
+        shape = self.obs_size, self.action_size, self.network, outputs
+        members = (make_critic(*shape) for _ in range(count))
+        # A lambda, since a copy of a method would take a copy of the agent along.
+        return Critics(members, (lambda x: self.q_value(x)) if outputs > 1 else None).to(self.like)
+
+    def target_of(self, network: nn.Module) -> TargetNetwork:
+        """A copy that can follow the network, which must have its optimiser already."""
+        first = next((p for p in network.parameters() if p.requires_grad), None)
+        for optimizer in self.modules():
+            if isinstance(optimizer, Adam) and optimizer.trained[0] is first:
+                return TargetNetwork(network, follows=optimizer)
+        raise BadInput(
+            "target_of needs a trained network. Keep its self.optimizer() on self first."
+        )
 
     def log(self, name: str, value: Tensor | float) -> None:
         """For a user's loss: adds the value's mean to the run's curves."""
@@ -97,10 +130,13 @@ class Agent(nn.Module, ABC):
 
     def optimizer(self, network: nn.Module, lr: float, weight_decay: float = 0.0) -> Adam:
         """One that follows `hparams.lr_schedule` and `hparams.max_grad_norm`."""
+        network.to(self.like)
         return Adam(network, lr, weight_decay, self.hparams.max_grad_norm, self.lr_share)
 
     def set_progress(self, share: float, updates: int) -> None:
         """`share`, from 0 to 1, is that of the steps after warm-up."""
+        if self.algo._target_:
+            self.update_number.fill_(updates + 1)
         if self.hparams.cloning:
             self.cloning.fill_(self.hparams.cloning * max(1 - updates / CLONING_UPDATES, 0))
         if self.lr_share is not None:

@@ -44,7 +44,7 @@ def make(algo: Algo, *arguments: Any) -> Agent:
         declared |= inspect.get_annotations(base)
     with torch.random.fork_rng(devices=[]):  # the variant is to get the weights that this one gets
         taken = {*vars(algo), *dir(_parent(kind)(*arguments))}
-    for name in declared.keys() & taken:
+    for name in declared.keys() & taken - {"critic_outputs"}:
         raise BadInput(f"{algo._target_} has a key {name}, which rltrain uses itself. Rename it.")
     values = _values(kind, declared, algo)
     methods = {
@@ -55,7 +55,10 @@ def make(algo: Algo, *arguments: Any) -> Agent:
         raise BadInput(f"{algo._target_} overrides nothing, so it would train unchanged. {hint}")
     checked = {name: _checked(getattr(kind, name)) for name in methods & {*LOSSES}}
     members = {"__module__": kind.__module__, **values, **checked}
-    return type(kind.__name__, (kind,), members)(*arguments)
+    variant: Any = type(kind.__name__, (kind,), members)
+    if variant.critic_outputs < 1 or (variant.critic_outputs > 1 and algo.name == "td7"):
+        raise BadInput(f"{algo._target_}: critic_outputs must be 1 for TD7, and else 1 or more.")
+    return variant(*arguments)
 
 
 def _checked(method: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -1,17 +1,15 @@
 """Soft actor-critic (Haarnoja et al., 2018), with a learned temperature alpha."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rltrain.agents.base import ActorClass, Agent, Blueprint, Footprint, Metrics, Phase
-from rltrain.agents.networks.actor_critic import ActorMLP, Critics, make_critic
-from rltrain.agents.networks.optimizer import TargetNetwork
+from rltrain.agents.networks.actor_critic import ActorMLP
+from rltrain.agents.networks.custom import custom_gaussian
 from rltrain.config.schema import SACFamily
 from rltrain.data.replay.store import Batch
 from rltrain.support.errors import BadInput
@@ -22,12 +20,10 @@ LOG_STD_RANGE = (-20.0, 2.0)
 class GaussianActor(nn.Module):
     """Its action is tanh of a Gaussian sample. Called plainly, it takes the Gaussian's mean."""
 
-    def __init__(self, blueprint: Blueprint, make: Callable[[list[int], str], nn.Module]) -> None:
-        """`make` builds the network from its layers' sizes and the activation."""
+    def __init__(self, mlp: nn.Module, action_size: int) -> None:
+        """`mlp` gives the means, and then the logarithms of the standard deviations."""
         super().__init__()
-        network, self.size = blueprint.network, blueprint.action_size
-        sizes = [blueprint.obs_size - blueprint.critic_only, *network.hidden, 2 * self.size]
-        self.mlp: Any = make(sizes, network.activation)
+        self.mlp, self.size = mlp, action_size
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.mlp(obs)[:, : self.size].tanh()
@@ -74,13 +70,13 @@ class SAC(Agent):
     def build(self, blueprint: Blueprint, like: Tensor) -> None:
         action_size, algo = blueprint.action_size, self.algo
         self.actor: Any = self.blank_policy(blueprint).to(like)
-        self.critics: Any = self.make_critics(blueprint).to(like)
+        self.critics = self.make_critics(algo.critics, self.critic_outputs)
         self.log_alpha = nn.ParameterList([like.new_tensor([math.log(algo.initial_alpha)])])
         h = self.hparams
         self.actor_optimizer = self.optimizer(self.actor, h.actor_lr, h.actor_weight_decay)
         self.critic_optimizer = self.optimizer(self.critics, h.critic_lr, h.critic_weight_decay)
         self.alpha_optimizer = self.optimizer(self.log_alpha, h.actor_lr)
-        self.target_critics = TargetNetwork(self.critics, follows=self.critic_optimizer)
+        self.target_critics = self.target_of(self.critics)
         usual = self.ENTROPY_PER_ACTION * action_size
         self.target_entropy = usual if algo.target_entropy is None else algo.target_entropy
         if self.target_entropy >= (most := action_size * math.log(2)):  # that of uniform actions
@@ -89,16 +85,16 @@ class SAC(Agent):
                 f"these actions can have is {most:.2f}. Lower it; the default is {usual:g}."
             )
 
-    def make_critics(self, blueprint: Blueprint) -> nn.Module:
-        obs_size, action_size, algo, network, *_ = blueprint
-        return Critics(make_critic(obs_size, action_size, network) for _ in range(algo.critics))
-
     @property
     def alpha(self) -> Tensor:
         return self.log_alpha[0].detach().exp()
 
     def phase(self, update: int) -> Phase:
-        return Phase(actor=True, targets=True)
+        return Phase(actor=update % self.algo.policy_delay == 0, targets=True)
+
+    def sample(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        """An action of the actor's, and the logarithm of its probability density."""
+        return self.actor.sample(obs, self.generator)
 
     def update(self, batch: Batch, phase: Phase) -> tuple[Metrics, Tensor]:
         with torch.no_grad():
@@ -110,7 +106,7 @@ class SAC(Agent):
         metrics = {"loss/critic": critic_loss.detach(), "q/mean": q.detach().mean()}
 
         if phase.actor:
-            metrics |= self.improve_actor(batch, *self.actor.sample(batch.obs, self.generator))
+            metrics |= self.improve_actor(batch, *self.sample(batch.obs))
 
         self.target_critics.follow(self.hparams.tau)
         return metrics, td_error.detach()
@@ -125,7 +121,7 @@ class SAC(Agent):
         return {"loss/actor": loss.detach(), "actor/entropy": entropy, "actor/alpha": alpha}
 
     def td_target(self, batch: Batch) -> Tensor:
-        next_action, log_prob = self.actor.sample(batch.next_obs, self.generator)
+        next_action, log_prob = self.sample(batch.next_obs)
         next_value = self.target_critics(batch.next_obs, next_action).amin(dim=0)
         return batch.reward + batch.discount * (next_value - self.alpha * log_prob)
 
@@ -133,12 +129,8 @@ class SAC(Agent):
         return self.error_loss(td_error).mean(dim=1).sum()
 
     def actor_loss(self, batch: SampledBatch) -> Tensor:
-        value = self.values(batch.obs, batch.sampled).amin(dim=0)
+        value = self.critics(batch.obs, batch.sampled).amin(dim=0)
         return (self.alpha * batch.log_prob - value).mean()
-
-    def values(self, obs: Tensor, action: Tensor) -> Tensor:
-        """Q by each critic."""
-        return self.critics(obs, action)
 
     def value(self, obs: Tensor, action: Tensor) -> Tensor:
         return self.critics.first(obs, action)
@@ -151,7 +143,12 @@ class SAC(Agent):
 
     @classmethod
     def blank_policy(cls, blueprint: Blueprint, actor_class: ActorClass | None = None) -> nn.Module:
-        return GaussianActor(blueprint, partial(ActorMLP, layer_norm=blueprint.network.layer_norm))
+        network, size = blueprint.network, blueprint.action_size
+        seen = blueprint.obs_size - blueprint.critic_only
+        if network.actor:
+            return GaussianActor(custom_gaussian(network.actor, seen, size, actor_class), size)
+        sizes = [seen, *network.hidden, 2 * size]
+        return GaussianActor(ActorMLP(sizes, network.activation, network.layer_norm), size)
 
     @classmethod
     def footprint(cls, blueprint: Blueprint) -> Footprint:

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rltrain.agents.base import ActorClass, Agent, Blueprint, Footprint, Metrics, Phase, smooth
-from rltrain.agents.networks.actor_critic import Critics, make_actor, make_critic
-from rltrain.agents.networks.optimizer import TargetNetwork
+from rltrain.agents.networks.actor_critic import make_actor
 from rltrain.config.schema import TD3Family
 from rltrain.data.replay.store import Batch
 
@@ -17,15 +16,13 @@ class TD3(Agent):
     algo: TD3Family
 
     def build(self, blueprint: Blueprint, like: Tensor) -> None:
-        obs_size, action_size, algo, network, *_ = blueprint
         self.actor = self.blank_policy(blueprint).to(like)
-        critics = (make_critic(obs_size, action_size, network) for _ in range(algo.critics))
-        self.critics = Critics(critics).to(like)
+        self.critics = self.make_critics(self.algo.critics, self.critic_outputs)
         h = self.hparams
         self.actor_optimizer = self.optimizer(self.actor, h.actor_lr, h.actor_weight_decay)
         self.critic_optimizer = self.optimizer(self.critics, h.critic_lr, h.critic_weight_decay)
-        self.target_actor = TargetNetwork(self.actor, follows=self.actor_optimizer)
-        self.target_critics = TargetNetwork(self.critics, follows=self.critic_optimizer)
+        self.target_actor = self.target_of(self.actor)
+        self.target_critics = self.target_of(self.critics)
 
     def phase(self, update: int) -> Phase:
         due = update % self.algo.policy_delay == 0

@@ -65,6 +65,7 @@ Scores a saved policy without noise. It imports the run's environment module.
   rltrain eval RUN baseline=mine:PI baseline.kp=3 with arguments for your class
   rltrain eval RUN trace=true to=FOLDER           writes episodes.csv, trace.csv and eval.html
   rltrain eval RUN env.kwargs.g=8,10,12 jobs=2    over a grid of other conditions
+  rltrain eval SWEEP                              every run on fresh episodes, and a new report
   rltrain eval RUN episodes=1 render=true         in the environment's own window
   rltrain eval RUN policy=best video=true         also writes RUN/best.mp4
 
@@ -91,7 +92,10 @@ Groups the runs in these folders by everything but the seed and compares the gro
 table, and writes report.html, figures, CSV files and LaTeX, by default to the first folder.
 
   rltrain report outputs/sweep
-  rltrain report outputs/old outputs/new to=paper x=time 'labels={td3:Ours}' ylabel=Return"""
+  rltrain report outputs/old outputs/new to=paper x=time 'labels={td3:Ours}' ylabel=Return
+  rltrain report outputs/sweep at=50000 smooth=3    the score at that step, and smoother curves
+  rltrain report outputs/sweep reference=ends.yaml  adds aggregates of normalised scores
+  rltrain report outputs/sweep zoo/logs             with Stable-Baselines3's evaluations.npz"""
 
 RECORD = """\
 rltrain record RUN|module:name to=PATH [env=ID] [episodes=100] [noise=0] [seed=5000] [policy=latest]

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from hydra.core.plugins import Plugins
@@ -14,8 +15,11 @@ from rltrain.config.checks import validate
 from rltrain.config.composing.composer import Composer
 from rltrain.config.composing.interpolation import resolve
 from rltrain.config.composing.request import Request, train_request
+from rltrain.runs import repeating
 from rltrain.runs.display import conclude
+from rltrain.runs.folder import RunFolder
 from rltrain.support.errors import BadInput, suggest
+from rltrain.support.terminal import say
 from rltrain.training.single import is_sweep, train_one
 
 
@@ -28,6 +32,10 @@ def main(arguments: list[str]) -> int:
     if request.show:
         print(_shown(config, request), end="")
         return 0
+    earlier = RunFolder(Path(*request.config_folders[:1]))
+    if request.config_name == earlier.config.stem and earlier.holds_run():
+        for note in repeating.notes(earlier, from_the_start=True):
+            say(note)
     if is_sweep(config, request):
         from rltrain.sweep.launch import sweep
 

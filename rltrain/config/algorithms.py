@@ -41,7 +41,7 @@ ALGORITHMS = {
     "td7": Algorithm("rltrain.agents.td7.agent:TD7", conflicts.td7),
     "sac": Algorithm(
         "rltrain.agents.sac:SAC",
-        conflicts.sac,
+        conflicts.td3,
         adds_noise=False,
         overrules=("noise=",),
         controls_tasks=True,

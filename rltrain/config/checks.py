@@ -17,7 +17,7 @@ from rltrain.support.errors import BadInput
 MOST_PROCESSES = 512
 NOT_FOR_TASKS = (
     *("env.wrappers", "env.train_wrappers", "env.subprocess", "env.pixels", "eval.video"),
-    *("network.actor", "data.path", "init_from"),
+    *("network.actor", "data.path", "init_from", "env.critic_only", "env.keep_info"),
 )
 FOR_GYMNASIUM = ("env.kwargs", "env.train_kwargs", "env.max_episode_steps")
 LONGEST_SUM = 1_000  # steps; each is a pass over the log, or a part of every update
@@ -77,6 +77,7 @@ def _gather_own_keys(algo: Any) -> None:
 def _conflicts(s: Settings) -> Iterator[str]:
     yield from _task_conflicts(s)
     yield from ALGORITHMS[s.algo.name].conflicts(s)
+    yield from _extras_conflicts(s)
     yield from _noise_conflicts(s)
     yield from _data_conflicts(s)
     if s.algo.kwargs and not s.algo._target_:
@@ -120,6 +121,14 @@ def _task_conflicts(s: Settings) -> Iterator[str]:
         yield "A task has dt, min and max in place of env.action_repeat and the actions' bounds."
     if s.replay.name == "her":
         yield "replay=her cannot be used with a control task. Drop it."
+
+
+def _extras_conflicts(s: Settings) -> Iterator[str]:
+    for key in (key for key in ("critic_only", "keep_info") if getattr(s.env, key)):
+        if s.data.path or s.replay.name == "her":
+            yield f"env.{key} is for plain play, so it cannot go with data.path or replay=her."
+    if s.env.keep_info and s.env.action_repeat > 1:
+        yield "env.keep_info needs the info of every step, so it cannot go with env.action_repeat."
 
 
 def _noise_conflicts(s: Settings) -> Iterator[str]:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from rltrain.config.schema import (
     MOST_EPISODES,
     ColumnName,
+    Count,
     Jobs,
     NonNegative,
     Positive,
@@ -63,3 +64,6 @@ class ReportCommand:
     x: Literal["steps", "time"] | None
     labels: Any  # {name: label}, where a name may be a number. The report checks it
     ylabel: str | None
+    at: Count | None
+    smooth: Count
+    reference: str | None

@@ -14,12 +14,6 @@ def td3(settings: Settings) -> Iterator[str]:
         )
 
 
-def sac(settings: Settings) -> Iterator[str]:
-    if settings.network.actor:
-        yield "algo=sac needs its own Gaussian actor, so it cannot use network.actor. Use algo=td3."
-    yield from td3(settings)
-
-
 def xqc(s: Settings) -> Iterator[str]:
     for is_set, key, reason in (
         (s.network.has_users_class, "your own networks", "Its own are the algorithm"),
@@ -39,6 +33,8 @@ def td7(settings: Settings) -> Iterator[str]:
         yield "algo=td7 copies its targets and has no hparams.tau. Set algo.target_every."
     if settings.network.actor or settings.network.critic:
         yield "algo=td7 cannot use network.actor or network.critic. Use algo=td3."
+    if settings.env.critic_only:
+        yield "algo=td7's actor shares the critics' encoder, so it cannot use env.critic_only."
     if settings.algo.policy_checkpoints and settings.env.num_envs > 1:
         yield (
             "algo=td7 judges its policy checkpoints on whole episodes, which env.num_envs "
@@ -77,6 +73,7 @@ def drqv2(s: Settings) -> Iterator[str]:
         (s.network.has_users_class, "network.actor or network.critic", "Use algo=td3."),
         (s.replay.name != "uniform", f"replay={s.replay.name}", "Use replay=uniform."),
         (s.data.path, "data.path", "Logs of pictures are not read."),
+        (s.env.critic_only or s.env.keep_info, "env.critic_only or env.keep_info", "Drop it."),
     ):
         if is_set:
             yield f"algo=drqv2 cannot use {key}. {remedy}"

@@ -1,9 +1,11 @@
 """The settings that name Python code."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from rltrain.config.schema import Settings
 from rltrain.config.task import PID
+from rltrain.support import imports
 from rltrain.support.files import user_path
 
 
@@ -31,3 +33,9 @@ def code_names(settings: Settings) -> dict[str, list[str]]:
         key: [item if isinstance(item, str) else item["_target_"] for item in items if item]
         for key, items in named.items()
     }
+
+
+def method_name(config: Mapping[str, Any]) -> str:
+    """What the user calls a run's method: its experiment, its agent's class or its algorithm."""
+    algo = config["algo"]
+    return config["log"]["label"] or imports.split(algo["_target_"] or algo["name"])[1]

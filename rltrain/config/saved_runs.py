@@ -14,7 +14,14 @@ from rltrain.config.schema import Settings
 from rltrain.support.errors import BadInput
 
 ENV_KEYS = ("env=", "env.", "eval.max_steps=", "network.actor._target_=")
-TRAINING_KEYS = ("env.subprocess", "env.train_", "env.history", "env.frames")
+TRAINING_KEYS = (
+    "env.subprocess",
+    "env.train_",
+    "env.history",
+    "env.frames",
+    "env.critic_only",
+    "env.keep_info",
+)
 
 
 def command_settings(name: str, schema: type[Schema], arguments: Sequence[str]) -> Schema:

@@ -82,6 +82,7 @@ class TD7Algo(TD3Family):
 
 @dataclass(frozen=True)
 class SACFamily(AnyAlgo):
+    policy_delay: Count = adjustable(earlier=1)
     initial_alpha: Positive = fixed()
     target_entropy: float | None = adjustable()
 
@@ -94,7 +95,6 @@ class SACAlgo(SACFamily):
 @dataclass(frozen=True)
 class XQCAlgo(SACFamily):
     name: Literal["xqc"] = fixed()
-    policy_delay: Count = adjustable()
     critic_width: Count = fixed()
     atoms: Annotated[int, within(2, 255)] = fixed()
 
@@ -128,6 +128,8 @@ class Env:
     train_kwargs: dict[str, Any] = adjustable(earlier={})
     train_wrappers: list[str | UserClass] = fixed(earlier=[])
     history: Annotated[int, within(0, 100)] = fixed(earlier=0)
+    critic_only: list[str] = fixed(earlier=[])
+    keep_info: list[str] = fixed(earlier=[])
     pixels: Annotated[int, within(12, 1_024)] | None = fixed(earlier=None)
     frames: Annotated[int, within(1, 100)] = fixed(earlier=1)
     action_repeat: Annotated[int, within(1, 1_000)] = fixed(earlier=1)
@@ -279,6 +281,7 @@ class Log:
     every: Count = operational()
     to: list[Literal["wandb", "mlflow"]] = operational(earlier=[])
     notes: str | None = operational(earlier=None)
+    label: str | None = operational(earlier=None)
 
 
 @dataclass(frozen=True)

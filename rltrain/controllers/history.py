@@ -26,6 +26,11 @@ class History(NamedTuple):
         return self.first_action + self.length * self.action_size
 
     @property
+    def hidden(self) -> int:
+        """So many entries at the end are for the critics alone."""
+        return 0
+
+    @property
     def first_action(self) -> int:
         return (1 + self.length) * self.obs_size
 
@@ -83,3 +88,32 @@ class Frames(History):
 
     def parts(self, before: Any, action: Any, obs: Any) -> list[Any]:
         return [obs, before[..., : -self.obs_size]]
+
+
+class Privileged(NamedTuple):
+    """Training's input under env.critic_only: the policy's input, and then the critics' entries."""
+
+    history: History
+    shown: np.ndarray  # places in the plant's observation, as the next are
+    private: np.ndarray
+
+    @property
+    def hidden(self) -> int:
+        return len(self.private)
+
+    @property
+    def size(self) -> int:
+        return self.history.size + self.hidden
+
+    def start(self, obs: Array) -> Array:
+        return self._joined(self.history.start(obs[..., self.shown]), obs)
+
+    def command(self, inputs: Array, action: Array) -> Array:
+        return action
+
+    def advance(self, before: Array, action: Array, obs: Array) -> Array:
+        own = before[..., : self.history.size]
+        return self._joined(self.history.advance(own, action, obs[..., self.shown]), obs)
+
+    def _joined(self, inputs: Array, obs: Array) -> Array:
+        return library_of(obs).concatenate([inputs, obs[..., self.private]], axis=-1)

@@ -55,6 +55,11 @@ class Loop(NamedTuple):
     def size(self) -> int:
         return sum(self.widths)
 
+    @property
+    def hidden(self) -> int:
+        """So many entries at the end, the integral's, are for the critics alone."""
+        return self.action_size
+
     def without_network(self) -> "Loop":
         return self._replace(authority=0 * self.authority)
 

@@ -25,7 +25,7 @@ class Exploration:
         self.memory = np.zeros((shape[0], length, shape[1]))
         self.unused = np.zeros(shape[0], int)
 
-    def uniform(self) -> np.ndarray:
+    def random(self) -> np.ndarray:
         return self.rng.uniform(-1, 1, self.shape).astype(np.float32)
 
     def noise_free(self, outputs: Array) -> Array:
@@ -116,8 +116,17 @@ class Uneven(Pink):
     Some rewards are found only by wild pushes, and others, as for coming to rest, only in calm.
     """
 
+    is_warming_up = False
+
+    def random(self) -> np.ndarray:
+        """Warm-up has long pushes too, at full strength. White noise would average out."""
+        self.is_warming_up = True
+        actions, self.is_warming_up = np.tanh(self.draw()).astype(np.float32), False
+        return actions
+
     def sequences(self, count: int) -> np.ndarray:
-        return super().sequences(count) * 2 * self.rng.random((count, 1, 1)) ** 3
+        pink = super().sequences(count)
+        return pink if self.is_warming_up else pink * 2 * self.rng.random((count, 1, 1)) ** 3
 
 
 def make_exploration(

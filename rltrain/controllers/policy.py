@@ -41,6 +41,7 @@ class Policy:
         self.observations, self.actions, self.history, self.picture = spaces
         self.network, self.settings = network.requires_grad_(False).eval(), settings
         self.step = 0
+        self.places: np.ndarray | None = None  # of its entries, in a plant that shows more
         self.usage: Usage | None = None  # unknown for an old file that has left its run's folder
         self.reset()
 
@@ -87,6 +88,8 @@ class Policy:
         self.last: tuple[np.ndarray, np.ndarray] | None = None  # the inputs and the outputs
 
     def act(self, readings: Readings, applied: np.ndarray | None = None) -> np.ndarray:
+        if readings.flat.shape[1] > self.observations.size:
+            readings = readings._replace(flat=readings.flat[:, self.places])
         if self.last is None or not self.history.length:
             inputs = self.history.start(readings.flat)
         else:
@@ -125,10 +128,16 @@ class Policy:
         return [self.observations.describe(), self.actions.describe()]
 
     def refuse_other_spaces(self, observations: Observations, actions: Actions) -> None:
-        """A policy that has learnt from a log knows its observations only as a row of numbers."""
+        """A policy that has learnt from a log knows its observations only as a row of numbers.
+
+        A plant may have further parts, as those for the critics, which the policy then skips.
+        """
         ours, theirs = self.spaces()[:2], [observations.describe(), actions.describe()]
         if ours[0] == Observations.flat((observations.size,)).describe():
             theirs[0] = ours[0]
+        if (places := observations.places_of(self.observations)) is not None:
+            is_in_order = (np.diff(places) > 0).all()
+            self.places, theirs[0] = places, ours[0] if is_in_order else theirs[0]
         if actions.has_bounds_of(self.actions):
             theirs[1] = ours[1]
         for mine, other in zip(ours, theirs, strict=True):

@@ -19,6 +19,7 @@ class Steps(NamedTuple):
     over: np.ndarray  # the numbers of the copies whose episodes do not go on
     total: np.ndarray  # each episode's return so far
     length: np.ndarray  # and its steps
+    info: np.ndarray | None = None  # a column for each name in env.keep_info
 
 
 class Transitions(NamedTuple):
@@ -33,6 +34,7 @@ class Transitions(NamedTuple):
     # For a store that joins an episode's steps itself:
     copy: np.ndarray | None = None
     is_first: np.ndarray | None = None
+    info: np.ndarray | None = None  # summed as the rewards are
 
     def take(self, rows: Any) -> "Transitions":
         columns: Any = (None if column is None else column[rows] for column in self)

@@ -39,6 +39,13 @@ class BatchInfos(Infos):
                 if len(finite := values[given & np.isfinite(values)]):
                     yield name, float(finite.sum()), len(finite)
 
+    def column(self, name: str) -> np.ndarray:
+        column = np.full(len(self.sources[0][1]), np.nan)
+        for info, rows in self.sources:
+            for _, values, given in (c for c in _columns(info, rows, "info") if c[0] == name):
+                column[given] = values[given]
+        return column
+
     def success(self) -> np.ndarray:
         """What each copy says of its success: 0, 1, or NaN for nothing."""
         flags = np.full(len(self.sources[0][1]), np.nan)

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from rltrain.support.errors import BadInput, suggest
+
 LEFT_OUT = object()
 DEEPEST = 8  # levels of nesting, which also ends an info that holds itself
 
@@ -24,6 +26,22 @@ class Infos:
         for info in filter(None, self.infos):
             for name, value in numbers(info):
                 yield name, value, 1
+
+    def column(self, name: str) -> np.ndarray:
+        """That number for each copy, or NaN. `name` is as `totals` gives it."""
+        return np.array([dict(numbers(info or {})).get(name, np.nan) for info in self.infos], float)
+
+    def kept(self, names: Sequence[str], is_step: np.ndarray) -> np.ndarray:
+        """A column for each name in env.keep_info."""
+        columns = np.column_stack([self.column(f"info/{name}") for name in names])
+        for name, column in zip(names, columns[is_step].T, strict=True):
+            if not np.isfinite(column).all():
+                known = {tag.removeprefix("info/") for tag, *_ in self.totals()}
+                raise BadInput(
+                    f"env.keep_info names {name}, but a step's info has no such finite number. "
+                    f"Give it at every step. {suggest(name, known - {name})}"
+                )
+        return np.nan_to_num(columns)
 
 
 def success(info: Mapping[str, Any]) -> bool | None:

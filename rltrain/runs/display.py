@@ -6,6 +6,7 @@ from datetime import timedelta
 
 from rltrain.config.algorithms import ALGORITHMS
 from rltrain.config.conflicts import UNUSED_BY_APG
+from rltrain.config.names import method_name
 from rltrain.config.schema import Settings
 from rltrain.config.task import SECTIONS
 from rltrain.runs.folder import Summary
@@ -22,8 +23,9 @@ class RunTerminal(Terminal):
     def start(self, settings: Settings, summary: Summary) -> None:
         self.shown_evaluations = len(summary["eval_seconds"])
         self.next_line = time.monotonic() + 1
+        name = method_name(asdict(settings))
         say(
-            f"Training {settings.algo.name} on {settings.env.id} for {settings.steps:,} steps: "
+            f"Training {name} on {settings.env.id} for {settings.steps:,} steps: "
             f"seed {settings.seed}, device {summary['device']}, precision {summary['precision']}, "
             f"backend {summary['backend']}"
         )

@@ -1,9 +1,10 @@
 """A run's folder: the names of its files, its settings and its summary."""
 
 import json
+import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from itertools import count
@@ -36,6 +37,7 @@ class RunFolder:
     config, summary = _File(stored.NAME), _File("summary.json")
     evaluations, log = _File("eval.csv"), _File("train.log")
     checkpoint, code = _File("checkpoint.safetensors"), _File("code")
+    scores = _File("scores.json")
 
     def __init__(self, path: Path) -> None:
         self.given = path
@@ -150,6 +152,20 @@ class RunFolder:
     def write_summary(self, summary: Summary) -> None:
         versioned = {"format": FORMATS["summary"]} | summary
         write_text(self.summary, json.dumps(versioned, indent=2) + "\n")
+
+
+def folders_under(tops: Sequence[Path]) -> Iterator[tuple[Path, Path]]:
+    """Each folder at any depth, once, after the one of `tops` that holds it."""
+    seen = set()
+    for top in tops:
+        if not top.is_dir():
+            raise BadInput(f"{top} is not a folder. Give the folders that hold the runs.")
+        for name, inside, _ in os.walk(top, followlinks=True):
+            is_new = (path := Path(name)).resolve() not in seen
+            seen.add(path.resolve())
+            inside[:] = sorted(name for name in inside if is_new and not name.startswith("."))
+            if is_new:
+                yield top, path
 
 
 def new_folder(label: str) -> Path:

@@ -12,18 +12,20 @@ import rltrain
 
 # Packages that may not be imported yet, or that go by another name when they are.
 ALWAYS = ("torch", "numpy", "gymnasium", "mujoco", "llvmlite", "hydra-core")
+OWN = {"rltrain": rltrain.__version__, "python": platform.python_version()}
 
 
 def versions() -> dict[str, str]:
     """Of every package that has been imported by now, the simulator's included."""
-    found = {"rltrain": rltrain.__version__, "python": platform.python_version()}
     imported = {name for name in list(sys.modules) if name.isidentifier()} - sys.stdlib_module_names
-    every = {package: _version(package) for package in (*ALWAYS, *sorted(imported - found.keys()))}
-    return found | {package: version for package, version in every.items() if version}
+    every = {package: version_of(package) for package in (*OWN, *ALWAYS, *sorted(imported))}
+    return {package: version for package, version in every.items() if version}
 
 
 @cache
-def _version(package: str) -> str | None:
+def version_of(package: str) -> str | None:
+    if package in OWN:
+        return OWN[package]
     with suppress(metadata.PackageNotFoundError):
         return metadata.version(package)
     return None

@@ -38,6 +38,12 @@ def keep(folder: RunFolder, sources: Sources, step: int) -> None:
             (partial / f"{module}.py").write_bytes(source)
 
 
+def files(folder: RunFolder, first: bool) -> list[Path]:
+    """The copies that the run began with, or those that it used last."""
+    version = (min if first else max)(_versions(folder), key=_step, default=None)
+    return list(version.glob("*.py")) if version else []
+
+
 def hashes(folder: RunFolder) -> dict[str, str]:
     """Of the files that the run began with."""
     return {

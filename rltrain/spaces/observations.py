@@ -1,7 +1,7 @@
 """Flattens observations in Gymnasium's order, checking each part."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from operator import getitem
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rltrain.support.arrays import Array, beside, library_of, on_host
-from rltrain.support.errors import BadInput, RunFailed, placed
+from rltrain.support.errors import BadInput, RunFailed, placed, suggest
 
 AGREE = "Make observation_space and the returned observation agree."
 AGREE_IN_A_BATCH = "Return a row for each copy, of the shape of single_observation_space."
@@ -92,6 +92,24 @@ class Observations:
         """The indices of all that is no picture."""
         kept = [part.place for part in self.parts if not is_picture(part.space)]
         return np.array([i for place in kept for i in range(place.start, place.stop)], int)
+
+    def without(self, keys: Sequence[str]) -> "Observations":
+        """Less these parts of a Dict, which env.critic_only names."""
+        known = [part.path[0] for part in self.parts if part.path and isinstance(part.path[0], str)]
+        for key in (key for key in keys if key not in known):
+            hint = suggest(key, dict.fromkeys(known)) if known else "It needs a Dict space."
+            raise BadInput(f"env.critic_only names {key}, which the observation lacks. {hint}")
+        if not (kept := [(p.path, p.space) for p in self.parts if p.path[0] not in keys]):
+            raise BadInput("env.critic_only leaves the policy nothing to see. Name fewer parts.")
+        return Observations(kept)
+
+    def places_of(self, other: "Observations") -> np.ndarray | None:
+        """The indices of the other's entries, if all of its parts are among these."""
+        ours = self.describe()
+        if any(part not in ours for part in other.describe()):
+            return None
+        places = (self.parts[ours.index(part)].place for part in other.describe())
+        return np.concatenate([np.arange(place.start, place.stop) for place in places])
 
     def describe(self) -> list[dict[str, Any]]:
         return [{"path": list(part.path), **_describe(part.space)} for part in self.parts]

@@ -89,7 +89,8 @@ def make_run(
     hardware = choose(settings, slot.number)
     stack.enter_context(hardware.in_use())
     hparams, device, once = settings.hparams, hardware.device, Warnings(display.warn)
-    blueprint = Blueprint.of(spaces, settings.algo, settings.network)
+    trained = spaces.for_training(plant.observations) if plant else spaces
+    blueprint = Blueprint.of(trained, settings.algo, settings.network)
     logged, replay, monitor = None, None, Monitor()
     collector: Collector | Offline = Offline()
     learner: Learner | Unroller
@@ -108,12 +109,14 @@ def make_run(
         if logged and ALGORITHMS[settings.algo.name].offline:
             logs.standardize(learner.normalizer, logged.store, spaces.history, settings.data)
         elif plants:
-            collector = make_collector(settings, plants, spaces.history, learner, monitor, once)
+            collector = make_collector(settings, plants, trained.history, learner, monitor, once)
     collector.largest_reward = logged.largest_reward if logged else 0.0
     policy, evaluator, baseline = blank_policy(spaces, settings.algo, settings.network), None, None
     if plants and (scored := plants.scored):
-        # A task's critic values training's spread and costs, which a scored episode does not have.
-        value = learner.value if isinstance(learner, Learner) and not task else None
+        policy.refuse_other_spaces(scored.observations, scored.actions)
+        # q/bias needs a critic that sees what the policy sees, in the episodes that are scored.
+        has_bias = isinstance(learner, Learner) and not blueprint.critic_only
+        value = learner.value if has_bias else None  # type: ignore[union-attr]
         evaluator = Evaluator(scored, settings.eval, value, hparams.gamma)
         if settings.eval.baseline:
             baseline = Baseline(settings, scored, policy, display.warn)
@@ -167,7 +170,7 @@ def make_replay(
         env = settings.env
         frames = FrameStore(rows, picture, env.frames, sizes[1], env.num_envs, hparams, device)
         return Replay(settings.replay, hparams.batch_size, frames, generator, device)
-    store = Store(rows, *sizes, device, keeps_successor(hparams))
+    store = Store(rows, *sizes, device, keeps_successor(hparams), settings.env.keep_info)
     parts = settings.replay, hparams.batch_size, store, generator, device
     return Mixed(*parts, logged.store, settings.data.share) if logged else Replay(*parts)
 

@@ -52,7 +52,9 @@ class Collector:
         next_inputs = self.history.advance(self.inputs, actions, outcome.obs)
         over, *_ = after = self.episodes.after(outcome)
         results = outcome.reward, next_inputs, outcome.terminated, outcome.is_step
-        steps = Steps(self.inputs, actions, *results, *after)
+        names = self.plant.settings.keep_info
+        info = outcome.infos.kept(names, outcome.is_step) if names else None
+        steps = Steps(self.inputs, actions, *results, *after, info)
         transitions = self.writer.write(steps, outcome)
 
         self.episodes.advance(in_units, outcome.obs, after)
@@ -73,7 +75,7 @@ class Collector:
     def _choose(self) -> tuple[Array, Array | None]:
         """Random actions have no noise-free ones."""
         if self.steps < self.warmup_steps and not self.starts_trained:
-            return beside(self.noise.uniform(), self.inputs), None
+            return beside(self.noise.random(), self.inputs), None
         outputs, after_warmup = self.act(self.inputs), max(self.steps - self.warmup_steps, 0)
         return self.noise.perturb(outputs, after_warmup), self.noise.noise_free(outputs)
 

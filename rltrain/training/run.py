@@ -99,7 +99,7 @@ class Run:
         hparams, obs = self.settings.hparams, None
         steps_left = self.settings.steps - max(self.steps, hparams.warmup_steps)
         if isinstance(self.collector, Collector):
-            shape = self.settings.env.num_envs, self.policy.history.size
+            shape = self.settings.env.num_envs, self.collector.history.size
             obs = np.random.default_rng(0).random(shape, np.float32)
         with self.clock.left_out():
             if not self.is_over():
@@ -238,7 +238,10 @@ class Run:
 
     def _refresh_policy(self) -> None:
         self.learner.check_finite()  # a diverged run must not replace a good file
-        self.policy.load_state_dict({"step": self.steps, "weights": self.schedule.weights()})
+        weights = dict(self.schedule.weights())
+        for name in weights.keys() & {"normalizer.mean", "normalizer.std"}:
+            weights[name] = weights[name][: self.policy.history.size]  # the rest is the critics'
+        self.policy.load_state_dict({"step": self.steps, "weights": weights})
         self.policy.usage = self._usage()
 
     def _usage(self) -> Usage:

@@ -4,6 +4,7 @@ import copy
 from dataclasses import asdict
 
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rltrain.agents.learning.learner import Learner
 from rltrain.agents.networks.optimizer import Adam, TargetNetwork
@@ -72,6 +73,12 @@ def _take_policy(run: Run, weights: dict[str, Tensor]) -> None:
     """The normaliser stays the other run's, but for the entries that never varied there."""
     normalizer = run.learner.normalizer
     before = copy.deepcopy(normalizer)
+    if isinstance(normalizer, Normalizer):  # the entries for the critics alone are learnt anew
+        more = 0, len(normalizer.mean) - run.policy.history.size
+        weights = weights | {
+            "normalizer.mean": pad(weights["normalizer.mean"], more),
+            "normalizer.std": pad(weights["normalizer.std"], more, value=IGNORED_STD),
+        }
     run.learner.policy.load_state_dict(weights)
     if not isinstance(normalizer, Normalizer):
         return

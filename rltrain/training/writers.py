@@ -35,7 +35,8 @@ class NStep:
 
     def write(self, steps: Steps, outcome: Outcome) -> list[Transitions]:
         if self.n == 1 and not len(steps.over):  # the usual step, which needs no sum
-            return [Transitions(*steps[:4], _filled(len(steps.reward), self.gamma), steps.next_obs)]
+            discount = _filled(len(steps.reward), self.gamma)
+            return [Transitions(*steps[:4], discount, steps.next_obs, info=steps.info)]
         self.pending.append(steps)
         return self._complete()
 
@@ -63,6 +64,9 @@ class NStep:
             terminated = np.stack([step.terminated for step in window])[places]
         discount = np.where(terminated, 0.0, self.gamma**length)
         rows = Transitions(first.obs, first.action, reward, next_obs, discount, first.next_obs)
+        if first.info is not None:
+            later = ((np.asarray(b.info).T, _follows(a, b)) for a, b in pairwise(window))
+            rows = rows._replace(info=n_step_return(first.info.T, later, self.gamma)[0].T)
         return rows.take(first.is_step) if has_ends else rows
 
     def state_dict(self) -> dict[str, Any]:

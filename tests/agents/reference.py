@@ -120,16 +120,93 @@ class SAC(Reference):
             value = torch.minimum(*(q(join(next_obs, after)) for q in self.target_critics))
         target = reward[:, None] + discount[:, None] * (value - alpha * log_prob)
         loss = self.train_critics([critic(join(obs, action)) for critic in self.critics], target)
-        chosen, log_prob = self.sample(obs)
-        value = torch.minimum(*(critic(join(obs, chosen)) for critic in self.critics))
-        descend(self.actor_optimizer, (alpha * log_prob - value).mean())
-        wanted = self.algo.target_entropy or -action.shape[1]
-        descend(self.alpha_optimizer, -(self.log_alpha * (log_prob.detach() + wanted)).mean())
+        if self.updates % self.algo.policy_delay == 0:
+            chosen, log_prob = self.sample(obs)
+            value = torch.minimum(*(critic(join(obs, chosen)) for critic in self.critics))
+            descend(self.actor_optimizer, (alpha * log_prob - value).mean())
+            wanted = self.algo.target_entropy or -action.shape[1]
+            descend(self.alpha_optimizer, -(self.log_alpha * (log_prob.detach() + wanted)).mean())
         for live, slow in zip(
             self.critics.parameters(), self.target_critics.parameters(), strict=True
         ):
             slow.data = self.h.tau * live.data + (1 - self.h.tau) * slow.data
         return loss
+
+
+class XQC:
+    """torch's own batch norm, and the projection as the loop in Bellemare et al. (2017)."""
+
+    def __init__(self, agent, settings):
+        self.algo, self.h, self.generator = (
+            settings.algo,
+            settings.hparams,
+            agent.generator.clone_state(),
+        )
+        self.actor = self.plain(agent.actor.mlp)
+        self.critics = nn.ModuleList(self.plain(critic) for critic in agent.critics)
+        self.target_critics, self.updates = copy.deepcopy(self.critics), 0
+        self.atoms = torch.linspace(-5, 5, self.algo.atoms).double()
+        self.log_alpha = torch.tensor(self.algo.initial_alpha, dtype=torch.float64).log()
+        self.actor_optimizer = torch.optim.Adam(self.actor.parameters(), self.h.actor_lr)
+        self.critic_optimizer = torch.optim.Adam(self.critics.parameters(), self.h.critic_lr)
+        self.alpha_optimizer = torch.optim.Adam([self.log_alpha.requires_grad_()], self.h.actor_lr)
+
+    @staticmethod
+    def plain(mlp):
+        layers = []
+        for linear in mlp.linears:
+            layers.append(nn.BatchNorm1d(linear.in_features, 1e-3, 0.01))
+            layers += [nn.ReLU()] * (len(layers) > 1)
+            layers.append(nn.Linear(*linear.weight.shape[::-1], linear.bias is not None).double())
+            layers[-1].load_state_dict(linear.state_dict())
+        layers[0].bias.requires_grad_(False)
+        return nn.Sequential(*layers).double()
+
+    sample = SAC.sample
+
+    def projected(self, probs, values):
+        target, spacing = torch.zeros_like(probs), self.atoms[1] - self.atoms[0]
+        for prob, value in zip(probs, values.clamp(-5, 5), strict=True):
+            place = (value + 5) / 10 * (len(probs) - 1)
+            below = min(int(place), len(probs) - 2)
+            target[below] += prob * (self.atoms[below + 1] - value) / spacing
+            target[below + 1] += prob * (value - self.atoms[below]) / spacing
+        return target
+
+    def update(self, obs, action, reward, next_obs, discount, successor):
+        alpha, rows, targets = self.log_alpha.exp().item(), len(obs), []
+        with torch.no_grad():
+            self.actor.eval()
+            after, log_prob = self.sample(next_obs)
+            both = torch.cat([join(obs, action), join(next_obs, after)])
+            probs = [critic(both)[rows:].softmax(1) for critic in self.target_critics.train()]
+            for i in range(rows):
+                lower = min((p[i] for p in probs), key=lambda p: p @ self.atoms)
+                values = reward[i] + discount[i] * (self.atoms - alpha * log_prob[i])
+                targets.append(self.projected(lower, values))
+        logits = [critic(both)[:rows] for critic in self.critics.train()]
+        loss = sum(nn.functional.cross_entropy(x, torch.stack(targets)) for x in logits)
+        descend(self.critic_optimizer, loss)
+        self.to_unit_length(self.critics)
+        self.updates += 1
+        if self.updates % self.algo.policy_delay == 0:
+            self.actor.train()
+            chosen, log_prob = self.sample(obs)
+            values = [q(join(obs, chosen)).softmax(1) @ self.atoms for q in self.critics.eval()]
+            descend(self.actor_optimizer, (alpha * log_prob[:, 0] - torch.minimum(*values)).mean())
+            self.to_unit_length(self.actor[:-1])
+            wanted = -action.shape[1] / 2
+            descend(self.alpha_optimizer, -(self.log_alpha * (log_prob.detach() + wanted)).mean())
+        for live, slow in zip(
+            self.critics.parameters(), self.target_critics.parameters(), strict=True
+        ):
+            slow.data = self.h.tau * live.data + (1 - self.h.tau) * slow.data
+        return loss
+
+    @staticmethod
+    def to_unit_length(network):
+        for linear in (m for m in network.modules() if isinstance(m, nn.Linear)):
+            linear.weight.data = nn.functional.normalize(linear.weight.data, dim=1)
 
 
 def norm(x):

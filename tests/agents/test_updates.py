@@ -6,6 +6,7 @@ from agents import reference
 from helpers import settings
 
 from rltrain.agents.base import Blueprint
+from rltrain.agents.xqc.networks import with_norms_folded
 from rltrain.data.replay.samplers import LAP, Uniform
 from rltrain.data.replay.store import Batch
 from rltrain.training import build
@@ -25,10 +26,15 @@ VARIANTS = [
     ("hparams.smoothness=0.7", "hparams.cloning=2"),
     ("algo=td3_bc", "data.path=log.csv", "algo.alpha=1.5"),
     ("algo=sac",),
+    ("algo=sac", "algo.policy_delay=3"),
     ("algo=sac", "algo.initial_alpha=0.2", "algo.target_entropy=2", "replay=lap"),
     ("algo=td7", "algo.target_every=3", "algo.embedding=6"),
     ("algo=td7", "algo.target_every=3", "algo.embedding=6", "hparams.smoothness=0.7"),
 ]
+
+
+def fields_of(batch):
+    return batch.obs, batch.action, batch.reward, batch.next_obs, batch.discount, batch.successor
 
 
 def same(ours, theirs):
@@ -57,10 +63,27 @@ def test_updates_equal_the_reference(variant):
         *fields, chance = (torch.randn(s, dtype=torch.float64, generator=rng) for s in shapes)
         batch = Batch(*fields, discount=0.9 * (chance > -0.5).double(), successor=fields[0] + 0.3)
         metrics, _ = agent.update(batch, agent.phase(update))
-        same([metrics["loss/critic"]], [plain.update(**vars(batch)).detach()])
+        same([metrics["loss/critic"]], [plain.update(*fields_of(batch)).detach()])
         for name in names:
             same(in_order(getattr(agent, name)), in_order(getattr(plain, name)))
         grads = dict(zip(plain.critics.parameters(), plain.critic_grads, strict=True))
         same([p.grad for p in in_order(agent.critics)], [grads[p] for p in in_order(plain.critics)])
         if update >= getattr(chosen.algo, "policy_delay", 1):
             same([p.grad for p in in_order(agent.actor)], [p.grad for p in in_order(plain.actor)])
+
+
+def test_xqc_equals_the_reference_and_its_folded_actor_acts_alike():
+    chosen, rng = settings(*BRISK, "algo=xqc"), torch.Generator().manual_seed(1)
+    blueprint, like = Blueprint(4, 3, chosen.algo, chosen.network), torch.zeros(0).double()
+    agent = build.make_agent(chosen, blueprint, Uniform.error_loss, like)
+    plain = reference.XQC(agent, chosen)
+    for update in range(1, 11):
+        shapes = [(6, 4), (6, 3), (6,), (6, 4), (6,)]
+        *fields, chance = (3 * torch.randn(s, dtype=torch.float64, generator=rng) for s in shapes)
+        batch = Batch(*fields, discount=0.9 * (chance > -1).double(), successor=fields[0])
+        metrics, _ = agent.update(batch, agent.phase(update))
+        torch.testing.assert_close(metrics["loss/critic"], plain.update(*fields_of(batch)).detach())
+    expected = plain.actor.eval()(batch.obs)[:, :3].tanh()
+    torch.testing.assert_close(agent.actor(batch.obs), expected, rtol=1e-5, atol=1e-5)
+    folded = with_norms_folded(agent.actor).double()
+    torch.testing.assert_close(folded(batch.obs), expected, rtol=1e-5, atol=1e-5)

@@ -144,8 +144,40 @@ STEPS = [
     lambda x, y, w: x.t().contiguous().t() * y.reshape(-1, len(y)).t(),
     lambda x, y, w: x.index_select(0, (torch.arange(len(x)) * 7) % len(x)),
     lambda x, y, w: x.cumsum(1).tanh(),
-    lambda x, y, w: x.sin() + y.softmax(1),  # the compiler knows neither
+    lambda x, y, w: x.softmax(1) + y.log_softmax(0),
+    lambda x, y, w: x.sin() + y.flip(1),  # the compiler knows neither
 ]
+
+
+def normed(x, weight, bias, mean, variance, training):
+    mean, variance = mean.clone(), variance.exp()
+    return functional.batch_norm(x, mean, variance, weight, bias, training, 0.3), mean, variance
+
+
+WHOLE = {
+    "batch norm": lambda x, v: normed(x[0], *v, training=True),
+    "running statistics": lambda x, v: normed(x[0], *v, training=False),
+    "plain batch norm": lambda x, v: [functional.batch_norm(x[0], None, None, training=True)],
+    "softmax": lambda x, v: [(30 * x).softmax(2), (30 * x).log_softmax(2), x[0].softmax(0)],
+    "pairs": lambda x, v: [(x[..., None] - x[0].detach()[:, None]).abs().mean(3)],
+    "a count": lambda x, v: [x.amin(0) * (x > 0).sum(0)],
+}
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_norms_and_arrays_of_many_axes_are_compiled_whole(name):
+    def function(x, v):
+        x, rows = x.detach().requires_grad_(), v.detach().clone()
+        leaves = [x, *(row.detach().requires_grad_() for row in rows[:2])]
+        results = WHOLE[name](x, [*leaves[1:], *rows[2:]])
+        loss = (results[0] * results[0].detach().tanh()).sum()
+        return [*results, *torch.autograd.grad(loss, leaves, materialize_grads=True)]
+
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(3, 37, 19, generator=generator), torch.randn(4, 19, generator=generator)
+    actual, left = compiled(function, *inputs, threads=2)
+    assert not left
+    torch.testing.assert_close(actual, function(*inputs), rtol=1e-4, atol=1e-4)
 
 
 def random_case(seed):

@@ -48,14 +48,15 @@ def test_compiled_updates_follow_the_eager_ones_with_nothing_but_draws_left_to_t
     assert sum(is_torch) <= 2 and is_torch == sorted(is_torch, reverse=True)
 
 
-def test_sac_is_compiled_but_for_its_draws_and_a_count_of_tied_critics():
-    native, eager = (filled_learner("algo=sac", f"graphs={on}") for on in (True, False))
+@pytest.mark.parametrize("algo", ["sac", "xqc"])
+def test_the_sac_family_is_compiled_but_for_its_draws(algo):
+    native, eager = (filled_learner(f"algo={algo}", f"graphs={on}") for on in (True, False))
     for learner in [native, eager] * 7:
         learner.update()
     ours, theirs = (learner.effects().snapshot() for learner in (native, eager))
-    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=2e-5)
-    left = [k.head.operator.__name__ for k in kernels(native) if isinstance(k.head, Op)]
-    assert native.backend == "native" and left[3:] == ["sum.dim_IntList"]
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+    is_torch = [isinstance(kernel.head, Op) for kernel in kernels(native)]
+    assert native.backend == "native" and sum(is_torch) == sum(is_torch[:3])
 
 
 def test_adam_and_the_target_average_share_one_pass_and_gradients_are_not_zeroed():

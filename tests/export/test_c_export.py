@@ -51,6 +51,7 @@ class Compiled:
     [
         ("Kelvin", "network.normalize_obs=true env.history=3"),
         ("Nested", "network.activation=gelu network.layer_norm=true env.history=1"),
+        ("Kelvin", "algo=xqc network.normalize_obs=true env.history=1"),
         ("Grid", "network.activation=silu network.hidden=[5]"),
         ("Lopsided", "network.activation=leaky_relu network.hidden=[7,19,3] env.history=2"),
         ("Aim", "algo=td7 algo.embedding=8 network.activation=tanh network.normalize_obs=true"),

@@ -157,7 +157,9 @@ CHANGES = {
     "replay=lap env.kwargs.scale=30": "replay.alpha=0.9",
     f"{toy('Reach')} replay=her": "replay.goals=2",
     toy("Endless") + " eval.max_steps=5": "eval.max_steps=6",
-    "algo=sac": "algo.initial_alpha=0.1 algo.target_entropy=0 algo.critics=1 hparams.smoothness=1",
+    "algo=sac": """algo.initial_alpha=0.1 algo.target_entropy=0 algo.critics=1 hparams.smoothness=1
+        algo.policy_delay=2""",
+    "algo=xqc steps=60": "algo.critic_width=9 algo.atoms=11 algo.critics=1 network.activation=elu",
     "algo._target_=own_agents.Scaled": "algo.kwargs={weight:3} algo._target_=null",
     f"{' '.join(PIXELS)} {toy('Dot')} steps=50": """algo.channels=3
         algo.strides=[2] algo.trunk=5 algo.padding=0 algo.noise_clip=0.01
@@ -174,7 +176,7 @@ ELSEWHERE = """replay.name env.subprocess eval.video checkpoint.every checkpoint
     algo.alpha data.path data.share data.past_actions data.observation data.action data.reward
     data.episode data.terminated data.truncated data.time data.next_observation data.missing
     data.encoding env.pixels env.plant env.output env.dt env.duration env.states env.inputs
-    env.outputs env.disturbances env.parameters env.spread"""
+    env.outputs env.disturbances env.parameters env.spread env.critic_only env.keep_info log.label"""
 
 
 @pytest.mark.parametrize("base", CHANGES)

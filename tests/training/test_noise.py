@@ -55,3 +55,13 @@ def test_each_copy_has_noise_of_its_own_which_anothers_new_episode_leaves_alone(
     assert abs(np.corrcoef(restarted, unbroken)[0, 1]) < 0.1
     assert abs(np.corrcoef(restarted[1:-1:2], restarted[2::2])[0, 1]) < 0.1
     assert (np.corrcoef(unbroken[1:-1:2], unbroken[2::2])[0, 1] > 0.5) == (name != "gaussian")
+
+
+def test_the_default_has_wild_and_calm_episodes_after_a_warm_up_of_long_pushes():
+    source = noise("noise=auto", "noise.sigma=0.1", "noise.final_sigma=0.1", copies=400)
+    warm_up = np.array([source.random()[:, 0] for _ in range(1000)])
+    assert np.corrcoef(warm_up[:-1].ravel(), warm_up[1:].ravel())[0, 1] > 0.7
+    assert warm_up.std(axis=0).min() > 0.4
+    later = np.array([source.perturb(np.zeros(source.shape), 0)[:, 0] for _ in range(1000)])
+    strengths = np.sqrt((later**2).mean(axis=0)) / 0.1
+    assert np.quantile(strengths, [0.5, 0.9]) == pytest.approx([0.25, 2 * 0.9**3], rel=0.25)

@@ -87,16 +87,13 @@ def choose(settings: Settings, slot: int = 0) -> Hardware:
         raise BadInput(
             f"backend=native is for the CPU, not {device}. Use device=cpu or backend=auto."
         )
-    # The user's Python may branch or count where no recording can see. On a GPU the gain is too
-    # large to give up, and such code fails to record or fails the check.
-    records = settings.graphs and not (on_cpu and settings.network.has_users_class)
     # Convolutions are left to torch in any case, and under the native backend it has one thread.
-    compiles = on_cpu and records and not ALGORITHMS[settings.algo.name].sees_pictures
+    compiles = on_cpu and settings.graphs and not ALGORITHMS[settings.algo.name].sees_pictures
     if settings.backend == "native" or (settings.backend == "auto" and compiles):
         # torch gets one thread, since its results depend on their number.
         return Hardware(device, bf16, 1, [_native(settings.threads), TORCH])
     cpu.keep_freed_memory()
-    backends = {"cpu": [TORCH], "cuda": [CUDA]}.get(device.type, []) if records else []
+    backends = {"cpu": [TORCH], "cuda": [CUDA]}.get(device.type, []) if settings.graphs else []
     return Hardware(device, bf16, settings.threads, backends)
 
 

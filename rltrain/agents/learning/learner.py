@@ -143,7 +143,9 @@ class Learner:
 
     def _update(self, phase: Phase) -> None:
         batch, indices = self.replay.sample()
-        metrics, td_error = self.agent.update(self._in_agents_units(batch), phase)
+        batch = self._in_agents_units(batch)
+        metrics, td_error = self.agent.update(batch, phase)
+        self.agent.update_extras(batch)
         if self.reward_scale:
             metrics = self.reward_scale.metrics(metrics, self.agent.ACTOR_LOSS_IS_MINUS_Q)
         self.replay.update(indices, td_error)

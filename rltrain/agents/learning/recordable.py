@@ -28,7 +28,7 @@ TORCH_VALUES = Tensor | torch.dtype | torch.device | torch.Generator
 HOST_READS = ("item", "numpy", "tolist")
 ASSIGNMENTS = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL")
 ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
-NOT_IN_AN_UPDATE = ("__init__", "build")
+NOT_IN_AN_UPDATE = ("__init__", "build", "build_extras")
 
 
 def why_unsteady(agent: nn.Module, built_in: frozenset[str]) -> str | None:

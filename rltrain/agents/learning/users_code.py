@@ -26,6 +26,8 @@ class UsersCode:
         self.generator = global_generator(device)  # what dropout and torch.randn draw from
         self.has_own_layers = agent.network.has_users_class
         self.boundary = Boundary({})
+        for name, tensor in self._attributes(Tensor).items():
+            setattr(agent, name, tensor.to(device))
         self.fault = why_unsteady(agent, agent.built_in_attributes)
 
     def why_not_recorded(
@@ -75,8 +77,8 @@ class UsersCode:
         for name, parameter in self.agent.named_parameters():
             if parameter.requires_grad and not any(parameter is other for other in trained):
                 return (
-                    f"No optimiser trains your agent's {name}. Keep a torch optimiser for it on "
-                    "self and step that, or freeze it with requires_grad_(False)."
+                    f"No optimiser trains your agent's {name}. Give it one in build_extras, with "
+                    "self.optimizer(), or freeze it with requires_grad_(False)."
                 )
         return None
 

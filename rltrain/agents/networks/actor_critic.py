@@ -29,9 +29,9 @@ class Actor(nn.Module):
 
 
 class Critic(nn.Module):
-    def __init__(self, obs_size: int, action_size: int, network: Network) -> None:
+    def __init__(self, obs_size: int, action_size: int, network: Network, outputs: int) -> None:
         super().__init__()
-        sizes = [obs_size + action_size, *network.hidden, 1]
+        sizes = [obs_size + action_size, *network.hidden, outputs]
         self.mlp = MLP(sizes, network.activation, network.layer_norm or network.critic_layer_norm)
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
@@ -41,14 +41,22 @@ class Critic(nn.Module):
 class Critics(nn.ModuleList):
     """Independent critics. Their values have the shape [critics, batch]."""
 
-    def __init__(self, members: Iterable[nn.Module]) -> None:
+    def __init__(
+        self, members: Iterable[nn.Module], q_value: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        """`q_value` makes one value of a row's outputs, where there are several."""
         super().__init__(members)
+        self.q_value = q_value or torch.flatten
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        return torch.stack([critic(*inputs).reshape(-1) for critic in self])
+        return torch.stack([self.q_value(critic(*inputs)) for critic in self])
+
+    def outputs(self, *inputs: Tensor) -> Tensor:
+        """As [critics, batch, outputs]."""
+        return torch.stack([critic(*inputs).reshape(len(inputs[0]), -1) for critic in self])
 
     def first(self, *inputs: Tensor) -> Tensor:
-        return next(iter(self))(*inputs).reshape(-1)
+        return self.q_value(next(iter(self))(*inputs))
 
 
 def make_actor(
@@ -60,7 +68,7 @@ def make_actor(
     return Actor(obs_size, action_size, network)
 
 
-def make_critic(obs_size: int, action_size: int, network: Network) -> nn.Module:
+def make_critic(obs_size: int, action_size: int, network: Network, outputs: int = 1) -> nn.Module:
     if network.critic:
-        return custom_critic(network.critic, obs_size, action_size)
-    return Critic(obs_size, action_size, network)
+        return custom_critic(network.critic, obs_size, action_size, outputs)
+    return Critic(obs_size, action_size, network, outputs)

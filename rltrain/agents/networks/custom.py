@@ -34,13 +34,27 @@ def custom_actor(
     return actor
 
 
-def custom_critic(spec: dict[str, Any], obs_size: int, action_size: int) -> nn.Module:
+def custom_gaussian(
+    spec: dict[str, Any], obs_size: int, action_size: int, maker: Callable[..., nn.Module] | None
+) -> nn.Module:
+    """SAC's actor."""
+    actor = _build(spec, "network.actor", obs_size, action_size, maker)
+    if (shape := _probe(actor, torch.randn(ROWS, obs_size)).shape) != (ROWS, 2 * action_size):
+        raise BadInput(
+            f"network.actor returns shape {list(shape)} for {ROWS} observations. With algo=sac it "
+            f"must return [{ROWS}, {2 * action_size}]: a Gaussian's means, and then the logarithms "
+            "of its standard deviations, without tanh."
+        )
+    return actor
+
+
+def custom_critic(spec: dict[str, Any], obs_size: int, action_size: int, outputs: int) -> nn.Module:
     critic = _build(spec, "network.critic", obs_size, action_size, None)
     value = _probe(critic, torch.randn(ROWS, obs_size), torch.zeros(ROWS, action_size))
-    if value.shape not in ((ROWS,), (ROWS, 1)):
+    if value.shape != (ROWS, outputs) and (value.shape, outputs) != ((ROWS,), 1):
         raise BadInput(
             f"network.critic returns shape {list(value.shape)} for {ROWS} rows. "
-            f"Its forward(obs, action) must return [{ROWS}] or [{ROWS}, 1]."
+            f"Its forward(obs, action) must return [{ROWS}, {outputs}]."
         )
     return critic
 
@@ -55,6 +69,8 @@ def _build(
     network = instantiate(spec, key, obs_size, action_size, maker=maker)
     if not isinstance(network, nn.Module) or not any(p.requires_grad for p in network.parameters()):
         raise BadInput(f"{key}: {spec['_target_']} must be an nn.Module with weights to train.")
+    if key == "network.actor":  # entries beyond its own are for the critics
+        network.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :obs_size])
     return network.eval()
 
 

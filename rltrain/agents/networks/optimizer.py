@@ -127,7 +127,12 @@ class TargetNetwork(nn.Module, Generic[Network]):
         self.buffer_pairs = list(zip(self.network.buffers(), network.buffers(), strict=True))
 
     def forward(self, *inputs: Any) -> Tensor:
-        return self.network.forward(*inputs)
+        return self.network(*inputs)
+
+    def outputs(self, *inputs: Any) -> Tensor:
+        """Of critics."""
+        critics: Any = self.network
+        return critics.outputs(*inputs)
 
     def train(self, mode: bool = True) -> Self:
         """A target gives the same answer each time: no dropout, no batch statistics."""

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from rltrain.agents.base import ActorClass, Blueprint, Footprint, Metrics, Phase
+from rltrain.agents.networks.actor_critic import Critics
 from rltrain.agents.sac import SAC, GaussianActor
 from rltrain.agents.xqc.networks import NormedMLP, batch_statistics, to_unit_length
 from rltrain.config.schema import XQCAlgo
@@ -12,11 +13,10 @@ from rltrain.data.replay.store import Batch
 LARGEST_VALUE = 5.0
 
 
-class CategoricalCritics(nn.ModuleList):
-    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        """The logits of the atoms, as [critics, batch, atoms]."""
-        pairs = torch.cat([obs, action], dim=1)
-        return torch.stack([critic(pairs) for critic in self])
+class Critic(NormedMLP):
+    def forward(self, obs: Tensor, action: Tensor) -> Tensor:  # type: ignore[override]
+        """The logits of the atoms."""
+        return super().forward(torch.cat([obs, action], dim=1))
 
 
 class XQC(SAC):
@@ -29,28 +29,25 @@ class XQC(SAC):
         super().build(blueprint, like)
         # The actor's last layer is left free, so that a task can start from no correction.
         self.actor_layers = list(self.actor.mlp.linears[:-1])
-        self.critic_layers = [layer for critic in self.critics for layer in critic.linears]
+        self.critic_layers = [m for m in self.critics.modules() if isinstance(m, nn.Linear)]
         to_unit_length(self.actor_layers + self.critic_layers)
         self.target_critics.follow(1.0)
 
-    def make_critics(self, blueprint: Blueprint) -> nn.Module:
-        obs_size, action_size, algo, network, *_ = blueprint
-        hidden = [algo.critic_width] * len(network.hidden)
-        sizes = [obs_size + action_size, *hidden, algo.atoms]
-        return CategoricalCritics(NormedMLP(sizes, network.activation) for _ in range(algo.critics))
-
-    def phase(self, update: int) -> Phase:
-        return Phase(actor=update % self.algo.policy_delay == 0, targets=True)
+    def make_critics(self, count: int, outputs: int = 1) -> Critics:
+        hidden = [self.algo.critic_width] * len(self.network.hidden)
+        sizes = [self.obs_size + self.action_size, *hidden, self.algo.atoms]
+        members = (Critic(sizes, self.network.activation) for _ in range(count))
+        return Critics(members, lambda logits: self.mean_of(logits.softmax(dim=1))).to(self.like)
 
     def update(self, batch: Batch, phase: Phase) -> tuple[Metrics, Tensor]:
         with torch.no_grad():
-            next_action, log_prob = self.actor.sample(batch.next_obs, self.generator)
+            next_action, log_prob = self.sample(batch.next_obs)
         # Both pairs pass as one batch, so that they are normalised alike.
         rows = len(batch.obs)
         both = torch.cat([batch.obs, batch.next_obs]), torch.cat([batch.action, next_action])
         with batch_statistics(self.critics), batch_statistics(self.target_critics):
-            logits = self.critics(*both)[:, :rows]
-            next_logits = self.target_critics(*both)[:, rows:]
+            logits = self.critics.outputs(*both)[:, :rows]
+            next_logits = self.target_critics.outputs(*both)[:, rows:]
         target = self.target_distribution(batch, next_logits.softmax(dim=2), log_prob)
         log_probs = logits.log_softmax(dim=2)
         critic_loss = -(target * log_probs).sum(dim=2).mean(dim=1).sum()
@@ -61,7 +58,7 @@ class XQC(SAC):
 
         if phase.actor:
             with batch_statistics(self.actor):
-                action, log_prob = self.actor.sample(batch.obs, self.generator)
+                action, log_prob = self.sample(batch.obs)
             metrics |= self.improve_actor(batch, action, log_prob)
             to_unit_length(self.actor_layers)
 
@@ -83,15 +80,11 @@ class XQC(SAC):
     def mean_of(self, probs: Tensor) -> Tensor:
         return (probs * self.atoms).sum(dim=-1)
 
-    def values(self, obs: Tensor, action: Tensor) -> Tensor:
-        return self.mean_of(self.critics(obs, action).softmax(dim=2))
-
-    def value(self, obs: Tensor, action: Tensor) -> Tensor:
-        return self.values(obs, action)[0]
-
     @classmethod
     def blank_policy(cls, blueprint: Blueprint, actor_class: ActorClass | None = None) -> nn.Module:
-        return GaussianActor(blueprint, NormedMLP)
+        network, size = blueprint.network, blueprint.action_size
+        sizes = [blueprint.obs_size - blueprint.critic_only, *network.hidden, 2 * size]
+        return GaussianActor(NormedMLP(sizes, network.activation), size)
 
     @classmethod
     def footprint(cls, blueprint: Blueprint) -> Footprint:

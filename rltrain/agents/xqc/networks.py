@@ -55,7 +55,7 @@ class NormedMLP(nn.Module):
         super().__init__()
         self.sizes, self.activation = sizes, activation
         hidden = (nn.Linear(*pair, bias=False) for pair in pairwise(sizes[:-1]))
-        self.linears: Any = nn.ModuleList([*hidden, nn.Linear(*sizes[-2:])])
+        self.linears: Any = nn.ModuleList([*hidden, nn.Linear(sizes[-2], sizes[-1])])
         # The second norm would remove any bias that the first one added.
         self.norms: Any = nn.ModuleList(BatchNorm(n, i > 0) for i, n in enumerate(sizes[:-1]))
 

@@ -101,6 +101,8 @@ class Composer:
                 prepared.append(f"preset={default.option}")
                 config = self.loader.load_configuration(self.name, prepared, mode)
             _fill_in_sizes(config, kind)
+            if OmegaConf.is_dict(config.get("log")) and _is_null(config.log, "label"):
+                config.log.label = config.hydra.runtime.choices.get("experiment")
             self.check_env(config)
             _refuse_overruled(config, arguments)
         return config

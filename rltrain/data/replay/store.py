@@ -1,6 +1,7 @@
 """A preallocated ring of float32 rows on the training device."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,12 @@ from torch import Tensor
 
 from rltrain.data.transitions import Transitions
 from rltrain.support.arrays import Array, beside
+from rltrain.support.errors import BadInput
+
+
+class KeptInfo(dict[str, Tensor]):
+    def __missing__(self, name: str) -> Tensor:
+        raise BadInput(f"Your agent reads batch.info[{name!r}]. Add 'env.keep_info=[{name}]'.")
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,7 @@ class Batch:
     next_obs: Tensor
     discount: Tensor  # gamma^n, or 0 after a real termination
     successor: Tensor  # one step after obs, if the smoothness penalty is on; otherwise next_obs
+    info: KeptInfo = field(default_factory=KeptInfo, kw_only=True)  # summed as the rewards are
 
 
 def row_size(obs_size: int, action_size: int, keeps_successor: bool) -> int:
@@ -35,14 +43,16 @@ class Store:
         action_size: int,
         device: torch.device,
         keeps_successor: bool = False,
+        info_names: Sequence[str] = (),
     ) -> None:
         self.capacity = capacity
         self.added, self.sizes = 0, (obs_size, action_size)
-        width = row_size(obs_size, action_size, keeps_successor)
-        self.rows = torch.empty(capacity, width, dtype=torch.float32, device=device)
+        self.keeps_successor, self.info_names = keeps_successor, info_names
         self.widths = [obs_size, action_size, 1, obs_size, 1]
         if keeps_successor:
             self.widths.append(obs_size)
+        self.widths += [1] * len(info_names)
+        self.rows = torch.empty(capacity, sum(self.widths), dtype=torch.float32, device=device)
         self.host_rows = self.rows.numpy() if self.rows.is_cpu else None
 
     def __len__(self) -> int:
@@ -54,8 +64,12 @@ class Store:
 
     def as_rows(self, transitions: Transitions) -> Array:
         obs, action, reward, next_obs, discount, successor, *_ = transitions
-        every = obs, action, reward[:, None], next_obs, discount[:, None], successor
-        columns: Any = every[: len(self.widths)]
+        columns = [obs, action, reward[:, None], next_obs, discount[:, None]]
+        if self.keeps_successor:
+            columns.append(successor)
+        if self.info_names:  # the rows that are made up for a recording have none
+            blank = np.zeros((len(reward), len(self.info_names)))
+            columns.append(blank if transitions.info is None else transitions.info)
         if isinstance(obs, np.ndarray):
             return np.concatenate(columns, axis=1, dtype=np.float32)
         return torch.cat([beside(column, obs).float() for column in columns], dim=1)
@@ -89,9 +103,10 @@ class Store:
 
     def as_batch(self, rows: Tensor) -> Batch:
         obs, action, reward, next_obs, discount, *kept = rows.split_with_sizes(self.widths, dim=1)
-        return Batch(
-            obs, action, reward.squeeze(1), next_obs, discount.squeeze(1), *kept or [next_obs]
-        )
+        successor = kept.pop(0) if self.keeps_successor else next_obs
+        info = KeptInfo(zip(self.info_names, (column.squeeze(1) for column in kept), strict=True))
+        reward, discount = reward.squeeze(1), discount.squeeze(1)
+        return Batch(obs, action, reward, next_obs, discount, successor, info=info)
 
     def newest_rewards(self, count: int) -> tuple[Tensor, Tensor]:
         indices = (

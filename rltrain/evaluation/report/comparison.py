@@ -6,7 +6,7 @@ from itertools import combinations, count
 from typing import NamedTuple
 
 from rltrain.evaluation.report.groups import Group
-from rltrain.evaluation.report.statistics import Estimate, chance_of_beating, iqm, p_value
+from rltrain.evaluation.report.statistics import Estimate, chance_of_beating, iqm, p_value, widened
 from rltrain.support.text import number
 
 FEWEST_SEEDS = 5
@@ -30,7 +30,7 @@ class Comparison(NamedTuple):
 def compare(environment: str, groups: Sequence[Group], better: str | None = "higher") -> Comparison:
     """Nothing is ranked unless it is known whether "higher" or "lower" is `better`."""
     sign = -1 if better == "lower" else 1
-    scored = [(group, iqm(group.scores)) for group in groups if group.curves]
+    scored = [(g, widened(iqm(g.scores), g.shared_error)) for g in groups if g.curves]
     if better:
         scored.sort(key=lambda pair: -sign * pair[1].value)
     ranked = [group for group, _ in scored]
@@ -49,7 +49,8 @@ def compare(environment: str, groups: Sequence[Group], better: str | None = "hig
     verdict = (
         _verdict(ranked, sign) if better else "To rank these, add better=higher or better=lower."
     )
-    baselines = {name: score for group in groups for name, score in group.baselines.items()}
+    # A baseline has played training's few episodes, so it cannot stand beside fresh scores.
+    baselines = {n: score for g in groups if not g.is_fresh for n, score in g.baselines.items()}
     for name, score in baselines.items() if ranked else ():
         wins = int((ranked[0].scores > score).sum())
         verdict += (

@@ -1,32 +1,30 @@
 """Finds runs, and groups them by environment and by everything but the seed, code included."""
 
-import os
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import count
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
 
 from rltrain.config.compare import OPERATIONAL, dotted, experiment, scoring
+from rltrain.config.names import method_name
 from rltrain.config.parse import parse
 from rltrain.config.schema import Settings
+from rltrain.evaluation.report import naming
 from rltrain.evaluation.report.versions import Code, edited_modules, version
-from rltrain.runs import evaluations
+from rltrain.runs import evaluations, fresh_scores
 from rltrain.runs.evaluations import Evaluation
-from rltrain.runs.folder import RunFolder, Summary
+from rltrain.runs.folder import RunFolder, Summary, folders_under
 from rltrain.runs.sinks import board
 from rltrain.support.errors import BadInput
 
 Config = dict[str, Any]
 RETURN = "eval/return"
-FOLLOW_INIT_FROM = (  # if they are "auto"
-    *("hparams.actor_lr", "hparams.critic_lr", "hparams.critic_warmup", "hparams.cloning"),
-    *("noise.sigma", "network.normalize_obs"),
-)
 
 
 class Curve(NamedTuple):
@@ -34,6 +32,8 @@ class Curve(NamedTuple):
     steps: np.ndarray
     time: np.ndarray  # in seconds
     values: np.ndarray  # of the metric
+    fresh: float | None = None  # the final policy's score on episodes of its own
+    shared_error: float = 0.0  # half the 95% interval of a score on episodes that all seeds share
 
 
 class LeftOut(NamedTuple):
@@ -55,31 +55,44 @@ class Group:
     config: Config  # dotted, without the seed
     curves: list[Curve] = field(default_factory=list)
     left_out: list[LeftOut] = field(default_factory=list)
+    method: str = ""
     label: str = ""
+    at: int | None = None  # the step that is scored, if not the last
+    is_fresh: bool = False  # whether the scores are those of `rltrain eval SWEEP`
     with_skips: int = 0  # runs whose evaluations skipped episodes that failed
     codes: list[Code] = field(default_factory=list)  # of the runs that have a curve
     baselines: dict[str, float] = field(default_factory=dict)
 
     @property
     def scores(self) -> np.ndarray:
-        return np.array([curve.values[-1] for curve in self.curves])
+        return np.array([self.score(curve) for curve in self.curves])
+
+    def score(self, curve: Curve) -> float:
+        if self.is_fresh and curve.fresh is not None:
+            return curve.fresh
+        return float(np.interp(self.at or np.inf, curve.steps, curve.values))
+
+    @property
+    def shared_error(self) -> float:
+        return 0.0 if self.is_fresh else float(np.mean([c.shared_error for c in self.curves]))
 
 
 def collect(
-    folders: Sequence[Path], metric: str = RETURN
+    folders: Sequence[Path], metric: str = RETURN, at: int | None = None
 ) -> tuple[dict[str, list[Group]], list[LeftOut]]:
     """The groups of each environment, and every run that counts in none."""
     groups: dict[str, Group] = {}
     runs: list[Run] = []
     unreadable: list[LeftOut] = []
-    for folder in _find(folders):
-        with _noting_faults(folder, unreadable):
-            runs.append(_read(folder))
+    for folder in (RunFolder(path) for _, path in folders_under(folders)):
+        if folder.holds_run() or folder.log.exists():
+            with _noting_faults(folder, unreadable):
+                runs.append(_read(folder))
     tags: set[str] = set()  # those that the runs have logged, if the metric is not the return
     for run, config in zip(runs, _with_versions(runs), strict=True):
         with _noting_faults(run.folder, unreadable):
             kept = {k: v for k, v in dotted(config).items() if k not in OPERATIONAL}
-            group = groups.get(experiment(config)) or Group(kept)
+            group = groups.get(experiment(config)) or Group(kept, method=method_name(config), at=at)
             _add(group, run, metric, tags)
             groups[experiment(config)] = group
     if tags and metric not in tags:
@@ -92,12 +105,14 @@ def collect(
     environments: dict[str, list[Group]] = {}
     for task, members in zip(tasks, by_task.values(), strict=True):
         namesakes = [other for other in tasks if other["env.id"] == task["env.id"]]
-        name = f"{task['env.id']} {_label(task, varying(namesakes))}".strip()
-        environments[_unused(name, environments)] = members
-        keys = _telling([group.config for group in members])
-        for group in members:
-            label = _label(group.config, keys) or group.config["algo.name"]
-            group.label = _unused(label, [other.label for other in members])
+        name = f"{task['env.id']} {naming.label(task, naming.varying(namesakes))}".strip()
+        environments[naming.unused(name, environments)] = members
+        labels = naming.names([g.config for g in members], [g.method for g in members])
+        # Scores of the two kinds are never ranked together.
+        scores = [curve.fresh for group in members for curve in group.curves]
+        is_fresh = bool(scores) and None not in scores and not at
+        for group, label in zip(members, labels, strict=True):
+            group.label, group.is_fresh = label, is_fresh
     left_out = [run for group in groups.values() for run in group.left_out]
     return dict(sorted(environments.items())), left_out + unreadable
 
@@ -138,26 +153,6 @@ def _with_versions(runs: Sequence[Run]) -> Iterator[Config]:
         yield run.config | {"code": name} if name else run.config
 
 
-def _unused(label: str, taken: Container[str]) -> str:
-    """Different values can read alike, as 1 and "1" do."""
-    labels = (label if n == 1 else f"{label} ({n})" for n in count(1))
-    return next(label for label in labels if label not in taken)
-
-
-def _find(folders: Sequence[Path]) -> Iterator[RunFolder]:
-    seen = set()
-    for top in folders:
-        if not top.is_dir():
-            raise BadInput(f"{top} is not a folder. Give the folders that hold the runs.")
-        for path, inside, _ in os.walk(top, followlinks=True):
-            folder = RunFolder(Path(path))
-            is_new = folder.path.resolve() not in seen
-            seen.add(folder.path.resolve())
-            inside[:] = sorted(name for name in inside if is_new and not name.startswith("."))
-            if is_new and (folder.holds_run() or folder.log.exists()):
-                yield folder
-
-
 def _add(group: Group, run: Run, metric: str, tags: set[str]) -> None:
     folder, _, seed, summary, code = run
     rows = evaluations.read(folder.evaluations)
@@ -176,6 +171,8 @@ def _add(group: Group, run: Run, metric: str, tags: set[str]) -> None:
         fault = ("unscored", "It was never evaluated. metric= compares runs by another curve.")
     elif not points:
         fault = ("unscored", f"It has not logged {metric}.")
+    elif group.at and not points[0][0] <= group.at <= points[-1][0]:
+        fault = ("unscored", f"Its curve runs from step {points[0][0]:,} to {points[-1][0]:,}.")
     elif any(curve.seed == seed for curve in group.curves):
         fault = ("duplicate", f"Another run has the same settings and seed {seed}.")
     elif len(rows) != len(summary["eval_seconds"]):
@@ -186,8 +183,21 @@ def _add(group: Group, run: Run, metric: str, tags: set[str]) -> None:
             group.baselines[baseline["name"]] = baseline["return"]
         group.codes.append(code)
         steps, values = np.array(points).T
-        return group.curves.append(Curve(seed, steps, _time_at(steps, rows, summary), values))
+        curve = Curve(seed, steps, _time_at(steps, rows, summary), values)
+        if metric == RETURN:
+            returns = fresh_scores.read(folder)
+            error = _shared_error(rows, group.at, run.config["eval"]["episodes"])
+            curve = curve._replace(fresh=fmean(returns) if returns else None, shared_error=error)
+        return group.curves.append(curve)
     group.left_out.append(LeftOut(folder.path, *fault))
+
+
+def _shared_error(rows: list[Evaluation], at: int | None, episodes: int) -> float:
+    """Every seed is evaluated from the same few starts, so more seeds do not average this out."""
+    if episodes < 2:
+        return 0.0
+    spread = np.interp(at or np.inf, [row.step for row in rows], [row.return_std for row in rows])
+    return float(stdtrit(episodes - 1, 0.975) * spread / np.sqrt(episodes - 1))
 
 
 def _time_at(steps: np.ndarray, rows: list[Evaluation], summary: Summary) -> np.ndarray:
@@ -195,34 +205,3 @@ def _time_at(steps: np.ndarray, rows: list[Evaluation], summary: Summary) -> np.
     known = {0: 0.0, summary["steps"]: summary.get("seconds", 0.0)}
     known |= zip((row.step for row in rows), summary["eval_seconds"], strict=True)
     return np.interp(steps, sorted(known), [known[step] for step in sorted(known)])
-
-
-def varying(configs: Sequence[Config]) -> list[str]:
-    keys = dict.fromkeys(key for config in configs for key in config)
-    return [key for key in keys if len({repr(config.get(key, ...)) for config in configs}) > 1]
-
-
-def _telling(configs: Sequence[Config]) -> list[str]:
-    """The keys that vary, less those that follow from a name: noise=ou implies its sigma."""
-    keys = varying(configs)
-
-    def follows(key: str) -> bool:
-        name = f"{key.partition('.')[0]}.name"
-        if key in FOLLOW_INIT_FROM and "init_from" in keys:
-            name = "init_from"
-        pairs = {(config.get(name), repr(config.get(key, ...))) for config in configs}
-        return key != name and name in keys and len(pairs) == len(dict(pairs))
-
-    return sorted((key for key in keys if not follows(key)), key=lambda k: not k.endswith(".name"))
-
-
-def _label(config: Config, keys: Sequence[str]) -> str:
-    def short(key: str) -> str:
-        if key == "algo._target_":
-            return "agent"
-        if key.count(".") == 1 and key.endswith(".name"):
-            return key.removesuffix(".name")
-        return key.removeprefix("hparams.").removeprefix("env.kwargs.").removeprefix("algo.kwargs.")
-
-    shown = [key for key in keys if key in config and (config[key] or key != "algo._target_")]
-    return " ".join(f"{short(key)}={config[key]}" for key in shown)

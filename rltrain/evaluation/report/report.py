@@ -1,21 +1,25 @@
 """Makes a report: prints its tables, and writes its page, its figures and its tables."""
 
+import base64
 from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
 from rltrain.config.commands import ReportCommand
-from rltrain.evaluation.report import labels, pages, plots
-from rltrain.evaluation.report.comparison import compare
-from rltrain.evaluation.report.groups import RETURN, collect
-from rltrain.evaluation.report.style import CREATOR
+from rltrain.evaluation.report import labels, plots, stable_baselines, tables
+from rltrain.evaluation.report.aggregate import Aggregates, normalised
+from rltrain.evaluation.report.comparison import FEWEST_SEEDS, Comparison, compare
+from rltrain.evaluation.report.groups import RETURN, LeftOut, collect
+from rltrain.evaluation.report.naming import varying
+from rltrain.evaluation.report.statistics import RESAMPLES
+from rltrain.evaluation.report.style import CREATOR, page
 from rltrain.support import outputs
 from rltrain.support.errors import BadInput
-from rltrain.support.files import check_writable, make_folder, replacing, write_text
-from rltrain.support.terminal import say, say_wrapped, show_table
+from rltrain.support.files import check_writable, make_folder, replacing, user_path, write_text
+from rltrain.support.terminal import command, say, say_wrapped, show_table
 from rltrain.support.text import write_csv
 
-PLAIN = ReportCommand(None, RETURN, None, None, None, None)
+PLAIN = ReportCommand(None, RETURN, None, None, None, None, None, 1, None)
 FILES = [*(f"report.{kind}" for kind in ("html", "png", "pdf", "svg", "csv", "tex")), "curves.csv"]
 HIGHER_IS_BETTER = ("/return", "/success_rate")
 
@@ -27,27 +31,34 @@ def files_in(folder: Path) -> list[Path]:
 def report(folders: Sequence[Path], to: Path, options: ReportCommand = PLAIN) -> None:
     """If a user's file is in the way, it writes to a folder inside `to`: a sweep must not fail."""
     check_writable(to, "to")
-    environments, left_out = collect(folders, options.metric)
-    if options.labels and environments:
-        for setting, label in labels.rename(environments, options.labels).items():
-            say(f"{label} stands for {setting}")
-    better = options.better or ("higher" if options.metric.endswith(HIGHER_IS_BETTER) else None)
-    comparisons = [compare(name, groups, better) for name, groups in environments.items()]
-    for comparison in comparisons:
-        metric = "" if options.metric == RETURN else f": {options.metric}"
-        say(f"\n{comparison.environment}{metric}")
-        show_table(pages.HEADINGS, [pages.cells(standing) for standing in comparison.standings])
-        say_wrapped(comparison.verdict)
-    if lines := pages.across_lines(comparisons):
-        say("\n  ".join(["\nAveraged over the environments:", *lines]))
-    if left_out:
-        say("\n  ".join(["\nLeft out:", *(f"{r.path}: {r.status}. {r.reason}" for r in left_out)]))
+    comparisons, left_out = _compared(folders, options)
+    aggregates: Aggregates = {}
+    if options.reference and comparisons:
+        aggregates = normalised(comparisons, user_path(options.reference))
+    overview = None
+    if len(comparisons) > 1 or aggregates:
+        overview = tables.overview(comparisons, aggregates)
+    _show(comparisons, overview, left_out, options.metric)
     if not comparisons:
         raise BadInput(f"There are no runs in {', '.join(map(str, folders))}. Check the path.")
 
     ylabel = options.ylabel or ("Evaluation return" if options.metric == RETURN else options.metric)
-    png = plots.curves_png(comparisons, ylabel, [options.x] if options.x else list(plots.AXES))
-    figures = {"png": png} | plots.for_a_paper(comparisons, ylabel, options.x or "steps")
+    curves, x = plots.Curves(comparisons, ylabel, options.smooth), options.x or "steps"
+    png = curves.for_a_screen([options.x] if options.x else list(plots.AXES))
+    figures = {"png": png} | curves.for_a_paper(x)
+    html = page(
+        "evaluation/report/page.html",
+        options=options,
+        comparisons=comparisons,
+        overview=overview,
+        left_out=left_out,
+        image=base64.b64encode(png).decode(),
+        across=tables.across_lines(comparisons),
+        table_of=tables.of_one,
+        varying=lambda standings: varying([s.group.config for s in standings if s.group.config]),
+        resamples=f"{RESAMPLES:,}",
+        fewest_seeds=FEWEST_SEEDS,
+    )
     if reason := outputs.why_kept(files_in(to)):
         to = _free_folder_in(to)
         say(f"\n{reason} It is left as it is, and the report goes to {to}.")
@@ -56,12 +67,47 @@ def report(folders: Sequence[Path], to: Path, options: ReportCommand = PLAIN) ->
         for kind, content in figures.items():
             with replacing(to / f"report.{kind}") as partial:
                 partial.write_bytes(content)
-        write_text(to / "report.tex", f"% {CREATOR}\n{pages.as_latex(comparisons)}")
-        write_csv(to / "curves.csv", plots.curve_rows(comparisons, options.x or "steps"))
-        write_csv(to / "report.csv", pages.table_rows(comparisons))
-        write_text(to / "report.html", pages.as_html(comparisons, left_out, png, options.metric))
+        write_text(to / "report.tex", f"% {CREATOR}\n{tables.as_latex(comparisons, aggregates)}")
+        write_csv(to / "curves.csv", curves.rows(x))
+        write_csv(to / "report.csv", tables.csv_rows(comparisons, aggregates))
+        write_text(to / "report.html", html)
     say(f"\nWrote {to / 'report.html'}")
     say("Beside it are report.png, .pdf, .svg, .csv and .tex, and curves.csv.")
+    groups = (s.group for comparison in comparisons for s in comparison.standings if s.score)
+    if not options.at and any(group.shared_error for group in groups):
+        say("All seeds were scored from the same few starts. For sharper figures, on fresh ones:")
+        for folder in folders:
+            say(command("rltrain", "eval", str(folder)))
+
+
+def _compared(
+    folders: Sequence[Path], options: ReportCommand
+) -> tuple[list[Comparison], list[LeftOut]]:
+    environments, left_out = collect(folders, options.metric, options.at)
+    if options.metric == RETURN and environments:
+        left_out += stable_baselines.add_rivals(environments, folders, options.at)
+    if options.labels and environments:
+        for setting, label in labels.rename(environments, options.labels).items():
+            say(f"{label} stands for {setting}")
+    better = options.better or ("higher" if options.metric.endswith(HIGHER_IS_BETTER) else None)
+    return [compare(name, groups, better) for name, groups in environments.items()], left_out
+
+
+def _show(
+    comparisons: list[Comparison], overview: tables.Table | None, left_out: list[LeftOut], tag: str
+) -> None:
+    for comparison in comparisons:
+        fresh = ", on fresh episodes" if comparison.standings[0].group.is_fresh else ""
+        say(f"\n{comparison.environment}{fresh if tag == RETURN else f': {tag}'}")
+        show_table(*tables.of_one(comparison))
+        say_wrapped(comparison.verdict)
+    if overview:
+        say("")
+        show_table(*overview)
+    if lines := tables.across_lines(comparisons):
+        say("\n  ".join(["\nAveraged over the environments:", *lines]))
+    if left_out:
+        say("\n  ".join(["\nLeft out:", *(f"{r.path}: {r.status}. {r.reason}" for r in left_out)]))
 
 
 def _free_folder_in(parent: Path) -> Path:

@@ -23,6 +23,32 @@ def iqm(scores: np.ndarray) -> Estimate:
     return _bootstrap([scores], lambda x, axis: stats.trim_mean(x, 0.25, axis=axis))
 
 
+def widened(estimate: Estimate, error: float) -> Estimate:
+    """By an independent error, of which this is half the interval."""
+    value, low, high = estimate
+    return Estimate(
+        value, value - np.hypot(value - low, error), value + np.hypot(high - value, error)
+    )
+
+
+def aggregates(scores: Sequence[np.ndarray]) -> dict[str, Estimate]:
+    """Over environments, each with its seeds' normalised scores, which are resampled apart."""
+
+    def pooled(samples: Sequence[np.ndarray]) -> np.ndarray:
+        return np.concatenate(samples, axis=-1)
+
+    def means(samples: Sequence[np.ndarray]) -> np.ndarray:
+        return np.array([sample.mean(axis=-1) for sample in samples])
+
+    statistics: dict[str, Callable[..., np.ndarray]] = {
+        "IQM": lambda *samples, axis: stats.trim_mean(pooled(samples), 0.25, axis=-1),
+        "Mean": lambda *samples, axis: means(samples).mean(axis=0),
+        "Median": lambda *samples, axis: np.median(means(samples), axis=0),
+        "Optimality gap": lambda *samples, axis: 1 - pooled(samples).clip(max=1).mean(axis=-1),
+    }
+    return {name: _bootstrap(scores, statistic) for name, statistic in statistics.items()}
+
+
 def chance_of_beating(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> Estimate:
     """That a run of ours beats one of theirs, a tie counting half; averaged over environments."""
 

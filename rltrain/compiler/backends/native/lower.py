@@ -113,6 +113,10 @@ class _Rules(Norms):
             if size:
                 yield from assigns(sliced(self.result, axis, first, size), same, [source])
 
+    def select_backward(self, grad: View, shape: list[int], axis: int, index: int) -> Statements:
+        axis, index = axis % len(shape), index % shape[axis]
+        return self.slice_backward(unsqueezed(grad, axis), shape, axis, index, index + 1, 1)
+
     def mm(self, a: View, b: View) -> Statements:
         yield _product(self.result, a, b)
 

@@ -115,10 +115,11 @@ def assigns(
     reduction: str | None = None,
     over: Collection[int] = (),
 ) -> list[Assign]:
-    """One Assign or, where the views make no matrices, one for each slice along the outer axis."""
+    """One Assign or, where the views make no matrices, one for each slice along the short axes."""
     with suppress(Unsupported):
         return [assign(target, formula, inputs, reduction, over)]
     axes = [axis for axis, size in enumerate(target.shape) if size > 1]
+    axes.sort(key=lambda axis: target.shape[axis])
     count = math.prod(target.shape[axis] for axis in axes[: -1 if over else -2])
     require(bool(axes) and count <= MOST_SLICES)
     axis = axes[0] - len(target.shape)

@@ -1,0 +1,105 @@
+"""A report's tables: as cells of text, as CSV and as LaTeX."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from rltrain.evaluation.report.aggregate import Aggregates
+from rltrain.evaluation.report.comparison import Comparison, Standing, across
+from rltrain.evaluation.report.statistics import Estimate
+from rltrain.support.text import latex
+
+COLUMNS = (
+    "environment,setting,seeds,left_out,iqm,iqm_low,iqm_high,"
+    "p_leader_beats,p_leader_beats_low,p_leader_beats_high,verdict"
+)
+MOST_ACROSS_A_PAGE = 4  # columns of figures
+STACKED = r"\begin{tabular}[t]{@{}r@{}}%s\\[-2pt]\scriptsize%s\end{tabular}"
+
+
+class Table(NamedTuple):
+    headings: list[str]
+    rows: list[list[str]]
+
+
+def of_one(comparison: Comparison) -> Table:
+    at = comparison.standings[0].group.at
+    score = f"IQM at step {at:,} [95%]" if at else "Final IQM [95%]"
+    headings = ["Setting", "Seeds", score, "P(leader beats it)"]
+    return Table(headings, [_cells(standing) for standing in comparison.standings])
+
+
+def _cells(standing: Standing) -> list[str]:
+    group, score, leader_wins, _ = standing
+    left_out = f" (+{len(group.left_out)} left out)" if group.left_out else ""
+    seeds = f"{len(group.curves)}{left_out}"
+    return [group.label, seeds, estimate(score), estimate(leader_wins, ".2f")]
+
+
+def overview(comparisons: Sequence[Comparison], aggregates: Aggregates) -> Table:
+    """Environments by settings, with the aggregates below."""
+    labels = sorted({standing.group.label for c in comparisons for standing in c.standings})
+    rows = []
+    for comparison in comparisons:
+        scores = {standing.group.label: standing.score for standing in comparison.standings}
+        rows.append([comparison.environment, *(estimate(scores.get(label)) for label in labels)])
+    for name in next(iter(aggregates.values()), ()):
+        found = (aggregates.get(label, {}).get(name) for label in labels)
+        rows.append([f"{name}, normalised", *(estimate(value, ".2f") for value in found)])
+    return Table(["Environment", *labels], rows)
+
+
+def estimate(value: Estimate | None, form: str | None = None) -> str:
+    if value is None:
+        return ""
+    size = abs(value.value)
+    form = form or (",.0f" if size >= 1000 else ".1f" if size >= 10 else ".3g")
+    interval = "" if math.isnan(value.low) else f" [{value.low:{form}}, {value.high:{form}}]"
+    return f"{value.value:{form}}{interval}"
+
+
+def across_lines(comparisons: Sequence[Comparison]) -> list[str]:
+    return [f"P({a} beats {b}) = {estimate(p, '.2f')}" for a, b, p in across(comparisons)]
+
+
+def csv_rows(comparisons: Sequence[Comparison], aggregates: Aggregates) -> Iterator[list[Any]]:
+    yield COLUMNS.split(",")
+    for environment, standings, verdict, _ in comparisons:
+        for group, score, leader_wins, _ in standings:
+            figures = [*(score or [math.nan] * 3), *(leader_wins or [math.nan] * 3)]
+            counts = len(group.curves), len(group.left_out)
+            yield [environment, group.label, *counts, *figures, verdict]
+    for label, found in aggregates.items():
+        yield ["all, normalised", label, "", "", *found["IQM"], "", "", "", ""]
+
+
+def as_latex(comparisons: Sequence[Comparison], aggregates: Aggregates) -> str:
+    """A tabular that needs no package."""
+    if len(comparisons) > 1 or aggregates:
+        headings, rows = overview(comparisons, aggregates)
+        rules = {1, 1 + len(comparisons)}
+        if len(headings) - 1 > max(MOST_ACROSS_A_PAGE, len(rows)):  # it fits better on its side
+            (headings, *rows), rules = map(list, zip(headings, *rows, strict=True)), {1}
+        return _tabular([headings, *rows], rules, stacks=True)
+    (environment, _, _, baselines), (headings, rows) = comparisons[0], of_one(comparisons[0])
+    for name, score in baselines.items():
+        rows.append([f"baseline {name}", "", estimate(Estimate(score, math.nan, 0)), ""])
+    return _tabular([[environment, *headings[1:]], *rows], {1}, stacks=False)
+
+
+def _tabular(rows: list[list[str]], rules: set[int], stacks: bool) -> str:
+    """`rules` are the rows with a line above. It `stacks` an interval under its figure."""
+
+    def figure(cell: str) -> str:
+        value, bracket, interval = cell.partition(" [")
+        value, interval = (latex(x).replace("{-}", "$-$") for x in (value, bracket + interval))
+        if stacks and interval:
+            return STACKED % (value, interval)
+        return value + interval
+
+    lines = [rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}", r"\hline"]
+    for number, (label, *cells) in enumerate(rows):
+        if number in rules:
+            lines.append(r"\hline")
+        lines.append(" & ".join([latex(label), *map(figure if number else latex, cells)]) + r" \\")
+    return "\n".join([*lines, r"\hline", r"\end{tabular}", ""])
