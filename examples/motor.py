@@ -1,8 +1,8 @@
-"""A plant as a control engineer writes it, not registered, and the PID controller in service on it.
+"""A plant as a Gymnasium class that is not registered, and two PID controllers for it.
 
 A geared DC servo: 20 ms sampling, a two-sample actuator delay, an unknown load, and only a noisy
-position measured. The PID's mean return over reset seeds 1000 to 1099 is -767.
-`python motor.py > pid_log.csv` writes a log of the PID at work.
+position measured. motor.yaml is the same servo as a control task.
+`python motor.py > pid_log.csv` writes a log of the loosely tuned PID at work.
 """
 
 from collections import deque
@@ -54,8 +54,10 @@ class Motor(gym.Env):
 
 
 class PID:
-    def __init__(self, kp=0.2, ki=0.15, kd=0.03, dt=0.02):
-        self.kp, self.ki, self.kd, self.dt = kp, ki, kd, dt
+    """Tuned by differential evolution on this plant's return. `band` limits the summed error."""
+
+    def __init__(self, kp=0.253, ki=1.01, kd=0.0325, dt=0.02, band=4.0):
+        self.kp, self.ki, self.kd, self.dt, self.band = kp, ki, kd, dt, band
         self.reset()
 
     def reset(self):
@@ -68,12 +70,19 @@ class PID:
         self.prev = y
         u = self.kp * (r - y) + self.ki * self.i - self.kd * self.d
         if abs(u) < 12:
-            self.i += (r - y) * self.dt
+            self.i += min(max(r - y, -self.band), self.band) * self.dt
         return np.array([np.clip(u, -12, 12)], np.float32)
 
 
+class LoosePID(PID):
+    """As one may find it in service."""
+
+    def __init__(self):
+        super().__init__(0.2, 0.15, 0.03, band=np.inf)
+
+
 if __name__ == "__main__":
-    env, pid = Motor(), PID()
+    env, pid = Motor(), LoosePID()
     print("episode,t_s,angle_deg,setpoint_deg,volts,reward,truncated")
     for seed in range(5000, 5100):
         obs, over = env.reset(seed=seed)[0], False

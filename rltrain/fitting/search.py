@@ -19,7 +19,7 @@ DEARER = 0.4  # by how much each further state, or shape of network, must lower 
 CLOSE_ENOUGH = (
     0.01  # of the outputs' spread. A network that is larger still learns the log's quirks
 )
-STARTS, KEPT, MEMBERS = 20, 4, 10  # networks that are tried, those that are kept, and final fits
+STARTS, KEPT, MEMBERS = 30, 10, 10  # networks that are tried, those that are kept, and final fits
 BLOCKS, ITERATIONS = 24, 60
 LONG_WINDOW, LONGEST_WINDOW = 1_024, 10_000
 

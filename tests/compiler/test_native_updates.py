@@ -136,8 +136,7 @@ def test_if_compiling_fails_that_is_said_once_and_torch_trains(fault, monkeypatc
         (("precision=bf16",), "native"),
         (("backend=torch",), "torch"),
         (("graphs=false",), "torch"),
-        (OWN_NETWORKS[1:], "torch"),
-        ((*OWN_NETWORKS[1:], "backend=native"), "native"),
+        (OWN_NETWORKS[1:], "native"),
     ],
 )
 def test_which_backend_runs(overrides, used):

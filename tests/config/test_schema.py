@@ -9,12 +9,16 @@ from rltrain.config.schema import Settings
 TABLE = (ROOT / "docs/configuration.md").read_text().partition("## Keys")[2]
 
 
+def listed(row):
+    return re.findall(r"`([\w.]+)`", " ".join(re.findall(row, TABLE, re.M)))
+
+
 def test_the_manual_lists_exactly_the_schemas_keys():
-    assert set(re.findall(r"^\| `([\w.]+)` \|", TABLE, re.M)) == dict(keys(Settings)).keys()
+    assert sorted(listed(r"^\|([^|]*)\|")) == sorted(dict(keys(Settings)))
 
 
 def test_the_manual_marks_exactly_the_keys_that_may_change_on_resume():
-    marked = re.findall(r"^\| `([\w.]+)` \|[^|]*\| \*", TABLE, re.M)
+    marked = listed(r"^\|([^|]*)\|[^|]*\| \*")
     assert set(marked) == set(CHANGEABLE) - {"out", "jobs"}  # `resume` takes neither
 
 

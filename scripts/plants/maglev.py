@@ -35,8 +35,8 @@ class Maglev(gym.Env):
         return self.observe(), reward, failed, self.t >= 200, {"error_m": error}
 
 
-def controller(obs):
-    """Feedback linearisation around a critically damped loop."""
+def controller(obs, kp=14400, kd=186):
+    """Feedback linearisation around a PD loop, whose gains are tuned by Nelder and Mead's search."""
     gap, speed, wanted = obs
-    acceleration = 60**2 * (wanted - gap) - 2 * 60 * speed
+    acceleration = kp * (wanted - gap) - kd * speed
     return np.float32([min(gap * np.sqrt(max(G - acceleration, 0) * MASS / PULL), 2.5)])

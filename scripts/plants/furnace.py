@@ -38,14 +38,16 @@ class Furnace(gym.Env):
 
 
 class Controller:
-    """PI control with the nominal loss fed forward."""
+    """PI control with the nominal loss fed forward. Its gains are tuned by a search."""
+
+    def __init__(self, kp=1191, ki=119, band=4.2):
+        self.kp, self.ki, self.band = kp, ki, band
 
     def reset(self):
         self.integral = 0.0
 
     def __call__(self, obs):
         error = obs[1] - obs[0]
-        if abs(error) < 15:
-            self.integral += 40 * error
-        power = LOSS * (obs[1] - AMBIENT) + 750 * error + self.integral
+        self.integral += self.ki * np.clip(error, -self.band, self.band)
+        power = LOSS * (obs[1] - AMBIENT) + self.kp * error + self.integral
         return np.float32([np.clip(power, 0, 2e5)])

@@ -37,8 +37,8 @@ class Tanks(gym.Env):
         return self.observe(), -error, False, self.t >= 100, {"error_cm": error}
 
 
-def controller(obs):
-    """Proportional control of each lower tank, with the measured flows fed forward."""
+def controller(obs, gain=0.339):
+    """Proportional control of each lower tank, with the measured flows fed forward, tuned."""
     out = outflow(obs[:4])
-    needed = out[:2] - out[2:] + 0.2 * AREA * (obs[4:] - obs[:2])
+    needed = out[:2] - out[2:] + gain * AREA * (obs[4:] - obs[:2])
     return np.clip(needed / (FLOW * SPLIT), 0, 10).astype(np.float32)
