@@ -112,7 +112,7 @@ class DrQv2Algo(AnyAlgo):
 @dataclass(frozen=True)
 class APGAlgo:
     _target_: str | None = fixed(earlier=None)  # train.yaml has these two, which must stay empty
-    kwargs: dict[str, Any] = fixed(earlier={})
+    kwargs: dict[str, Any] = adjustable(earlier={})
     name: Literal["apg"] = fixed()
 
 

@@ -111,9 +111,9 @@ class Pink(Exploration):
 
 
 class Uneven(Pink):
-    """Each episode has a strength of its own, from 0 to 2, and half of them one below 0.25.
+    """Each action has a strength of its own in each episode: from 0 to 2, and mostly low.
 
-    Some rewards are found only by wild pushes, and others, as for coming to rest, only in calm.
+    Some rewards are found only by wild pushes, and others only while some actions are calm.
     """
 
     is_warming_up = False
@@ -126,7 +126,7 @@ class Uneven(Pink):
 
     def sequences(self, count: int) -> np.ndarray:
         pink = super().sequences(count)
-        return pink if self.is_warming_up else pink * 2 * self.rng.random((count, 1, 1)) ** 3
+        return pink if self.is_warming_up else pink * 2 * self.rng.random((count, 1, self.shape[1])) ** 3
 
 
 def make_exploration(

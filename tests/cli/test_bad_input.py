@@ -9,7 +9,7 @@ CASES = {
     "gamma=0.9": "Did you mean hparams.gamma?",
     "Algo=td3": "Did you mean algo?",
     "algo=TD3": "Did you mean td3?",
-    "algo=ppo": "Choose from: ddpg, drqv2, sac, td3",
+    "algo=ppo": "Choose from: apg, ddpg, drqv2, sac, td3",
     "env=pendulum-v1": "Did you mean Pendulum-v1?",
     "env=Pendulum": "Did you mean Pendulum-v1?",
     "env.id=Hopper-v5": "env=ID",

@@ -53,7 +53,8 @@ def shipped(*groups):
 def test_every_shipped_algorithm_and_environment_composes(file):
     offline = ["algo=td3_bc", "data.path=log.csv", "env.action_low=0", "env.action_high=1"]
     needed = offline if file.stem in ("td3_bc", "none") else []
-    chosen = compose(*needed, "hparams.gamma=0.9", f"{file.parent.name}={file.stem}")
+    needed += [f"env={ROOT}/examples/motor.yaml"] if file.stem == "apg" else ["hparams.gamma=0.9"]
+    chosen = compose(*needed, f"{file.parent.name}={file.stem}")
     assert file.stem in (chosen.algo.name, chosen.env.id)
 
 

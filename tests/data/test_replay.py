@@ -22,7 +22,7 @@ def test_the_buffer_overwrites_its_oldest_rows(sizes):
         buffer.add(Transitions(i, -i, 10 * i[:, 0], i + 1, np.full(len(i), 0.5)))
     batch = buffer.gather(torch.arange(3))
     expected = [[3, 4, 2], [-3, -4, -2], [30, 40, 20], [4, 5, 3], [0.5] * 3]
-    assert [field.flatten().tolist() for field in vars(batch).values()][:5] == expected
+    assert [field.flatten().tolist() for field in list(vars(batch).values())[:5]] == expected
     assert batch.reward.shape == batch.discount.shape == (3,)
 
 

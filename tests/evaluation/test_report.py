@@ -65,7 +65,7 @@ def test_the_chance_of_beating_by_hand():
 @pytest.mark.parametrize(
     ("td3", "ddpg", "verdict"),
     [
-        ([6, 7, 8, 9, 10], [1, 2, 3, 4, 5], "algo=td3 wins"),
+        ([6, 7, 8, 9, 10], [1, 2, 3, 4, 5], "td3 wins"),
         ([1, 3, 5, 7, 9], [2, 4, 6, 8, 10], "within noise"),
         ([5, 5, 5, 5, 5], [5, 5, 5, 5, 5], "within noise"),
         ([100, 101, 102], [1, 2, 3], "Too few seeds"),
@@ -76,7 +76,7 @@ def test_verdicts(cli, td3, ddpg, verdict):
     made_up_runs("a", td3, "algo=td3")
     made_up_runs("b", ddpg, "algo=ddpg")
     assert verdict in cli("report", "runs").out
-    assert {row["setting"] for row in table()} == {"algo=td3", "algo=ddpg"}
+    assert {row["setting"] for row in table()} == {"td3", "ddpg"}
     assert Path("runs/report.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -264,10 +264,10 @@ def test_labels_go_by_name(cli):
     made_up_runs("b", [2], "algo=ddpg")
     assert labelled("{td3:Ours,ddpg:Theirs}") == {"Ours": 1, "Theirs": 2}
     assert labelled("[TD3,DDPG]") == labelled("[DDPG,TD3]") == {"TD3": 1, "DDPG": 2}
-    assert labelled(r"{algo\=td3:7}") == {"7": 1, "algo=ddpg": 2}
+    assert labelled(r"{algo\=td3:7}") == {"7": 1, "ddpg": 2}
     for labels in ("[Ours,Theirs]", "{sac:A}", "{td3:A,ddpg:A}", "{td3:A,TD3:B}", "{td3:[A]}", "A"):
         result = cli("report", "runs", f"labels={labels}")
-        assert result.code == 2 and "td3: for algo=td3" in result.err and not result.out
+        assert result.code == 2 and "td3: for td3" in result.err and not result.out
 
 
 def test_a_setting_is_named_by_its_values_or_by_its_class():
@@ -303,5 +303,5 @@ def test_other_modules_are_no_other_version(cli):
     made_up_runs("b", [1, 2], code={"plant": "a" * 64})
     shutil.rmtree("runs/b-0")
     made_up_runs("old", [3])
-    assert seeds_by_label() == {"algo=ddpg": 2, "algo=td3": 2}
+    assert seeds_by_label() == {"ddpg": 2, "td3": 2}
     assert "1 of the runs did not note the version" in cli("report", "runs").out

@@ -238,8 +238,8 @@ def test_an_fmu_is_learnt_by_sac_too(cli, tmp_path):
 
 
 def test_a_tasks_keys_are_swept_like_any_others(cli):
-    swept = "env.inputs.power.delay=1,4"
-    assert cli("-m", write(duration=14), swept, *QUICK, "steps=2", "jobs=2", "out=sweep").code == 0
+    swept = "env.inputs.power.delay=0,3"
+    assert cli("-m", write(duration=10, **signal("inputs", rate=None)), swept, *QUICK, "steps=1", "backend=torch", "out=sweep").code == 0
     runs = sorted(file.parent for file in Path("sweep").rglob("summary.json"))
     short, long = (summary(run)["baseline"]["return"] for run in runs)
     assert long < short

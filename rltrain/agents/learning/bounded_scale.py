@@ -58,7 +58,7 @@ class BoundedRewardScale(AutoRewardScale):
         super()._fit(replay)
         self._set_floors()
         rewards, discounts = (x.cpu().double().numpy() for x in replay.newest_rewards(MOST_ROWS))
-        total = self.reach = 0.0
+        total, self.reach = 0.0, self.typical  # so that mere rounding is not blown up
         for size in self._sizes(rewards, discounts).tolist():
             total = self.discount * total + size
             self.reach = max(self.reach, total)

@@ -25,7 +25,7 @@ def rename(environments: Mapping[str, Sequence[Group]], labels: Any) -> dict[str
 
 
 def _pairs(labels: Any, settings: Collection[str]) -> list[tuple[str, str]]:
-    """Each name and its label. In a list, a label is also the name: TD3 finds algo=td3."""
+    """Each name and its label. In a list, a label is also the name: TD3 finds td3."""
     if isinstance(labels, dict):
         pairs = list(labels.items())
     elif isinstance(labels, list):
@@ -40,7 +40,7 @@ def _pairs(labels: Any, settings: Collection[str]) -> list[tuple[str, str]]:
 
 def _named(name: str, settings: Collection[str]) -> list[str]:
     """The settings that have this name, or else the one whose name holds all of its words."""
-    words = _words(name)
+    words = _words(name.removeprefix("algo="))
     if exact := [s for s in settings if words in (_words(s), _words(_values(s)))]:
         return exact
     partly = [s for s in settings if words and set(words) <= _parts(s)]
