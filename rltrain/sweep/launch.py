@@ -34,7 +34,7 @@ from rltrain.sweep.watch import show_statuses, watch
 
 DRIVER = "rltrain.sweep.driver"
 LOG = "sweep.log"
-LAST_SECONDS = 3  # that runs have to close their plants after a second Ctrl-C
+LAST_SECONDS = 8  # that runs have to close their plants after a second Ctrl-C
 
 
 def sweep(request: Request, composer: Composer, config: DictConfig) -> int:
@@ -169,10 +169,10 @@ def _end_at_once(driver: subprocess.Popen[str]) -> None:
         processes.kill_group(driver.pid)
         driver.wait()
         for _ in range(2):
+            time.sleep(0.1)  # signals that come together may count as one
             for process in family:
                 with suppress(psutil.Error):
                     process.send_signal(signal.SIGINT)
-            time.sleep(0.1)  # or the two would arrive as one
         psutil.wait_procs(family, LAST_SECONDS)
     finally:
         processes.kill(family)

@@ -58,7 +58,7 @@ def test_each_copy_has_noise_of_its_own_which_anothers_new_episode_leaves_alone(
 
 
 def test_the_default_has_wild_and_calm_episodes_after_a_warm_up_of_long_pushes():
-    source = noise("noise=auto", "noise.sigma=0.1", "noise.final_sigma=0.1", copies=400)
+    source = noise("noise=auto", "noise.sigma=0.1", "noise.final_sigma=0.1", copies=2000)
     warm_up = np.array([source.random()[:, 0] for _ in range(1000)])
     assert np.corrcoef(warm_up[:-1].ravel(), warm_up[1:].ravel())[0, 1] > 0.7
     assert warm_up.std(axis=0).min() > 0.4

@@ -207,7 +207,8 @@ def test_a_setpoint_that_never_moved_is_named_has_little_effect_and_can_be_learn
     nudged = oven_score("fixed", "env.kwargs.setpoint=60.001")
     assert nudged == pytest.approx(oven_score("fixed"), abs=0.1)
     assert "observation[1] = 60" in cli("eval", "fixed", "episodes=1").out
-    oven("moving", "init_from=fixed", "env.kwargs.spread=15", "steps=5000")
+    freely = "hparams.cloning=0", "hparams.actor_lr=1e-3"
+    oven("moving", "init_from=fixed", "env.kwargs.spread=15", "steps=5000", *freely)
     assert oven_score("moving") > 0.5 * oven_score("fixed", "env.kwargs.spread=15")
 
 

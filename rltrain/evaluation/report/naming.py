@@ -7,7 +7,7 @@ from typing import Any
 Config = dict[str, Any]  # dotted
 FOLLOW_INIT_FROM = (  # if they are "auto"
     *("hparams.actor_lr", "hparams.critic_lr", "hparams.critic_warmup", "hparams.cloning"),
-    *("noise.sigma", "network.normalize_obs"),
+    *("noise.name", "noise.sigma", "network.normalize_obs"),
 )
 
 
