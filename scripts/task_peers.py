@@ -1,8 +1,10 @@
 """For scripts/task-check: a nonlinear MPC for the reactor, and two plants from other projects."""
 
+import sys
 import warnings
 from itertools import product
 from typing import Any
+from unittest.mock import Mock
 
 import gymnasium as gym
 import numpy as np
@@ -112,3 +114,11 @@ def pmsm(in_dq: bool = True) -> gym.Env:
     wrappers = [DqToAbcActionProcessor.make("PMSM")] if in_dq else []
     env = gem.make("Cont-CC-PMSM-v0", physical_system_wrappers=wrappers, visualization=[])
     return env.unwrapped
+
+
+def pmsm_pi(env: gym.Env) -> Any:
+    for name in ("block_diagrams", "block_diagrams.block_diagram"):  # they would need Qt
+        sys.modules[f"gem_controllers.{name}"] = Mock()
+    from gem_controllers import GemController
+
+    return GemController.make(env, "Cont-CC-PMSM-v0", block_diagram=False, plot_references=False)
