@@ -163,3 +163,8 @@ class Factored(TD3):
 class Numbered(TD3):
     def update_extras(self, batch):
         self.log("own/number", self.update_number)
+
+
+class Mistyped(Numbered):
+    def actor_los(self, batch):
+        return 0

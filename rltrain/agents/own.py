@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from difflib import get_close_matches
 from functools import wraps
 from typing import Any
 
@@ -17,6 +18,7 @@ from rltrain.support.errors import BadInput, suggest
 from rltrain.support.imports import locate
 
 LOSSES = ("td_target", "critic_loss", "actor_loss")
+HOOKS = (*LOSSES, "build_extras", "update_extras", "q_value")
 KEY_TYPES = {"bool": bool, "int": int, "float": float, "str": str}
 
 
@@ -53,12 +55,20 @@ def make(algo: Algo, *arguments: Any) -> Agent:
     if methods and not methods & taken:
         hint = suggest(min(methods), LOSSES)
         raise BadInput(f"{algo._target_} overrides nothing, so it would train unchanged. {hint}")
+    for name in _never_called(kind, methods - taken):
+        for hook in get_close_matches(name, HOOKS, 1, cutoff=0.85):
+            raise BadInput(f"Nothing calls {algo._target_}.{name}. Did you mean {hook}?")
     checked = {name: _checked(getattr(kind, name)) for name in methods & {*LOSSES}}
     members = {"__module__": kind.__module__, **values, **checked}
     variant: Any = type(kind.__name__, (kind,), members)
     if variant.critic_outputs < 1 or (variant.critic_outputs > 1 and algo.name == "td7"):
         raise BadInput(f"{algo._target_}: critic_outputs must be 1 for TD7, and else 1 or more.")
     return variant(*arguments)
+
+
+def _never_called(kind: type, methods: set[str]) -> set[str]:
+    members = (member for base in users_classes(kind) for member in vars(base).values())
+    return methods.difference(*(f.__code__.co_names for f in members if inspect.isfunction(f)))
 
 
 def _checked(method: Callable[..., Tensor]) -> Callable[..., Tensor]:

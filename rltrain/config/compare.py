@@ -59,7 +59,8 @@ def experiment(config: Mapping[str, Any]) -> str:
 def critics_carry_over(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
     """Whether one run's critics have the layout that another needs."""
     before, after = dotted(old), dotted(new)
-    keys = ("network.critic", "network.critic_layer_norm", "env.critic_only", "algo.atoms")
+    keys: tuple[str, ...] = ("network.critic", "network.critic_layer_norm", "env.critic_only")
+    keys += ("algo.atoms", "algo.critic_width", "algo.kwargs.critic_outputs")
     is_same = all(before.get(k) == after.get(k) for k in before | after if is_among(k, keys))
     return is_same and before["algo.critics"] >= after["algo.critics"]
 

@@ -21,6 +21,7 @@ TRAINING_KEYS = (
     "env.frames",
     "env.critic_only",
     "env.keep_info",
+    "env.spread",
 )
 
 

@@ -126,7 +126,11 @@ class Uneven(Pink):
 
     def sequences(self, count: int) -> np.ndarray:
         pink = super().sequences(count)
-        return pink if self.is_warming_up else pink * 2 * self.rng.random((count, 1, self.shape[1])) ** 3
+        return (
+            pink
+            if self.is_warming_up
+            else pink * 2 * self.rng.random((count, 1, self.shape[1])) ** 3
+        )
 
 
 def make_exploration(

@@ -1,6 +1,6 @@
 """`rltrain eval SWEEP`: scores each run's final policy on episodes that it shares with no seed."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,8 +16,14 @@ KEYS = ("episodes=", "seed=", "jobs=")
 
 
 def finished_runs(top: Path) -> list[RunFolder]:
-    folders = (RunFolder(path) for _, path in folders_under([top]))
-    return [f for f in folders if f.holds_run() and f.read_summary().get("status") == "finished"]
+    runs = [f for _, path in folders_under([top]) if (f := RunFolder(path)).holds_run()]
+    finished = []
+    for run in runs:
+        with suppress(BadInput):  # the report lists a damaged run as left out
+            finished += [run] if run.read_summary().get("status") == "finished" else []
+    if runs and not finished:
+        raise BadInput(f"No run in {top} has finished. Repeat its sweep, or give one run's folder.")
+    return finished
 
 
 def score_afresh(folders: list[RunFolder], pairs: list[str]) -> None:

@@ -137,6 +137,7 @@ def _film(env: dict[str, Any], actor: str, max_steps: int, policy: str, seed: in
     with plant, imageio.get_writer(to, **options) as writer:
         actor_class = locate(actor, "network.actor") if actor else None
         controller = load_policy(policy, actor_class, wrappers_applied=True)
+        controller.refuse_other_spaces(plant.observations, plant.actions)
         next(rollout(plant, controller, [seed], limit, watch))
     return BLANK if all(blank) else 0
 

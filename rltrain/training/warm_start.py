@@ -51,6 +51,10 @@ def start(run: Run) -> str:
         own = {k.removeprefix(f"{name}."): v for k, v in theirs.items() if k.startswith(f"{name}.")}
         if all(_shapes(own).get(key) == shape for key, shape in _shapes(part.state_dict()).items()):
             part.load_state_dict(own, strict=False)  # the other run may have more critics
+        elif name == "critics":
+            keeps_critics = False
+    if learner.users_code and state["settings"]["algo"]["_target_"] == settings.algo._target_:
+        learner.users_code.take_tensors(state["learner"]["own"])
     _take_policy(run, latest["weights"])
     for part in agent.modules():
         if isinstance(part, TargetNetwork) and part.leader is agent.actor_optimizer.vector:

@@ -65,6 +65,15 @@ def test_the_lagrangian_agent_keeps_to_its_budget():
     assert rltrain.load_policy("run")([0.2]) == pytest.approx(0.5, abs=0.1)
 
 
+def test_init_from_takes_a_variants_tensors_and_says_truly_whether_it_took_the_critics():
+    train("first", THROTTLE, *LAGRANGIAN, "algo.budget=1e-4")
+    train("second", THROTTLE, *LAGRANGIAN, "init_from=first", "algo.multiplier_lr=0.0")
+    first, second = (checkpoint(f)["learner"]["own"]["multiplier"] for f in ("first", "second"))
+    assert second == first > 0
+    train("sac", "algo=sac")
+    assert "with new critics" in train("tqc", *TQC[:2], "init_from=sac")["said"]
+
+
 def test_the_updates_number_is_a_tensor_that_a_recording_follows():
     train("run", "algo._target_=own_agents.Numbered", "backend=auto", "log.every=40")
     assert curves("run")["own/number"] == [(80, 20.5), (120, 60.5)]
@@ -109,6 +118,7 @@ def test_hidden_parts_go_with_a_history_a_resume_and_a_later_start(cli, more):
     [
         ([THROTTLE, "env.keep_info=[cots]"], "Did you mean cost?"),
         ([THROTTLE, LAGRANGIAN[0]], "Add 'env.keep_info=[cost]'"),
+        (["algo._target_=own_agents.Mistyped"], "Did you mean actor_loss?"),
         ([WINDY, "env.critic_only=[gusts]"], "Did you mean gust?"),
         ([THROTTLE, "env.critic_only=[gust]"], "It needs a Dict space"),
         (["algo=sac", "network.actor._target_=toy_networks.Actor"], "a Gaussian's means"),

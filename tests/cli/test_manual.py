@@ -39,7 +39,9 @@ def shrunk(words):
     "page", [p for p in PAGES if re.search(r"^rltrain ", p.read_text(), re.M)], ids=lambda p: p.stem
 )
 def test_its_commands_run(page, cli, quick_tuning):
-    shutil.copytree(ROOT / "examples", ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("runs"))
+    shutil.copytree(
+        ROOT / "examples", ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("runs")
+    )
     for file, language, text in BLOCK.findall(page.read_text()):
         if file:
             Path(file).parent.mkdir(parents=True, exist_ok=True)

@@ -74,6 +74,12 @@ def test_no_offset_remains_under_three_times_the_load_and_inputs_keep_their_limi
     assert (min(powers), max(powers), np.abs(np.diff(powers)).max()) == pytest.approx((0, 100, 20))
 
 
+def test_a_noisy_log_holds_only_inputs_that_the_actuator_can_follow(cli, heater):
+    assert cli("record", heater, "episodes=1", "noise=1", "to=log.csv").code == 0
+    powers = np.genfromtxt("log.csv", delimiter=",", names=True)["action_0"]
+    assert np.nanmax(np.abs(np.diff(powers))) == pytest.approx(20, abs=1e-3)
+
+
 def test_a_long_time_at_a_bound_winds_nothing_up(heater):
     def afterwards(steps):
         policy = rltrain.load_policy(heater)
@@ -239,7 +245,18 @@ def test_an_fmu_is_learnt_by_sac_too(cli, tmp_path):
 
 def test_a_tasks_keys_are_swept_like_any_others(cli):
     swept = "env.inputs.power.delay=0,3"
-    assert cli("-m", write(duration=10, **signal("inputs", rate=None)), swept, *QUICK, "steps=1", "backend=torch", "out=sweep").code == 0
+    assert (
+        cli(
+            "-m",
+            write(duration=10, **signal("inputs", rate=None)),
+            swept,
+            *QUICK,
+            "steps=1",
+            "backend=torch",
+            "out=sweep",
+        ).code
+        == 0
+    )
     runs = sorted(file.parent for file in Path("sweep").rglob("summary.json"))
     short, long = (summary(run)["baseline"]["return"] for run in runs)
     assert long < short

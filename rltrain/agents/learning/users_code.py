@@ -69,6 +69,12 @@ class UsersCode:
     def tensors(self) -> list[Tensor]:
         return list(self._attributes(Tensor).values())
 
+    def take_tensors(self, state: dict[str, Any]) -> None:
+        """From another run's state, for `init_from`. A multiplier belongs with its networks."""
+        for name, tensor in self._attributes(Tensor).items():
+            if isinstance(theirs := state.get(name), Tensor) and theirs.shape == tensor.shape:
+                tensor.detach().copy_(theirs)
+
     def untrained(self) -> str | None:
         """A message about weights that the user has added and no optimiser moves."""
         trained = [p for m in self.agent.modules() if isinstance(m, Adam) for p in m.trained]

@@ -50,13 +50,18 @@ def compare(environment: str, groups: Sequence[Group], better: str | None = "hig
         _verdict(ranked, sign) if better else "To rank these, add better=higher or better=lower."
     )
     # A baseline has played training's few episodes, so it cannot stand beside fresh scores.
-    baselines = {n: score for g in groups if not g.is_fresh for n, score in g.baselines.items()}
+    # Where a name has several scores, as a task's PID may, the leader's counts.
+    baselines = {
+        n: score for g in ranked[::-1] if not g.is_fresh for n, score in g.baselines.items()
+    }
     for name, score in baselines.items() if ranked else ():
         wins = int((ranked[0].scores > score).sum())
         verdict += (
             f" The baseline {name} scores {number(score)}, which {ranked[0].label} beats on {wins} "
             f"of {len(ranked[0].curves)} seeds."
         )
+    if any(group.is_fresh and not group.config for group in groups):
+        verdict += " Stable-Baselines3's scores are those of its own last evaluations."
     if missing := sum(len(group.left_out) for group in groups):
         verdict += f" This leaves out {missing} of the runs, which may bias it."
     if skipping := sum(group.with_skips for group in groups):

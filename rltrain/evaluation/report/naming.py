@@ -44,7 +44,12 @@ def _telling(configs: Sequence[Config]) -> list[str]:
         pairs = {(config.get(name), repr(config.get(key, ...))) for config in configs}
         return key != name and name in keys and len(pairs) == len(dict(pairs))
 
-    return sorted((key for key in keys if not follows(key)), key=lambda k: not k.endswith(".name"))
+    telling = [key for key in keys if not follows(key)]
+    # gamma=auto differs by environment, where it would give one setting several names.
+    others = [key for key in telling if key != "hparams.gamma"]
+    if others and len({label(config, others) for config in configs}) == len(configs):
+        telling = others
+    return sorted(telling, key=lambda key: not key.endswith(".name"))
 
 
 def label(config: Config, keys: Sequence[str]) -> str:

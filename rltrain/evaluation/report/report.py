@@ -39,6 +39,9 @@ def report(folders: Sequence[Path], to: Path, options: ReportCommand = PLAIN) ->
     if len(comparisons) > 1 or aggregates:
         overview = tables.overview(comparisons, aggregates)
     _show(comparisons, overview, left_out, options.metric)
+    settings = {s.group.label for comparison in comparisons for s in comparison.standings}
+    if options.reference and (lacking := sorted(settings - aggregates.keys())):
+        say(f"These lack a score in some environment, and so an aggregate: {'; '.join(lacking)}")
     if not comparisons:
         raise BadInput(f"There are no runs in {', '.join(map(str, folders))}. Check the path.")
 

@@ -56,7 +56,9 @@ def _environment(path: Path, environments: dict[str, list[Group]]) -> str:
     ids = {name: _plain_id(groups[0]) for name, groups in environments.items()}
     inside = [name for name, plain in ids.items() if plain in str(path.resolve())]
     named = [a for a in inside if not any(ids[a] != ids[b] and ids[a] in ids[b] for b in inside)]
-    if len(named) != 1:
+    if len(named) > 1:
+        raise BadInput(f"It fits each of {'; '.join(named)}. Report on one of those at a time.")
+    if not named:
         raise BadInput(f"Its path must name one of the environments: {', '.join(ids.values())}.")
     return named[0]
 

@@ -32,6 +32,11 @@ class Actuators:
     def scaled(self, in_units: np.ndarray) -> np.ndarray:
         return (in_units - self.actions.centre) / self.actions.radius
 
+    def reachable(self, in_units: np.ndarray) -> np.ndarray:
+        """The nearest inputs that the rate limits allow now."""
+        nearest = limited(self.scaled(in_units), self.last - self.rate, self.last + self.rate)
+        return self.actions.centre + self.actions.radius * nearest
+
     def begin(self, scenario: Scenario, more_delay: Any) -> None:
         self.scenario, (steps, copies, inputs) = scenario, scenario.load.shape
         self.last = self.pivot = np.tile(self.start, (copies, 1))
