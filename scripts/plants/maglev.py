@@ -36,7 +36,7 @@ class Maglev(gym.Env):
 
 
 def controller(obs, kp=14400, kd=186):
-    """Feedback linearisation around a PD loop, whose gains are tuned by Nelder and Mead's search."""
+    """Feedback linearisation around a PD loop, whose gains are tuned by a search."""
     gap, speed, wanted = obs
     acceleration = kp * (wanted - gap) - kd * speed
     return np.float32([min(gap * np.sqrt(max(G - acceleration, 0) * MASS / PULL), 2.5)])

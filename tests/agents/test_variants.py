@@ -66,7 +66,7 @@ def test_the_lagrangian_agent_keeps_to_its_budget():
 
 
 def test_init_from_takes_a_variants_tensors_and_says_truly_whether_it_took_the_critics():
-    train("first", THROTTLE, *LAGRANGIAN, "algo.budget=1e-4")
+    train("first", THROTTLE, *LAGRANGIAN, "algo.budget=1e-4", "hparams.critic_lr=0.01")
     train("second", THROTTLE, *LAGRANGIAN, "init_from=first", "algo.multiplier_lr=0.0")
     first, second = (checkpoint(f)["learner"]["own"]["multiplier"] for f in ("first", "second"))
     assert second == first > 0

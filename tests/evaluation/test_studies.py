@@ -101,4 +101,4 @@ def test_stable_baselines_runs_are_rivals(cli, study):
         results = [[0, 0], [10 + seed, 20 + seed]]
         np.savez(f"logs/{folder}/evaluations.npz", timesteps=[10, 20], results=results)
     assert "must name one of the environments" in cli("report", "runs", "logs").out
-    assert [(r["setting"], r["seeds"], r["iqm"]) for r in table()][0] == ("SB3 sac", "2", "15.5")
+    assert [table()[0][key] for key in ("setting", "seeds", "iqm")] == ["SB3 sac", "2", "15.5"]

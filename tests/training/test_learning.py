@@ -176,7 +176,8 @@ ELSEWHERE = """replay.name env.subprocess eval.video checkpoint.every checkpoint
     algo.alpha data.path data.share data.past_actions data.observation data.action data.reward
     data.episode data.terminated data.truncated data.time data.next_observation data.missing
     data.encoding env.pixels env.plant env.output env.dt env.duration env.states env.inputs
-    env.outputs env.disturbances env.parameters env.spread env.critic_only env.keep_info log.label"""
+    env.outputs env.disturbances env.parameters env.spread env.critic_only env.keep_info
+    log.label"""
 
 
 @pytest.mark.parametrize("base", CHANGES)
