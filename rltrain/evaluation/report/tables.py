@@ -53,7 +53,7 @@ def estimate(value: Estimate | None, form: str | None = None) -> str:
     if value is None:
         return ""
     size = abs(value.value)
-    form = form or (",.0f" if size >= 1000 else ".1f" if size >= 10 else ".3g")
+    form = form or (",.0f" if size >= 1000 else ",.1f" if size >= 10 else ".3g")
     interval = "" if math.isnan(value.low) else f" [{value.low:{form}}, {value.high:{form}}]"
     return f"{value.value:{form}}{interval}"
 
