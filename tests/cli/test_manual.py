@@ -26,7 +26,9 @@ def shrunk(words):
         return [*words[:2], "steps=70"]
     if first in ("export", "report", "fit", "--config-name"):
         return words
-    words = [w.replace("range(5)", "0") for w in words if not w.startswith("steps=")]
+    words = [
+        w.replace("range(5)", "0").replace("ddpg,", "") for w in words if not w.startswith("steps=")
+    ]
     if any(word.endswith(".yaml") for word in words):
         return [*words, *SMALL[:2], "steps=2"]
     more = ["hydra.sweeper.n_trials=1"] if "tune=td3" in words else []

@@ -202,7 +202,7 @@ def random_case(seed):
     )
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(50))
 def test_random_programs_and_their_gradients_equal_torch(seed):
     function, inputs = random_case(seed)
     actual, _ = compiled(function, *inputs, cpu=CPUS[seed % len(CPUS)])

@@ -34,7 +34,7 @@ def test_gamma_follows_the_episodes_length(overrides, gamma):
     assert RunFolder(Path("run")).read_config()["hparams"]["gamma"] == gamma
 
 
-@pytest.mark.parametrize("file", ["Pendulum-v1", "MountainCarContinuous-v0"])
+@pytest.mark.parametrize("file", ["Pendulum-v1", "Reacher-v5"])
 def test_it_beats_an_environments_file_and_never_goes_by_its_name(file):
     assert (ROOT / f"configs/env/{file}.yaml").exists()
     by_file, plain = (
