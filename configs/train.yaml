@@ -1,5 +1,5 @@
 # Every key, with the TD3 author's values. A group's files hold only what they change, and
-# docs/configuration.md explains each key. Later entries of this list win, and the command line
+# docs/keys.md explains each key. Later entries of this list win, and the command line
 # wins over them all.
 defaults:
   - _self_

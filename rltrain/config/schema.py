@@ -1,6 +1,7 @@
-"""Every setting, with its type, its range and whether it may change when a run is resumed.
+"""Every setting, with its type, range and meaning, and whether it may change on resume.
 
-The default values are in configs/. fields.py explains the four resume rules.
+The default values are in configs/. fields.py explains the four resume rules. scripts/list-keys
+makes the manual's page of keys from all this, so the links here lead to pages in docs/.
 """
 
 from dataclasses import dataclass
@@ -45,15 +46,21 @@ def _is_device(name: str) -> bool:
 @dataclass(frozen=True)
 class AnyAlgo:
     critics: Count = fixed()
+    """The target is the smallest of their values."""
     _target_: str | None = fixed(earlier=None)
-    kwargs: dict[str, Any] = adjustable(earlier={})  # the keys of that class
+    """[Your own agent](own-algorithm.md)."""
+    kwargs: dict[str, Any] = adjustable(earlier={})
+    """Its keys, which are set as `algo.NAME`."""
 
 
 @dataclass(frozen=True)
 class TD3Family(AnyAlgo):
     policy_delay: Count = adjustable()
+    """Updates for each step of the actor, and of TD3's targets."""
     target_noise: NonNegative = adjustable()
+    """Smoothing noise on the target action."""
     target_noise_clip: NonNegative = adjustable()
+    """Its limit."""
 
 
 @dataclass(frozen=True)
@@ -65,26 +72,38 @@ class TD3Algo(TD3Family):
 class TD3BCAlgo(TD3Family):
     name: Literal["td3_bc"] = fixed()
     alpha: NonNegative = adjustable()
+    """The weight of Q against the logged action."""
 
 
 @dataclass(frozen=True)
 class TD7Algo(TD3Family):
     name: Literal["td7"] = fixed()
     embedding: Count = fixed()
+    """The size of zs and zsa."""
     encoder_lr: Positive = adjustable()
+    """The encoder's Adam rate."""
     critic_activation: Activation = fixed()
+    """In the critics and the encoder; the actor uses `network.activation`."""
     target_every: Count = fixed()
+    """Updates between hard copies of the targets."""
     policy_checkpoints: bool = fixed()
+    """Evaluate and save the best-judged policy rather than the live one. Updates then wait for an
+    episode's end, or 10,000 steps; those of a last, unfinished episode are not made."""
     checkpoint_episodes: Count = fixed()
+    """Episodes that judge a policy late in training; before that, one does."""
     checkpoint_after: Whole = fixed()
+    """The update at which "late" begins."""
     checkpoint_reset: Rate = fixed()
+    """The best score is scaled down by this at that point."""
 
 
 @dataclass(frozen=True)
 class SACFamily(AnyAlgo):
     policy_delay: Count = adjustable(earlier=1)
     initial_alpha: Positive = fixed()
+    """The temperature at first. It is learnt at `hparams.actor_lr`."""
     target_entropy: float | None = adjustable()
+    """null is minus the number of actions for SAC, and half of that for XQC."""
 
 
 @dataclass(frozen=True)
@@ -96,17 +115,24 @@ class SACAlgo(SACFamily):
 class XQCAlgo(SACFamily):
     name: Literal["xqc"] = fixed()
     critic_width: Count = fixed()
+    """The width of the critics' layers, which are as many as the actor's."""
     atoms: Annotated[int, within(2, 255)] = fixed()
+    """The atoms of a critic's distribution."""
 
 
 @dataclass(frozen=True)
 class DrQv2Algo(AnyAlgo):
     name: Literal["drqv2"] = fixed()
     channels: Count = fixed()
+    """The channels of each convolution."""
     strides: Annotated[list[Count], Rule("one stride or more, such as [2,1]", bool)] = fixed()
+    """A stride for each 3x3 convolution."""
     trunk: Count = fixed()
+    """The features that the heads read."""
     padding: Whole = adjustable()
+    """The largest random shift, in pixels."""
     noise_clip: NonNegative = adjustable()
+    """The limit of the noise inside an update."""
 
 
 @dataclass(frozen=True)
@@ -122,25 +148,51 @@ Algo = TD3Algo | TD3BCAlgo | TD7Algo | SACAlgo | XQCAlgo | DrQv2Algo | APGAlgo
 @dataclass(frozen=True)
 class Env:
     id: str = fixed()
+    """Set by `env=`. An id, `module:Id`, or `module:name` of a class or function."""
     kwargs: dict[str, Any] = adjustable()
+    """Passed to the environment as plain Python values."""
     max_episode_steps: Count | None = adjustable()
+    """Replaces the registered time limit."""
     wrappers: list[str | UserClass] = fixed()
+    """Innermost first: `module.Class`, or `{_target_: module.Class, ...}` with arguments."""
     train_kwargs: dict[str, Any] = adjustable(earlier={})
+    """Merged over `env.kwargs` in training only."""
     train_wrappers: list[str | UserClass] = fixed(earlier=[])
+    """Added outside `env.wrappers` in training only."""
     history: Annotated[int, within(0, 100)] = fixed(earlier=0)
+    """The policy also sees the [last N steps](environments.md#delays-and-unmeasured-speeds), up to
+    100."""
     critic_only: list[str] = fixed(earlier=[])
+    """[Parts of a `Dict`](environments.md#help-that-only-training-gets) that only the critics
+    see."""
     keep_info: list[str] = fixed(earlier=[])
+    """Numbers from `info` that replay keeps for [your agent](own-algorithm.md); `a/b` is a nested
+    one."""
     pixels: Annotated[int, within(12, 1_024)] | None = fixed(earlier=None)
+    """Observe [the rendered picture](pixels.md), at this size."""
     frames: Annotated[int, within(1, 100)] = fixed(earlier=1)
+    """Pictures that the policy sees at once."""
     action_repeat: Annotated[int, within(1, 1_000)] = fixed(earlier=1)
+    """Holds each action for this many steps."""
     action_low: float | list[Any] | None = fixed()
+    """Narrows the action space from below: one number, or one for each dimension."""
     action_high: float | list[Any] | None = fixed()
+    """And from above."""
     success: Literal["last", "any"] = adjustable(earlier="last")
+    """An episode succeeds if `info` says so at its `last` step, or at `any`."""
     on_error: Literal["stop", "skip_episode"] = operational(earlier="stop")
+    """Or `skip_episode`: [go on past a simulator's
+    failure](environments.md#when-the-simulator-fails)."""
     num_envs: Annotated[int, within(1, 4_096)] = fixed()
+    """Copies that step together, each with its own noise: separate environments, or [one
+    batch](batches.md)."""
     subprocess: bool = operational()
-    # A control task's keys, which task.py reads. Its PID is tuned for them, so they cannot change.
+    """Step each in a process of its own."""
+    # task.py reads a control task's keys. Its PID is tuned for them, so they cannot change.
     plant: str | None = fixed(earlier=None)
+    """A [task file's](task-file.md) key, as are `env.output`, `env.dt`, `env.duration`,
+    `env.states`, `env.inputs`, `env.outputs`, `env.disturbances`, `env.parameters` and
+    `env.spread`."""
     output: str | None = fixed(earlier=None)
     dt: Positive | None = fixed(earlier=None)
     duration: Positive | None = fixed(earlier=None)
@@ -166,12 +218,19 @@ class Env:
 @dataclass(frozen=True)
 class Network:
     hidden: Widths = fixed()
+    """Widths of the hidden layers."""
     activation: Activation = fixed()
+    """`relu`, `elu`, `tanh`, `silu`, `gelu` or `leaky_relu`."""
     layer_norm: bool = fixed()
+    """Before each hidden activation."""
     critic_layer_norm: bool = fixed(earlier=False)
+    """Layer norm in the critics alone."""
     normalize_obs: bool = fixed()
+    """[Standardises observations](choosing.md#presets)."""
     actor: UserClass | None = fixed()
+    """[Your own class](own-algorithm.md#your-own-network), in place of the shape above."""
     critic: UserClass | None = fixed()
+    """The same for the critics."""
 
     @property
     def has_users_class(self) -> bool:
@@ -181,30 +240,53 @@ class Network:
 @dataclass(frozen=True)
 class Hparams:
     gamma: Discount = fixed()
+    """Discount."""
     tau: Rate = adjustable()
+    """Share by which the targets move."""
     batch_size: Count = adjustable()
+    """Rows in an update; closed loops with `algo=apg`."""
     buffer_size: Count = fixed()
+    """Rows of replay at most; no more are allocated than the run fills."""
     actor_lr: Positive = adjustable()
+    """Adam's rate for the actor."""
     critic_lr: Positive = adjustable()
+    """And for the critics."""
     actor_weight_decay: NonNegative = adjustable()
+    """An L2 penalty, as in `torch.optim.Adam`."""
     critic_weight_decay: NonNegative = adjustable()
+    """The same for the critics."""
     warmup_steps: Whole = fixed()
+    """Steps with random actions and no updates."""
     critic_warmup: Whole = fixed(earlier=0)
+    """The first updates, which train only the critics."""
     update_every: Count = adjustable()
+    """Steps between rounds of updates."""
     updates_per_step: Count = adjustable()
+    """Updates in each round."""
     n_step: Count = fixed()
+    """Rewards summed before bootstrapping; 1,000 at most with a log or pictures."""
     reward_scale: Positive | Literal["auto"] = fixed(earlier=1.0)
+    """A factor on rewards inside the learner, or [`auto`](choosing.md#presets)."""
     lr_schedule: Literal["constant", "linear", "cosine"] = adjustable(earlier="constant")
+    """`linear` and `cosine` take every rate to 0 between the end of warm-up and `steps`."""
     max_grad_norm: Positive | None = adjustable(earlier=None)
+    """Shrinks each optimiser's gradient to this length at most."""
     smoothness: NonNegative = fixed(earlier=0.0)
+    """The weight, in the actor's loss, of the mean squared change of its action between successive
+    observations. Actions count in [-1, 1], and Q with the reward scale."""
     cloning: NonNegative = adjustable(earlier=0.0)
+    """The weight, in the actor's loss and relative to the size of Q, of its squared distance from
+    the batch's actions. It fades to 0 over 100,000 updates."""
 
 
 @dataclass(frozen=True)
 class _Noise:
     sigma: NonNegative = adjustable()
+    """In units of the action range scaled to [-1, 1]."""
     final_sigma: NonNegative | None = adjustable()
+    """Where a linear decay ends."""
     decay_steps: Count | None = adjustable()
+    """How long that takes, from the end of warm-up."""
 
 
 @dataclass(frozen=True)
@@ -216,7 +298,9 @@ class Noise(_Noise):
 class OUNoise(_Noise):
     name: Literal["ou"] = fixed()
     theta: Positive = fixed()
+    """The pull towards zero."""
     dt: Positive = fixed()
+    """The time step."""
 
 
 @dataclass(frozen=True)
@@ -228,12 +312,14 @@ class UniformReplay:
 class LAPReplay:
     name: Literal["lap"] = fixed()
     alpha: Fraction = fixed()
+    """The exponent of the priorities."""
 
 
 @dataclass(frozen=True)
 class HERReplay:
     name: Literal["her"] = fixed()
     goals: Annotated[int, within(1, 1_000)] = fixed()
+    """Relabelled copies stored for each step. They count towards `hparams.buffer_size`."""
 
 
 AnyReplay = UniformReplay | LAPReplay | HERReplay
@@ -245,43 +331,71 @@ ColumnName = str | int
 @dataclass(frozen=True)
 class Data:
     path: str | None = adjustable(earlier=None)  # a checksum guards the contents
+    """[A log](logs.md)."""
     share: Rate = adjustable(earlier=0.5)
+    """Of each batch, the part that comes from it."""
     past_actions: bool | Literal["auto"] = fixed(earlier=True)
+    """Whether a policy that learns from a log alone [sees the actions in its
+    history](logs.md#learn-from-the-logs-actions)."""
     observation: list[ColumnName] | ColumnName | None = fixed(earlier=None)
+    """The [columns](formats.md#logs) that the controller sees. null is `observation_0` and so
+    on."""
     action: list[ColumnName] | ColumnName | None = fixed(earlier=None)
+    """Those that it sets. null is `action_0` and so on."""
     reward: ColumnName | None = fixed(earlier=None)
+    """A column or a formula. null is `reward`."""
     episode: ColumnName | None = fixed(earlier=None)
+    """The column that marks a new episode. null finds one of this name, as for the next two."""
     terminated: ColumnName | None = fixed(earlier=None)
+    """The column that marks the task's end."""
     truncated: ColumnName | None = fixed(earlier=None)
+    """The column that marks a time limit."""
     time: ColumnName | None = fixed(earlier=None)
+    """The clock's column, or `none`. null finds it, or asks."""
     next_observation: list[ColumnName] | ColumnName | None = fixed(earlier=None)
+    """The columns that hold each row's successor, so that rows may be in any order."""
     missing: list[float | str] = fixed(earlier=[])
+    """Values that mean a gap, such as -9999."""
     encoding: str | None = fixed(earlier=None)
+    """The text's encoding, if it is not UTF-8, UTF-16 or Windows-1252."""
 
 
 @dataclass(frozen=True)
 class Eval:
     every: Count = adjustable()
+    """Steps between evaluations; there is one more at the end."""
     episodes: Annotated[int, within(0, MOST_EPISODES)] = adjustable()
+    """0 turns evaluation off."""
     seed: Whole = adjustable()
+    """Episode i is reset with this plus i, whatever `seed` is."""
     max_steps: Count = adjustable()
+    """Cuts evaluation episodes that have no time limit."""
     video: bool = operational()
+    """A GIF in TensorBoard at each evaluation (`video` extra)."""
     baseline: str | None = operational(earlier=None)
+    """[A controller](commands.md#eval) to score beside the run; a task has `pid`."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     every: Whole = operational()
+    """Steps between checkpoints, 10 minutes at most; 0 saves only at the end and on signals."""
     replay_episode: bool = operational()
+    """On resuming, repeat the episode in progress for as long as the plant repeats itself."""
     keep_policies: bool = operational(earlier=False)
+    """Keep the policy of every evaluation."""
 
 
 @dataclass(frozen=True)
 class Log:
     every: Count = operational()
+    """Steps that each point in TensorBoard averages."""
     to: list[Literal["wandb", "mlflow"]] = operational(earlier=[])
+    """[Trackers](sweeps.md#trackers): `wandb`, `mlflow`."""
     notes: str | None = operational(earlier=None)
+    """Text for TensorBoard and the trackers."""
     label: str | None = operational(earlier=None)
+    """The setting's name in reports; `+experiment=NAME` sets it."""
 
 
 @dataclass(frozen=True)
@@ -297,13 +411,25 @@ class Settings:
     checkpoint: Checkpoint
     log: Log
     init_from: str | None = fixed(earlier=None)
+    """[Start from another run](logs.md#start-from-another-run)."""
     steps: Count = ending()
+    """Transitions in all; updates with `td3_bc` and `apg`."""
     stop_at_return: float | None = ending()
+    """End once an evaluation reaches this."""
     seed: Whole = fixed()
+    """Decides weights, noise, sampling and training episodes."""
     device: Annotated[str, Rule("auto, cpu, cuda, cuda:N or mps", _is_device)] = operational()
+    """`auto` (CUDA if present, else the CPU), `cpu`, `cuda`, `cuda:N` or `mps`."""
     precision: Literal["auto", "fp32", "bf16"] = adjustable()
+    """`auto` (which is fp32), `fp32` or `bf16`; see [performance](performance.md#precision)."""
     threads: Annotated[int, within(1, 1_024)] = operational()
+    """CPU threads for the update. With the native backend, their number changes no result."""
     backend: Literal["auto", "native", "torch"] = operational(earlier="auto")
+    """How the CPU runs an update: `native` [compiles](performance.md#the-compiler) it, and `torch`
+    calls torch. `auto` is native, except with pictures or `graphs=false`."""
     graphs: bool = operational()
+    """Record the update once and run the recording; false is for debugging."""
     out: str | None = operational()
+    """The run's or the sweep's folder; null makes a new one under `outputs/`."""
     jobs: Jobs = operational()
+    """Runs at a time in a sweep."""

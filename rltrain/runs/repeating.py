@@ -17,8 +17,9 @@ from rltrain.support.terminal import command
 
 
 def notes(folder: RunFolder, from_the_start: bool) -> Iterator[str]:
-    yield from missing_files(folder, from_the_start)
-    for module, copy in _copies(folder, from_the_start).items() if from_the_start else ():
+    copies = _copies(folder, from_the_start)
+    yield from _missing(copies)
+    for module, copy in copies.items() if from_the_start else ():
         file = own_file(module)
         if file and file.read_bytes().splitlines() != copy.read_bytes().splitlines():
             yield f"{file} differs from what that run used, which is in {copy}."
@@ -30,9 +31,12 @@ def notes(folder: RunFolder, from_the_start: bool) -> Iterator[str]:
             yield f"These versions differ, and so may the results: {'; '.join(others)}."
 
 
-def missing_files(folder: RunFolder, from_the_start: bool = False) -> Iterator[str]:
+def missing_files(folder: RunFolder) -> Iterator[str]:
+    return _missing(_copies(folder, from_the_start=False))
+
+
+def _missing(copies: dict[str, Path]) -> Iterator[str]:
     """The copies are never run where they lie, since a run's folder may come from anyone."""
-    copies = _copies(folder, from_the_start)
     if not (missing := [module for module in copies if not _is_here(module)]):
         return
     yield "The run used files that are not here. It holds copies: read them, and put them in place."

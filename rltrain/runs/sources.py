@@ -15,7 +15,7 @@ Sources = Mapping[str, bytes]  # by the module's name
 def changed(folder: RunFolder, given: Sources | None = None) -> list[str]:
     """The modules that differ from the run's last copy. `given` are sources that have no file."""
     now = dict(given or {})
-    copies = _read(max(_versions(folder), key=_step, default=None))
+    copies = _read(files(folder))
     for module in copies.keys() - now.keys():
         if file := own_file(module):
             now[module] = file.read_bytes()
@@ -29,7 +29,7 @@ def keep(folder: RunFolder, sources: Sources, step: int) -> None:
         for version in _versions(folder):
             if _step(version) >= step:  # nothing that it trained is left
                 shutil.rmtree(version)
-        if not sources or sources == _read(max(_versions(folder), key=_step, default=None)):
+        if not sources or sources == _read(files(folder)):
             return
         folder.code.mkdir(exist_ok=True)
     with replacing(folder.code / str(step)) as partial:
@@ -38,17 +38,17 @@ def keep(folder: RunFolder, sources: Sources, step: int) -> None:
             (partial / f"{module}.py").write_bytes(source)
 
 
-def files(folder: RunFolder, first: bool) -> list[Path]:
+def files(folder: RunFolder, first: bool = False) -> list[Path]:
     """The copies that the run began with, or those that it used last."""
     version = (min if first else max)(_versions(folder), key=_step, default=None)
-    return list(version.glob("*.py")) if version else []
+    return sorted(version.glob("*.py")) if version else []
 
 
 def hashes(folder: RunFolder) -> dict[str, str]:
     """Of the files that the run began with."""
     return {
         module: hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest()
-        for module, source in _read(folder.code / "0").items()
+        for module, source in _read(sorted(folder.code.glob("0/*.py"))).items()
     }
 
 
@@ -60,6 +60,5 @@ def _step(version: Path) -> int:
     return int(version.name)
 
 
-def _read(version: Path | None) -> dict[str, bytes]:
-    files = sorted(version.glob("*.py")) if version else ()
-    return {file.stem: file.read_bytes() for file in files}
+def _read(copies: list[Path]) -> dict[str, bytes]:
+    return {file.stem: file.read_bytes() for file in copies}

@@ -22,6 +22,7 @@ from rltrain.config.schema import Settings
 from rltrain.controllers.history import History
 from rltrain.controllers.noise import make_exploration
 from rltrain.controllers.normalizer import Normalizer, RunningMoments
+from rltrain.controllers.policy import Policy
 from rltrain.data.logs.formats import longest_episode, open_log
 from rltrain.data.logs.logged import Logged
 from rltrain.data.replay.frames import FrameStore
@@ -45,7 +46,7 @@ from rltrain.training.clock import Clock
 from rltrain.training.collector import Collector
 from rltrain.training.diagnostics import Diagnostics, Warnings, setup_faults
 from rltrain.training.episodes import Episodes
-from rltrain.training.evaluator import Evaluator
+from rltrain.training.evaluator import Evaluator, Value
 from rltrain.training.memory import check_memory
 from rltrain.training.monitor import Monitor
 from rltrain.training.offline import Offline
@@ -98,7 +99,7 @@ def make_run(
         learner = task.unroller(blueprint, hardware, display)
     else:
         rows = _capacity(settings), log.estimated_rows if log else 0
-        check_memory(blueprint, *rows, hparams, device, slot.claims, faults.get("picture", ""))
+        check_memory(blueprint, *rows, settings, device, slot.claims, faults.get("picture", ""))
         logged = logs.load(log, settings, spaces, device, display.say) if log else None
         faults |= logs.faults(settings, logged, spaces.history) if logged else ()
         replay = make_replay(settings, blueprint, device, logged)
@@ -111,15 +112,10 @@ def make_run(
         elif plants:
             collector = make_collector(settings, plants, trained.history, learner, monitor, once)
     collector.largest_reward = logged.largest_reward if logged else 0.0
-    policy, evaluator, baseline = blank_policy(spaces, settings.algo, settings.network), None, None
-    if plants and (scored := plants.scored):
-        policy.refuse_other_spaces(scored.observations, scored.actions)
-        # q/bias needs a critic that sees what the policy sees, in the episodes that are scored.
-        has_bias = isinstance(learner, Learner) and not blueprint.critic_only
-        value = learner.value if has_bias else None  # type: ignore[union-attr]
-        evaluator = Evaluator(scored, settings.eval, value, hparams.gamma)
-        if settings.eval.baseline:
-            baseline = Baseline(settings, scored, policy, display.warn)
+    policy = blank_policy(spaces, settings.algo, settings.network)
+    # q/bias needs a critic that sees what the policy sees, in the episodes that are scored.
+    value = learner.value if isinstance(learner, Learner) and not blueprint.critic_only else None
+    evaluator, baseline = make_judges(settings, plants, policy, value, display)
     return Run(
         settings=settings,
         folder=folder,
@@ -151,6 +147,16 @@ def make_run(
             once,
         ),
     )
+
+
+def make_judges(
+    settings: Settings, plants: Plants | None, policy: Policy, value: Value | None, display: Display
+) -> tuple[Evaluator | None, Baseline | None]:
+    if not (plants and (scored := plants.scored)):
+        return None, None
+    policy.refuse_other_spaces(scored.observations, scored.actions)
+    baseline = Baseline(settings, scored, policy, display.warn) if settings.eval.baseline else None
+    return Evaluator(scored, settings.eval, value, settings.hparams.gamma), baseline
 
 
 def make_sinks(settings: Settings, folder: RunFolder, slot: Slot, display: Display) -> Sinks:

@@ -11,6 +11,7 @@ from rltrain.runs.folder import Summary
 from rltrain.support import processes
 from rltrain.support.errors import BadInput, RltrainError, RunFailed, is_closed_output
 from rltrain.support.signals import GaveUp, StopRequest, is_from_simulator
+from rltrain.training import checkpoint
 from rltrain.training.run import Run
 
 NO_ANSWER = "The simulator does not answer, so the run is saved as of its last good step."
@@ -41,7 +42,7 @@ class Ending:
         else:
             self._fail(error)
             raise error
-        run.save()
+        checkpoint.save(run)
         return self.record("stopped")
 
     def _fail(self, error: BaseException) -> None:
@@ -64,7 +65,7 @@ class Ending:
 
     def _save_despite(self, error: BaseException) -> None:
         try:
-            self.run.save()
+            checkpoint.save(self.run)
         except RunFailed as other:
             return error.add_note(f"rltrain: the run could not be saved: {other}")
         note = f"rltrain: the run is saved as of step {self.run.steps:,}, and can be resumed."

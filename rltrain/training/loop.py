@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from rltrain.support.errors import RunFailed
+from rltrain.training import checkpoint, judging, timetable
 from rltrain.training.run import Run
 
 
@@ -13,23 +15,32 @@ def interact(run: Run, interrupted: Callable[[], bool]) -> bool:
     settings, collector, learner, schedule = run.settings, run.collector, run.learner, run.schedule
     while not interrupted():
         if run.baseline and not run.baseline.returns:
-            run.score_baseline(interrupted)
+            judging.score_baseline(run, interrupted)
         elif schedule.owed and run.can_update():
             learner.update(schedule.progress(run.steps, settings.steps), collector.sigma)
             schedule.owed -= 1
-        elif run.is_quiet():
+        elif timetable.is_quiet(run):
             run.step()
-        elif run.is_due("log", settings.log.every):
+        elif timetable.is_due(run, "log", settings.log.every):
             run.write_metrics()
-        elif run.needs_saving():  # before evaluation, which runs the user's code
-            run.save()
-        elif run.needs_evaluating():
-            run.evaluate(interrupted)
+        elif timetable.needs_saving(run):  # before evaluation, which runs the user's code
+            checkpoint.save(run)
+        elif timetable.needs_evaluating(run):
+            judging.evaluate(run, interrupted)
         elif run.is_over():
-            run.finish()
+            _finish(run)
             return True
         else:
-            run.note_next_task()
+            timetable.note_next_task(run)
             run.step()
-    run.save()
+    checkpoint.save(run)
     return False
+
+
+def _finish(run: Run) -> None:
+    checkpoint.save(run)
+    if not run.learner.updates and run.steps >= run.settings.steps:
+        raise RunFailed(
+            "the run has made no updates, so its policy is untrained. Resume it with steps= "
+            f"above {run.schedule.first_update()}."
+        )

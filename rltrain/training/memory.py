@@ -5,10 +5,10 @@ from pathlib import Path
 import torch
 
 from rltrain.agents.base import Blueprint, agent_class
-from rltrain.config.schema import Hparams
+from rltrain.config.schema import Settings
 from rltrain.data.replay.frames import slot_bytes
 from rltrain.data.replay.replay import keeps_successor
-from rltrain.data.replay.store import row_size
+from rltrain.data.replay.store import column_widths
 from rltrain.support.errors import BadInput
 from rltrain.support.memory import free_memory
 
@@ -17,13 +17,14 @@ def check_memory(
     blueprint: Blueprint,
     rows: int,
     logged_rows: int,
-    hparams: Hparams,
+    settings: Settings,
     device: torch.device,
     claims: Path | None,
     hint: str,
 ) -> None:
     """`claims` is a folder in which the runs of a sweep say what they are going to use."""
-    row = row_size(blueprint.obs_size, blueprint.action_size, keeps_successor(hparams))
+    hparams, sizes = settings.hparams, (blueprint.obs_size, blueprint.action_size)
+    row = sum(column_widths(*sizes, keeps_successor(hparams), settings.env.keep_info))
     stored = slot_bytes(blueprint.picture, blueprint.action_size) // 4 if blueprint.picture else row
     weights, activations = agent_class(blueprint.algo.name).footprint(blueprint)
     needs = {

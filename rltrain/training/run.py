@@ -1,8 +1,8 @@
-"""A run's parts, and what the loop does with them now and then: log, evaluate and save."""
+"""A run's parts, its step, and the figures that it reports."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,13 +15,9 @@ from rltrain.controllers.policy import Policy, Usage
 from rltrain.data.logs.logged import Logged
 from rltrain.data.replay.replay import Replay
 from rltrain.evaluation.baseline import Baseline
-from rltrain.evaluation.scores import Score, notices, summarize
-from rltrain.runs import tensor_file
 from rltrain.runs.folder import RunFolder, Summary
 from rltrain.runs.sinks.base import Sink
 from rltrain.runs.status import Status
-from rltrain.runs.tensor_file import State
-from rltrain.support.errors import BadInput, RunFailed
 from rltrain.training.clock import Clock
 from rltrain.training.collector import Collector
 from rltrain.training.diagnostics import Diagnostics
@@ -33,13 +29,6 @@ from rltrain.training.results import Results
 
 if TYPE_CHECKING:
     from rltrain.agents.learning.unroller import Unroller
-
-LONGEST_UNSAVED = 600  # seconds; a slow simulator may take hours for checkpoint.every steps
-
-
-class Stateful(Protocol):
-    def state_dict(self) -> dict[str, Any]: ...
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 @dataclass
@@ -114,49 +103,11 @@ class Run:
         reached = goal is not None and score is not None and score >= goal
         return reached or self.steps >= self.settings.steps
 
-    def is_due(self, task: str, every: int) -> bool:
-        """Every so many steps (never, for 0), and once more at the end."""
-        last, steps = self.done_at[task], self.collector.steps
-        return steps > last and (self.is_over() or (every > 0 and steps // every > last // every))
-
-    def note_next_task(self) -> None:
-        """Call it when none is due. It only saves asking each of them again at every step."""
-        s = self.settings
-        every = {"log": s.log.every, "checkpoint": s.checkpoint.every}
-        if self.evaluator:
-            every["evaluation"] = s.eval.every
-        due = ((self.done_at[task] // n + 1) * n for task, n in every.items() if n)
-        self.next_task = min(s.steps, *due)
-
-    def is_quiet(self) -> bool:
-        return self.collector.steps < self.next_task and not self._is_long_unsaved()
-
-    def _is_long_unsaved(self) -> bool:
-        return self.clock.seconds > self.saved_seconds + LONGEST_UNSAVED
-
-    def needs_evaluating(self) -> bool:
-        if not (self.evaluator and self.is_due("evaluation", self.settings.eval.every)):
-            return False
-        if not (collector := self._collector_to_interrupt()) or self.is_over():
-            return True
-        # An episode that spans a whole interval is waited for, or none would ever be played out.
-        longest = int(collector.episodes.lengths.max()) * collector.plant.size
-        return not longest or longest < self.steps - max(self.done_at["evaluation"], 0)
-
-    def _collector_to_interrupt(self) -> Collector | None:
+    def collector_to_interrupt(self) -> Collector | None:
         """If evaluation may leave the plant elsewhere, training's episode cannot go on after it."""
         if self.plants and self.plants.may_be_one_machine and isinstance(self.collector, Collector):
             return self.collector
         return None
-
-    def _make_way_for_evaluation(self) -> None:
-        if collector := self._collector_to_interrupt():
-            collector.give_up(collector.plant.all_copies)
-
-    def needs_saving(self) -> bool:
-        every = self.settings.checkpoint.every
-        is_slow = every > 0 and self._is_long_unsaved()
-        return self.is_due("checkpoint", 1 if is_slow else every)
 
     def step(self) -> None:
         before, steps = self.steps, None
@@ -187,56 +138,10 @@ class Run:
     def _action_gap(self) -> float | None:
         if not self.logged or not len(self.logged.held_out):
             return None
-        self._refresh_policy()
+        self.refresh_policy()
         return self.logged.action_gap(self.policy.network)
 
-    def score_baseline(self, interrupted: Callable[[], bool]) -> None:
-        assert self.baseline
-        self._make_way_for_evaluation()
-        with self.clock.left_out():
-            self.baseline.score(interrupted)
-        if self.baseline.returns:
-            self.sinks.scalars(self.steps, {"eval/baseline": self.baseline.mean})
-
-    def evaluate(self, interrupted: Callable[[], bool]) -> None:
-        assert self.evaluator
-        seed, count = self.settings.eval.seed, self.settings.eval.episodes
-        self._make_way_for_evaluation()
-        with self.clock.left_out():
-            self._refresh_policy()
-            scores, biases = [], []
-            for episode in self.evaluator.episodes(self.policy):
-                if interrupted():
-                    return  # still due when the run is resumed
-                scores.append(Score.of(episode))
-                if self.evaluator.value:
-                    biases.append(self.evaluator.bias(self.policy, episode))
-                self.status.show_evaluation(len(scores), count)
-            self.skipped_evaluations += scores[-1].seed + 1 - seed - count
-            row = summarize(self.steps, scores)
-            returns = {score.seed: score.total for score in scores}
-            self.results.add(row, returns, self.policy, self.clock.seconds)
-            scalars = {
-                "eval/return": row.return_mean,
-                "eval/baseline": self.baseline.mean if self.baseline else None,
-                "eval/length": row.length_mean,
-                "eval/success_rate": row.success_rate,
-                "q/bias": sum(biases) / count if biases else None,
-            }
-            self.sinks.scalars(self.steps, {k: v for k, v in scalars.items() if v is not None})
-            self.done_at["evaluation"] = self.steps
-            for kind, notice in notices(scores, self.settings.env.wanted_length):
-                self.diagnostics.once(kind, notice)
-            self._film()
-
-    def _film(self) -> None:
-        try:
-            if self.film:
-                self.sinks.gif(self.steps, "eval/video", self.film())
-        except BadInput as error:
-            self.diagnostics.once("video", f"Training goes on without videos. {error}")
-
-    def _refresh_policy(self) -> None:
+    def refresh_policy(self) -> None:
         self.learner.check_finite()  # a diverged run must not replace a good file
         weights = dict(self.schedule.weights())
         for name in weights.keys() & {"normalizer.mean", "normalizer.std"}:
@@ -250,54 +155,6 @@ class Run:
         before = self.results.policies.get("latest", {}).get("usage")  # perhaps before a resume
         matter = self.plants.wrappers_matter() or bool(before and before["wrappers"])
         return Usage.of(self.settings.env, self.plants.training.dt, matter)
-
-    def save(self) -> None:
-        self.clock.tick(0, timed=self.clock.timed_steps > 0)
-        self._refresh_policy()
-        self.results.keep("latest", self.policy)
-        self.done_at["checkpoint"] = self.steps
-        state = {
-            key: part.state_dict() if part is not None else None
-            for key, part in self.parts().items()
-        }
-        tensor_file.save(self.folder.checkpoint, "checkpoint", state | self.facts())
-        self.checkpoint_step, self.saved_seconds = self.steps, self.clock.seconds
-
-    def parts(self) -> dict[str, Stateful | None]:
-        """What a checkpoint holds, with `facts`. The keys are a stored format: see upgrade.py."""
-        return {
-            "logged": self.logged,  # first, since it refuses a file that has changed
-            "learner": self.learner,
-            "replay": self.replay,
-            "collector": self.collector,  # after replay, since loading it may add rows there
-            "schedule": self.schedule,
-            "monitor": self.monitor,
-            "clock": self.clock,
-            "diagnostics": self.diagnostics,
-            "results": self.results,
-            "baseline": self.baseline,
-            "sinks": self.sinks,
-        }
-
-    def facts(self) -> State:
-        return {
-            "settings": asdict(self.settings),
-            "spaces": self.policy.spaces(),
-            "device": self.hardware.device.type,
-            "precision": self.hardware.precision,
-            "backend": self.learner.backend,
-            "done_at": self.done_at,
-            "changes": self.status.changes,
-            "skipped_evaluations": self.skipped_evaluations,
-        }
-
-    def finish(self) -> None:
-        self.save()
-        if not self.learner.updates and self.steps >= self.settings.steps:
-            raise RunFailed(
-                "the run has made no updates, so its policy is untrained. Resume it with steps= "
-                f"above {self.schedule.first_update()}."
-            )
 
     def write_summary(self, status: str, error: str | None = None) -> Summary:
         return self.status.write(status, self.figures(), error)

@@ -17,7 +17,7 @@ from rltrain.support import processes
 from rltrain.support.errors import BadInput
 from rltrain.support.signals import GaveUp, StopRequest, Watchdog
 from rltrain.support.unwinding import passing_signals_on
-from rltrain.training import build, changes, code, resuming, warm_start
+from rltrain.training import build, changes, checkpoint, code, warm_start
 from rltrain.training.build import Slot
 from rltrain.training.ending import Ending
 from rltrain.training.loop import interact
@@ -133,8 +133,8 @@ def _is_finished(saved: State, settings: Settings, folder: RunFolder) -> bool:
 
 
 def _load(state: State, run: Run, display: Display) -> None:
-    resuming.restore(run, state)
+    checkpoint.restore(run, state)
     changes.refuse_idle(state["settings"], run)
     display.say(f"Resuming at step {run.steps:,}.")
-    for warning in resuming.inexactness(run, state):
+    for warning in checkpoint.inexactness(run, state):
         display.warn(warning)

@@ -1,25 +1,22 @@
-import re
+import runpy
 
 from helpers import ROOT
 
-from rltrain.config.compare import CHANGEABLE, differences
+from rltrain.config.compare import differences
 from rltrain.config.fields import keys
 from rltrain.config.schema import Settings
 
-TABLE = (ROOT / "docs/configuration.md").read_text().partition("## Keys")[2]
+PAGE = (ROOT / "docs/keys.md").read_text()
 
 
-def listed(row):
-    return re.findall(r"`([\w.]+)`", " ".join(re.findall(row, TABLE, re.M)))
+def test_the_page_of_keys_is_what_the_schema_gives(capsys):
+    runpy.run_path(str(ROOT / "scripts/list-keys"), run_name="__main__")
+    assert capsys.readouterr().out == PAGE, "run: scripts/list-keys > docs/keys.md"
 
 
-def test_the_manual_lists_exactly_the_schemas_keys():
-    assert sorted(listed(r"^\|([^|]*)\|")) == sorted(dict(keys(Settings)))
-
-
-def test_the_manual_marks_exactly_the_keys_that_may_change_on_resume():
-    marked = listed(r"^\|([^|]*)\|[^|]*\| \*")
-    assert set(marked) == set(CHANGEABLE) - {"out", "jobs"}  # `resume` takes neither
+def test_every_key_has_a_meaning():
+    set_by_groups = {"algo.name", "noise.name", "replay.name"}
+    assert {key for key, _ in keys(Settings) if f"`{key}`" not in PAGE} == set_by_groups
 
 
 def test_a_name_covers_its_parts_and_not_its_namesakes():

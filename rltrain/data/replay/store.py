@@ -31,8 +31,12 @@ class Batch:
     info: KeptInfo = field(default_factory=KeptInfo, kw_only=True)  # summed as the rewards are
 
 
-def row_size(obs_size: int, action_size: int, keeps_successor: bool) -> int:
-    return (3 if keeps_successor else 2) * obs_size + action_size + 2
+def column_widths(
+    obs_size: int, action_size: int, keeps_successor: bool, info_names: Sequence[str]
+) -> list[int]:
+    """In the order of a `Batch`."""
+    successor = [obs_size] if keeps_successor else []
+    return [obs_size, action_size, 1, obs_size, 1, *successor, *[1] * len(info_names)]
 
 
 class Store:
@@ -48,10 +52,7 @@ class Store:
         self.capacity = capacity
         self.added, self.sizes = 0, (obs_size, action_size)
         self.keeps_successor, self.info_names = keeps_successor, info_names
-        self.widths = [obs_size, action_size, 1, obs_size, 1]
-        if keeps_successor:
-            self.widths.append(obs_size)
-        self.widths += [1] * len(info_names)
+        self.widths = column_widths(obs_size, action_size, keeps_successor, info_names)
         self.rows = torch.empty(capacity, sum(self.widths), dtype=torch.float32, device=device)
         self.host_rows = self.rows.numpy() if self.rows.is_cpu else None
 

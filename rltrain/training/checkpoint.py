@@ -1,17 +1,67 @@
-"""Brings a run back to the state of its checkpoint."""
+"""Saves a run's whole state, and brings a run back to it."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any, Protocol
 
 import torch
 
+from rltrain.runs import tensor_file
 from rltrain.runs.tensor_file import State
 from rltrain.support.errors import BadInput
 from rltrain.support.seeding import derive
 from rltrain.training.run import Run
 
 
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+def save(run: Run) -> None:
+    run.clock.tick(0, timed=run.clock.timed_steps > 0)
+    run.refresh_policy()
+    run.results.keep("latest", run.policy)
+    run.done_at["checkpoint"] = run.steps
+    state = {
+        key: part.state_dict() if part is not None else None for key, part in _parts(run).items()
+    }
+    tensor_file.save(run.folder.checkpoint, "checkpoint", state | _facts(run))
+    run.checkpoint_step, run.saved_seconds = run.steps, run.clock.seconds
+
+
+def _parts(run: Run) -> dict[str, Stateful | None]:
+    """What a checkpoint holds, with `_facts`. The keys are a stored format: see runs/upgrade.py."""
+    return {
+        "logged": run.logged,  # first, since it refuses a file that has changed
+        "learner": run.learner,
+        "replay": run.replay,
+        "collector": run.collector,  # after replay, since loading it may add rows there
+        "schedule": run.schedule,
+        "monitor": run.monitor,
+        "clock": run.clock,
+        "diagnostics": run.diagnostics,
+        "results": run.results,
+        "baseline": run.baseline,
+        "sinks": run.sinks,
+    }
+
+
+def _facts(run: Run) -> State:
+    return {
+        "settings": asdict(run.settings),
+        "spaces": run.policy.spaces(),
+        "device": run.hardware.device.type,
+        "precision": run.hardware.precision,
+        "backend": run.learner.backend,
+        "done_at": run.done_at,
+        "changes": run.status.changes,
+        "skipped_evaluations": run.skipped_evaluations,
+    }
+
+
 def restore(run: Run, state: State) -> None:
-    facts, done = run.facts(), state["collector"]["steps"]
+    facts, done = _facts(run), state["collector"]["steps"]
     # Several environments can overshoot `steps`, so the old value is always allowed.
     if run.settings.steps < min(done, state["settings"]["steps"]):
         raise BadInput(f"steps={run.settings.steps}, but the run has made {done:,}. Give more.")
@@ -29,7 +79,7 @@ def restore(run: Run, state: State) -> None:
     run.done_at, run.skipped_evaluations = state["done_at"], state["skipped_evaluations"]
     run.status.changes = state["changes"]
     run.checkpoint_step = run.done_at["checkpoint"]
-    for key, part in run.parts().items():
+    for key, part in _parts(run).items():
         if part is not None and state[key] is not None:
             part.load_state_dict(state[key])
 
@@ -45,7 +95,7 @@ def inexactness(run: Run, state: State) -> Iterator[str]:
             "The resume may not be exact: of your code's state, only the numbers, tensors and "
             "optimisers that an agent keeps on self are saved."
         )
-    facts, device, precision = run.facts(), state["device"], state["precision"]
+    facts, device, precision = _facts(run), state["device"], state["precision"]
     if (device, precision) != (facts["device"], facts["precision"]):
         yield f"The resume is not exact: the run was saved on {device} in {precision}."
     elif (backend := state["backend"]) != facts["backend"]:
