@@ -17,4 +17,3 @@ hparams:
   critic_lr: 3e-4
   warmup_steps: 5_000
   update_every: 1
-  n_step: 1

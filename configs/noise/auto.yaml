@@ -1,5 +1,5 @@
-# Chosen by preset=auto: long pushes, wide in a few episodes, and almost none at the end.
-name: uneven
+# Chosen by preset=auto: pink noise and held actions, and almost none of either at the end.
+name: holding
 sigma: auto
 final_sigma: 0.02
 decay_steps: auto

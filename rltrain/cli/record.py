@@ -105,7 +105,7 @@ def _player(
         folder = RunFolder.existing(user_path(source))
         settings = run_settings(folder.read_config(), env_keys)
         file = folder.saved_policy(options.policy)
-        trust.check(folder, settings, env_keys, (*trust.PLANT, *trust.actor_key(file)))
+        trust.check_playing(folder, settings, env_keys, file)
         return load_for_run(file, settings, options.policy), settings
     if options.policy != "latest":
         raise BadInput(

@@ -3,10 +3,6 @@
 import ctypes
 import os
 import platform
-from functools import cache
-from pathlib import Path
-
-import torch
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 SMALLEST = 5e-324
@@ -34,16 +30,6 @@ def usable_cores() -> int:
 
 
 def has_bf16() -> bool:
-    is_supported = _cpu_says("_is_avx512_bf16_supported", "avx512_bf16")
-    return is_supported and torch.backends.mkldnn.is_available()
+    from llvmlite import binding  # late, as LLVM is large
 
-
-def _cpu_says(torch_check: str, linux_flag: str) -> bool:
-    check = getattr(torch.cpu, torch_check, None)
-    return bool(check()) if check else linux_flag in _cpuinfo().split()
-
-
-@cache
-def _cpuinfo() -> str:
-    path = Path("/proc/cpuinfo")
-    return path.read_text() if path.exists() else ""
+    return binding.get_host_cpu_features().get("avx512bf16", False)

@@ -22,11 +22,6 @@ class Algorithm(NamedTuple):
     controls_tasks: bool = False
     unrolls: bool = False  # whether it learns through a task's model, and so has no replay
 
-    @property
-    def plays(self) -> bool:
-        """If not, `steps` counts its updates."""
-        return not (self.offline or self.unrolls)
-
 
 ALGORITHMS = {
     "td3": Algorithm("rltrain.agents.td3:TD3", conflicts.td3, controls_tasks=True),

@@ -20,6 +20,7 @@ NOT_FOR_TASKS = (
     *("network.actor", "data.path", "init_from", "env.critic_only", "env.keep_info"),
 )
 FOR_GYMNASIUM = ("env.kwargs", "env.train_kwargs", "env.max_episode_steps")
+NEED_EVALUATION = ("stop_at_return", "eval.video", "eval.baseline", "checkpoint.keep_policies")
 LONGEST_SUM = 1_000  # steps; each is a pass over the log, or a part of every update
 
 
@@ -92,14 +93,9 @@ def _conflicts(s: Settings) -> Iterator[str]:
         yield f"env.pixels and env.frames are for pictures, which need algo={FOR_PICTURES}."
     if s.env.subprocess and s.env.num_envs > MOST_PROCESSES:
         yield f"env.subprocess=true starts at most {MOST_PROCESSES} processes. Lower env.num_envs."
-    if not s.eval.episodes and s.stop_at_return is not None:
-        yield "stop_at_return needs evaluation. Set eval.episodes above 0."
-    if not s.eval.episodes and s.eval.video:
-        yield "eval.video needs evaluation. Set eval.episodes above 0."
-    if not s.eval.episodes and s.eval.baseline:
-        yield "eval.baseline needs evaluation. Set eval.episodes above 0."
-    if not s.eval.episodes and s.checkpoint.keep_policies:
-        yield "checkpoint.keep_policies keeps those of the evaluations. Set eval.episodes above 0."
+    for key in NEED_EVALUATION if not s.eval.episodes else ():
+        if (value := attrgetter(key)(s)) is not None and value is not False:
+            yield f"{key} needs evaluation. Set eval.episodes above 0."
     if s.backend == "native" and not s.graphs:
         yield "backend=native compiles the recording that graphs=false turns off. Use backend=auto."
     if s.precision == "bf16" and s.network.actor and s.network.critic:

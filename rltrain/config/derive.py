@@ -34,9 +34,9 @@ def derive(values: dict[str, Any]) -> Settings:
     wanted = automatic_keys(values)
     for section, key in wanted:
         values[section][key] = 1  # a valid stand-in, so that the rest is checked first
-    is_uneven = ("noise", "sigma") in wanted and values["noise"].get("name") == "uneven"
-    if is_uneven and values.get("init_from"):
-        values["noise"]["name"] = "pink"  # a trained policy needs neither wild nor calm episodes
+    holds = ("noise", "sigma") in wanted and values["noise"].get("name") == "holding"
+    if holds and values.get("init_from"):
+        values["noise"]["name"] = "pink"  # a trained policy must stay in control
     settings = parse(Settings, values)
     if source := _source(settings):
         # That run's weights mean nothing without its normaliser, or with one that it lacked.
@@ -177,7 +177,7 @@ RULES: dict[tuple[str, str], Callable[[Settings], Any]] = {
     # Long pushes and high rates help a new policy, but they wreck one that is good already.
     ("hparams", "actor_lr"): lambda s: 1e-4 if s.init_from else 1e-3,
     ("hparams", "critic_lr"): _critic_lr,
-    ("noise", "sigma"): lambda s: 0.1 if s.init_from else 0.5,
+    ("noise", "sigma"): lambda s: 0.1 if s.init_from else 0.3,
     # Values that are counted from a baseline are small, which weakens the pull towards a log.
     ("algo", "alpha"): lambda s: 0.1 if s.hparams.reward_scale == "auto" else 2.5,
     ("noise", "decay_steps"): lambda s: max(s.steps - s.hparams.warmup_steps, 1),

@@ -291,7 +291,7 @@ class _Noise:
 
 @dataclass(frozen=True)
 class Noise(_Noise):
-    name: Literal["gaussian", "pink", "uneven"] = fixed()
+    name: Literal["gaussian", "pink", "holding"] = fixed()
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rltrain.config.schema import Noise, OUNoise
-from rltrain.support.arrays import Array, beside, library_of
+from rltrain.support.arrays import Array, beside, library_of, limited
 
 LOWEST, HIGHEST = np.array(-1.0), np.array(1.0)  # NumPy would convert plain numbers at every step
 MOST_DRAWN_AHEAD = 2**22  # numbers, for all copies together
@@ -34,8 +34,8 @@ class Exploration:
 
     def perturb(self, outputs: Array, steps_after_warmup: int) -> Array:
         noise = self.sigma(steps_after_warmup) * self.draw()
-        if isinstance(outputs, np.ndarray):  # NumPy's clip takes several times as long
-            return np.minimum(np.maximum(outputs + noise, LOWEST), HIGHEST).astype(np.float32)
+        if isinstance(outputs, np.ndarray):
+            return limited(outputs + noise, LOWEST, HIGHEST).astype(np.float32)
         return (outputs + beside(noise, outputs)).clip(-1, 1).float()
 
     def sigma(self, steps_after_warmup: int) -> float:
@@ -110,40 +110,80 @@ class Pink(Exploration):
         return x
 
 
-class Uneven(Pink):
-    """Each action has a strength of its own in each episode: from 0 to 2, and mostly low.
+class Holding(Pink):
+    """Pink noise, and now and then a random action that is held for a while.
 
-    Some rewards are found only by wild pushes, and others only while some actions are calm.
+    A policy steers against noise, so one that has settled for too little, such as hovering in
+    place of landing, stays as it is. It cannot steer against a held action. Holds begin once an
+    episode has lasted its full time, or a plant that falls over would never learn to stay up.
     """
 
-    is_warming_up = False
+    DURATIONS = 0.01, 0.1  # of a hold, as shares of an episode
+    HOLDS = 20  # that start in an episode's time, at a sigma of 1 and in warm-up
+
+    def __init__(
+        self, settings: Noise, shape: tuple[int, int], seed: int, length: int, is_machine: bool
+    ) -> None:
+        """A real machine gets no holds, since nothing would control it meanwhile."""
+        super().__init__(settings, shape, seed, length)
+        self.held, self.steps_left = np.zeros(shape, np.float32), np.zeros(shape[0], int)
+        self.has_lasted, self.is_machine = False, is_machine
 
     def random(self) -> np.ndarray:
-        """Warm-up has long pushes too, at full strength. White noise would average out."""
-        self.is_warming_up = True
-        actions, self.is_warming_up = np.tanh(self.draw()).astype(np.float32), False
-        return actions
+        """White noise alone would average out."""
+        self.draw()  # which counts the episode's steps
+        return self._with_holds(super().random(), sigma=1.0)
 
-    def sequences(self, count: int) -> np.ndarray:
-        pink = super().sequences(count)
-        return (
-            pink
-            if self.is_warming_up
-            else pink * 2 * self.rng.random((count, 1, self.shape[1])) ** 3
-        )
+    def perturb(self, outputs: Array, steps_after_warmup: int) -> Array:
+        actions = super().perturb(outputs, steps_after_warmup)
+        return self._with_holds(actions, self.sigma(steps_after_warmup))
+
+    def _with_holds(self, actions: Array, sigma: float) -> Array:
+        if self.is_machine or not self.has_lasted:
+            self.has_lasted = not self.unused.all()
+            return actions
+        chance = self.HOLDS * sigma / self.length
+        starts = (self.steps_left == 0) & (self.rng.random(self.shape[0]) < chance)
+        if count := np.count_nonzero(starts):
+            shares = np.exp(self.rng.uniform(*np.log(self.DURATIONS), count))
+            self.steps_left[starts] = np.ceil(shares * self.length)
+            self.held[starts] = self.rng.uniform(-1, 1, (count, self.shape[1]))
+        if not np.count_nonzero(is_held := self.steps_left > 0):
+            return actions
+        self.steps_left -= is_held
+        choice = beside(is_held[:, None], actions), beside(self.held, actions), actions
+        return library_of(actions).where(*choice)
+
+    def new_episodes(self, copies: np.ndarray) -> None:
+        super().new_episodes(copies)
+        self.steps_left[copies] = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        holds = {"held": self.held, "steps_left": self.steps_left, "has_lasted": self.has_lasted}
+        return super().state_dict() | holds
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.held[:], self.steps_left[:] = state["held"], state["steps_left"]
+        self.has_lasted = state["has_lasted"]
 
 
 def make_exploration(
-    settings: Noise | OUNoise | None, shape: tuple[int, int], seed: int, time_limit: int | None
+    settings: Noise | OUNoise | None,
+    shape: tuple[int, int],
+    seed: int,
+    time_limit: int | None,
+    is_machine: bool = False,
 ) -> Exploration:
     if settings is None:
         return Sampling(Noise(0, None, None, "gaussian"), shape, seed)
     if settings.name == "ou":
         return OrnsteinUhlenbeck(settings, shape, seed, length=1)
-    if settings.name in ("pink", "uneven"):
-        affordable = max(MOST_DRAWN_AHEAD // math.prod(shape), 32)
-        kind = Pink if settings.name == "pink" else Uneven
-        return kind(settings, shape, seed, length=min(time_limit or 1000, 10_000, affordable))
+    length = min(time_limit or 1000, 10_000, max(MOST_DRAWN_AHEAD // math.prod(shape), 32))
+    if settings.name == "pink":
+        return Pink(settings, shape, seed, length)
+    if settings.name == "holding":
+        return Holding(settings, shape, seed, length, is_machine)
     return Exploration(settings, shape, seed)
 
 

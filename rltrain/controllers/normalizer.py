@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rltrain.support.arrays import Array, beside, library_of, on_host
+from rltrain.support.arrays import Array, beside, limited, on_host
 
 CLIP = 10.0
 MIN_STD, IGNORED_STD = 1e-8, 1e30
@@ -71,8 +71,8 @@ class RunningMoments:
         if is_first:
             self.first_rows.append(on_host(rows))
         else:
-            library, reach = library_of(rows), beside(self.reach, rows)
-            delta = library.minimum(library.maximum(delta, -reach), reach)
+            reach = beside(self.reach, rows)
+            delta = limited(delta, -reach, reach)
         self.count += len(rows)
         step = delta.sum(0) / self.count
         self.mean += on_host(step)

@@ -79,7 +79,7 @@ def _grid(folder: RunFolder, pairs: list[str]) -> Grid:
     if options.video and len(points) > 1:
         raise BadInput("video=true films one setting, not a grid. Give each key one value.")
     file = folder.saved_policy(options.policy).absolute()
-    trust.check(folder, points[0].settings, for_run, (*trust.PLANT, *trust.actor_key(file)))
+    trust.check_playing(folder, points[0].settings, for_run, file)
     is_task = all(point.settings.env.plant for point in points) and config["env"]["plant"]
     if is_task and options.policy != PID and not any(p.startswith("baseline=") for p in others):
         options = replace(options, baseline=PID)

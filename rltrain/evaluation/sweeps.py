@@ -47,6 +47,6 @@ def _grid(folder: RunFolder, options: EvalCommand) -> Grid:
     settings, file = run_settings(folder.read_config()), folder.saved_policy("latest").absolute()
     if not settings.env.exists:
         raise BadInput(f"{folder.path} has no environment. Score it alone, with env=.")
-    trust.check(folder, settings, [], (*trust.PLANT, *trust.actor_key(file)))
+    trust.check_playing(folder, settings, [], file)
     first = options.seed + settings.seed * options.episodes % 2**31
     return Grid(file, replace(options, seed=first), [Point({}, settings)], {})

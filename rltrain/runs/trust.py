@@ -64,6 +64,13 @@ def check(
                 )
 
 
+def check_playing(
+    folder: RunFolder, settings: Settings, arguments: Sequence[str], policy_file: Path
+) -> None:
+    """For a command that plays this policy on the run's plant."""
+    check(folder, settings, arguments, (*PLANT, *actor_key(policy_file)))
+
+
 def _check_task(task: Task, folder: RunFolder, is_typed: bool) -> None:
     """An FMU is code too, and so is whatever can be imported from the task file's folder."""
     places = (task.folder, task.path) if task.kind == "fmu" else (task.folder,)

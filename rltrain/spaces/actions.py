@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rltrain.support.arrays import Array, beside, copied, library_of
+from rltrain.support.arrays import Array, beside, copied, library_of, limited
 from rltrain.support.errors import BadInput, RunFailed
 
 UNBOUNDED = 1e18  # bounds beyond this stand for "no bound", as the largest float32 or int64 do
@@ -60,9 +60,7 @@ class Actions:
 
     def clip(self, in_units: np.ndarray) -> np.ndarray:
         """Rows that lie within the bounds, and have the plant's type."""
-        return np.minimum(np.maximum(in_units, self.flat_low), self.flat_high).astype(
-            self.low.dtype
-        )
+        return limited(in_units, self.flat_low, self.flat_high).astype(self.low.dtype)
 
     def shaped(self, in_units: Array) -> Any:
         """A row, or several, as the plant takes them. It is a copy, which the plant may edit."""

@@ -232,13 +232,16 @@ def make_collector(
     if isinstance(normalizer, Normalizer) and not settings.env.plant:
         moments = RunningMoments(normalizer, is_frozen=bool(settings.init_from))
     no_rerun = None if settings.checkpoint.replay_episode else "checkpoint.replay_episode is false"
-    shape = plant.size, plant.actions.size
+    shape, noise_seed = (plant.size, plant.actions.size), derive(seed, "noise", 0)
+    noise = make_exploration(
+        settings.noise, shape, noise_seed, plant.time_limit, is_machine=not plants.repeats
+    )
     return Collector(
         plant=plant,
         episodes=Episodes(plant, partial(derive, seed, "episode")),
         history=history,
         act=learner.act,
-        noise=make_exploration(settings.noise, shape, derive(seed, "noise", 0), plant.time_limit),
+        noise=noise,
         writer=writer,
         replay=learner.replay,
         moments=moments,

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,13 @@ def moves(lines):
 def test_showing_settings_touches_no_plant(cli):
     assert "gamma: auto" in cli(RIG, "--cfg", "job").out
     assert calls() == []
+
+
+@pytest.mark.parametrize(("drifts_from", "holds"), [(0, False), (99, True)])
+def test_no_random_action_is_held_on_a_machine(drifts_from, holds):
+    long = "env.max_episode_steps=20", "hparams.warmup_steps=110", "eval.episodes=0"
+    train("run", RIG, f"env.kwargs.drifts_from={drifts_from}", "noise=auto", *long)
+    assert any(a == b for a, b in pairwise(moves(calls())[:110])) == holds
 
 
 def test_a_resume_repeats_no_move(cli):

@@ -1,5 +1,8 @@
+import copy
+
 import numpy as np
 import pytest
+import torch
 from helpers import settings
 from scipy import signal
 
@@ -57,11 +60,44 @@ def test_each_copy_has_noise_of_its_own_which_anothers_new_episode_leaves_alone(
     assert (np.corrcoef(unbroken[1:-1:2], unbroken[2::2])[0, 1] > 0.5) == (name != "gaussian")
 
 
-def test_the_default_has_wild_and_calm_episodes_after_a_warm_up_of_long_pushes():
-    source = noise("noise=auto", "noise.sigma=0.1", "noise.final_sigma=0.1", copies=2000)
-    warm_up = np.array([source.random()[:, 0] for _ in range(1000)])
-    assert np.corrcoef(warm_up[:-1].ravel(), warm_up[1:].ravel())[0, 1] > 0.7
-    assert warm_up.std(axis=0).min() > 0.4
-    later = np.array([source.perturb(np.zeros(source.shape), 0)[:, 0] for _ in range(1000)])
-    strengths = np.sqrt((later**2).mean(axis=0)) / 0.1
-    assert np.quantile(strengths, [0.5, 0.9]) == pytest.approx([0.25, 2 * 0.9**3], rel=0.25)
+def is_held(act, steps):
+    """For each step but the first, and each copy: whether its action is that of the step before."""
+    actions = np.array([act() for _ in range(steps)])
+    return (actions[1:] == actions[:-1]).all(axis=2)
+
+
+@pytest.mark.parametrize("sigma", [0, 0.1, 0.3, None])
+def test_the_default_holds_actions_as_often_as_sigma_says_and_most_in_warm_up(sigma):
+    level = sigma or 0
+    source = noise("noise=auto", f"noise.sigma={level}", f"noise.final_sigma={level}", copies=500)
+    rng = np.random.default_rng(0)
+
+    def act():
+        outputs = rng.uniform(-0.1, 0.1, source.shape)
+        return source.random() if sigma is None else source.perturb(outputs, 0)
+
+    assert not is_held(act, 1000).any()  # no episode has lasted its full time yet
+    # A hold lasts 10 to 100 steps, log-uniformly, and the wait for one is geometric.
+    length, chance = 90 / np.log(10), 0.02 * (1 if sigma is None else sigma)
+    expected = chance * length / (1 + chance * length)
+    assert is_held(act, 2000).mean() == pytest.approx(expected, rel=0.08)
+
+
+def test_a_plant_that_falls_early_gets_no_holds_and_an_episodes_end_ends_one():
+    source = noise("noise=auto", copies=50)
+    for _ in range(4):
+        assert not is_held(source.random, 999).any()
+        source.new_episodes(np.arange(50))
+    assert is_held(source.random, 1200)[-1].sum() > 10
+    last = source.random()
+    source.new_episodes(np.arange(50))
+    assert (source.random() != last).all()
+
+
+def test_holds_go_on_from_a_saved_state_and_work_on_tensors():
+    source, restored = noise("noise=auto", copies=20), noise("noise=auto", copies=20)
+    assert is_held(source.random, 1200)[-1].any()
+    restored.load_state_dict(copy.deepcopy(source.state_dict()))
+    for _ in range(100):
+        expected = source.perturb(np.zeros((20, 2), np.float32), 0)
+        assert restored.perturb(torch.zeros(20, 2), 0).numpy() == pytest.approx(expected)

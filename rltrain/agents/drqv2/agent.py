@@ -5,7 +5,6 @@ from torch import Tensor, nn
 
 from rltrain.agents.base import ActorClass, Agent, Blueprint, Footprint, Metrics, Phase
 from rltrain.agents.drqv2.networks import Actor, Encoder, Features, TrunkCritics, feature_maps
-from rltrain.agents.networks.optimizer import TargetNetwork
 from rltrain.config.schema import DrQv2Algo
 from rltrain.data.replay.store import Batch
 
@@ -19,7 +18,7 @@ class DrQv2(Agent):
         self.actor_optimizer = self.optimizer(self.actor, h.actor_lr, h.actor_weight_decay)
         self.encoder_optimizer = self.optimizer(self.encoder, h.critic_lr, h.critic_weight_decay)
         self.critic_optimizer = self.optimizer(self.critics, h.critic_lr, h.critic_weight_decay)
-        self.target_critics = TargetNetwork(self.critics, follows=self.critic_optimizer)
+        self.target_critics = self.target_of(self.critics)
         self.sigma = like.new_zeros(())
 
     def set_noise(self, sigma: float) -> None:

@@ -6,16 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from rltrain.agents.networks.custom import custom_actor, custom_critic
-from rltrain.agents.networks.mlp import MLP
+from rltrain.agents.networks.mlp import MLP, seen_by_actor
 from rltrain.config.schema import Network
 
 
 class ActorMLP(MLP):
-    """It reads only as many entries as it has inputs. Any others are for the critics."""
-
     def forward(self, x: Tensor) -> Tensor:
-        seen = self.linears[0].in_features
-        return super().forward(x[:, :seen] if seen < x.shape[1] else x)
+        return super().forward(seen_by_actor(x, self.linears[0].in_features))
 
 
 class Actor(nn.Module):

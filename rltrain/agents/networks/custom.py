@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from rltrain.agents.networks.mlp import seen_by_actor
 from rltrain.support.errors import BadInput
 from rltrain.support.imports import instantiate
 
@@ -69,8 +70,8 @@ def _build(
     network = instantiate(spec, key, obs_size, action_size, maker=maker)
     if not isinstance(network, nn.Module) or not any(p.requires_grad for p in network.parameters()):
         raise BadInput(f"{key}: {spec['_target_']} must be an nn.Module with weights to train.")
-    if key == "network.actor":  # entries beyond its own are for the critics
-        network.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :obs_size])
+    if key == "network.actor":
+        network.register_forward_pre_hook(lambda _, inputs: seen_by_actor(inputs[0], obs_size))
     return network.eval()
 
 

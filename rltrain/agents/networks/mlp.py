@@ -65,3 +65,8 @@ class MLP(nn.Module):
             x = product(x, linear.weight, linear.bias)
             x = ACTIVATIONS[self.activation](self.norms[i](x) if self.norms else x)
         return functional.linear(x, output.weight, output.bias)
+
+
+def seen_by_actor(obs: Tensor, size: int) -> Tensor:
+    """An actor reads only as many entries as it has inputs. Any others are for the critics."""
+    return obs[:, :size] if size < obs.shape[1] else obs

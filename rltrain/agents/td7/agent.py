@@ -48,10 +48,10 @@ class TD7(Agent):
         self.encoder_optimizer = self.optimizer(self.encoder, algo.encoder_lr)
         self.actor_optimizer = self.optimizer(self.actor, h.actor_lr, h.actor_weight_decay)
         self.critic_optimizer = self.optimizer(self.critics, h.critic_lr, h.critic_weight_decay)
-        self.fixed_encoder = TargetNetwork(self.encoder, follows=self.encoder_optimizer)
+        self.fixed_encoder = self.target_of(self.encoder)
         self.target_encoder = TargetNetwork(self.encoder, follows=self.fixed_encoder)
-        self.target_actor = TargetNetwork(self.actor, follows=self.actor_optimizer)
-        self.target_critics = TargetNetwork(self.critics, follows=self.critic_optimizer)
+        self.target_actor = self.target_of(self.actor)
+        self.target_critics = self.target_of(self.critics)
         self.register_buffer("seen_range", like.new_tensor([1e30, -1e30]))
         self.register_buffer("value_range", like.new_zeros(2))
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rltrain.agents.networks.actor_critic import ActorMLP
-from rltrain.agents.networks.mlp import ACTIVATIONS
+from rltrain.agents.networks.mlp import ACTIVATIONS, seen_by_actor
 
 MOMENTUM, EPSILON = 0.01, 1e-3
 
@@ -49,7 +49,7 @@ def batch_statistics(network: nn.Module) -> Iterator[None]:
 
 
 class NormedMLP(nn.Module):
-    """Batch norm on the input and before each activation. It ignores entries beyond its inputs."""
+    """Batch norm on the input and before each activation."""
 
     def __init__(self, sizes: Sequence[int], activation: str) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class NormedMLP(nn.Module):
         self.norms: Any = nn.ModuleList(BatchNorm(n, i > 0) for i, n in enumerate(sizes[:-1]))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.norms[0](x[:, : self.sizes[0]] if self.sizes[0] < x.shape[1] else x)
+        x = self.norms[0](seen_by_actor(x, self.sizes[0]))
         for linear, norm in zip(self.linears, self.norms[1:], strict=False):
             x = ACTIVATIONS[self.activation](norm(linear(x)))
         return self.linears[-1](x)

@@ -22,10 +22,8 @@ class Default(NamedTuple):
 
 def default_for(algo: str | None, env: str, has_own_file: bool, has_shipped_file: bool) -> Default:
     algorithm = ALGORITHMS.get(algo or "td3", ALGORITHMS["td3"])
-    if algorithm.unrolls:
+    if algorithm.unrolls or (algorithm.has_own_size and not is_task_file(env)):
         return Default("default", f"none, since algo={algo} has its own settings")
-    if algorithm.has_own_size and not is_task_file(env):
-        return Default("default", f"none, since algo={algo} has its own; preset=paper is larger")
     if is_task_file(env):
         return Default("task", "task, the default for a task file")
     # The shipped files are tuned for playing with vector observations, not for a log or pictures.
