@@ -11,14 +11,17 @@ import onnxruntime
 import pytest
 import task_plants
 import torch
-from helpers import ROOT, outcome, summary
+from helpers import ROOT, Recorder, outcome, summary
 from task_plants import LAG, QUICK, bench, write
 
 import rltrain
 from rltrain.agents.apg import APG
+from rltrain.config.composing.composer import Composer
 from rltrain.controllers.service import ACTION, PHASE, STATUS, TAKING_OVER
 from rltrain.design import holding
 from rltrain.plants.tasks import scenarios
+from rltrain.sweep import plan
+from rltrain.training import session
 from rltrain.training.run import Run
 
 pytestmark = pytest.mark.usefixtures("quick_tuning")
@@ -243,22 +246,13 @@ def test_an_fmu_is_learnt_by_sac_too(cli, tmp_path):
     assert held.outputs[-1, :, 1] == pytest.approx(held.setpoints[-1, :, 0], abs=0.04)
 
 
-def test_a_tasks_keys_are_swept_like_any_others(cli):
-    swept = "env.inputs.power.delay=0,3"
-    assert (
-        cli(
-            "-m",
-            write(duration=10, **signal("inputs", rate=None)),
-            swept,
-            *QUICK,
-            "steps=1",
-            "backend=torch",
-            "out=sweep",
-        ).code
-        == 0
+def test_a_tasks_keys_are_swept_like_any_others():
+    task, composer = write(duration=10, **signal("inputs", rate=None)), Composer()
+    arguments = [task, "env.inputs.power.delay=0,3", *QUICK, "steps=1", "backend=torch"]
+    short, long = (
+        session.train(run.settings, Path(run.name), Recorder())["baseline"]["return"]
+        for run in plan.grid(composer, composer.prepare(arguments))
     )
-    runs = sorted(file.parent for file in Path("sweep").rglob("summary.json"))
-    short, long = (summary(run)["baseline"]["return"] for run in runs)
     assert long < short
 
 
