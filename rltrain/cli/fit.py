@@ -8,6 +8,7 @@ from rltrain.config.composing.overrides import apply, take_path
 from rltrain.config.parse import parse_value, refuse_unknown_keys
 from rltrain.config.saved_runs import command_settings
 from rltrain.config.schema import Data
+from rltrain.data.logs.formats import need_libraries
 from rltrain.fitting import folder, records
 from rltrain.fitting.identify import identify
 from rltrain.support import modes
@@ -30,6 +31,7 @@ def main(arguments: list[str]) -> int:
         [str(name) for name in (names if isinstance(names, list) else [names])]
         for names in (options.inputs, options.outputs)
     )
+    need_libraries("rltrain fit")
     data, to = _data(data_keys), user_path(options.to or "model")
     folder.check(to)
     logs = [records.read(str(path), data, inputs, outputs) for path in paths]
