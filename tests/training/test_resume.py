@@ -26,7 +26,6 @@ from helpers import (
 from rltrain.agents.learning.learner import Learner
 from rltrain.runs import tensor_file
 from rltrain.support.signals import StopRequest
-from rltrain.training.run import Run
 
 RICH = ("noise=ou", "network.normalize_obs=true", "hparams.n_step=3", "hparams.buffer_size=60")
 
@@ -113,7 +112,7 @@ def test_settings_that_would_train_nothing_are_refused(cli):
 )
 def test_a_failing_last_evaluation_loses_no_training(remedy, rows, monkeypatch, cli):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Run, "evaluate", lambda *_: 1 / 0)
+        patch.setattr("rltrain.training.judging.evaluate", lambda *_: 1 / 0)
         train("run", "eval.every=500")
     trained = weights("run")
     assert "would train nothing" in cli("resume", "run", "hparams.actor_lr=0.1").err
