@@ -145,7 +145,8 @@ class Holding(Pink):
         chance = self.HOLDS * sigma / self.length
         starts = (self.steps_left == 0) & (self.rng.random(self.shape[0]) < chance)
         if count := np.count_nonzero(starts):
-            shares = np.exp(self.rng.uniform(*np.log(self.DURATIONS), count))
+            shortest, longest = np.log(self.DURATIONS)
+            shares = np.exp(self.rng.uniform(shortest, longest, count))
             self.steps_left[starts] = np.ceil(shares * self.length)
             self.held[starts] = self.rng.uniform(-1, 1, (count, self.shape[1]))
         if not np.count_nonzero(is_held := self.steps_left > 0):
