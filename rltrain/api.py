@@ -6,16 +6,15 @@ from contextlib import contextmanager
 from os import PathLike
 from typing import Any
 
-from rltrain.config.composing.composer import Composer
-from rltrain.config.composing.overrides import from_python
-from rltrain.config.composing.request import train_request
-from rltrain.runs.display import conclude
+from rltrain.config.compose import Composer
+from rltrain.config.overrides import from_python, train_request
 from rltrain.runs.folder import RunFolder
+from rltrain.runs.status import conclude
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
+from rltrain.support.signals import passing_signals_on
 from rltrain.support.terminal import warn
-from rltrain.support.unwinding import passing_signals_on
-from rltrain.training.single import is_sweep, train_one
+from rltrain.training.launch import is_sweep, train_one
 
 TAKEN_ON_TRUST = (
     "This folder holds a run already, and rltrain cannot tell whether what env= takes from your "
@@ -61,7 +60,7 @@ def evaluate(
     `overrides` are those of `rltrain eval`, and `env` is as for `train`. A row has `controller`,
     each key of a grid, `seed`, `return`, `length`, and then further figures.
     """
-    from rltrain.evaluation.scoring import score  # late, since training needs none of it
+    from rltrain.evaluation.command import score  # late, since training needs none of it
 
     folder = RunFolder.existing(user_path(run))
     with passing_signals_on(), _with_env(from_python(overrides), env) as arguments:
@@ -76,7 +75,7 @@ def _with_env(arguments: list[str], env: Callable[..., Any] | None) -> Iterator[
         return
     if any(argument.lstrip("+").startswith(("env=", "env.id=")) for argument in arguments):
         raise BadInput("The environment is given twice: in the overrides and as env=. Drop one.")
-    from rltrain.plants.finding import given
+    from rltrain.envs.registry import given
 
     with given(env) as env_id:
         yield [f"env={env_id}", *arguments]

@@ -11,7 +11,7 @@ import numpy as np
 from equations import reactor
 from scipy.integrate import odeint
 
-from rltrain.plants.tasks.cost import CLEARANCE, LIMIT, MOVE
+from rltrain.control.simulation import CLEARANCE, LIMIT, MOVE
 
 QUIET = {"ipopt.print_level": 0, "ipopt.sb": "yes", "print_time": 0}
 

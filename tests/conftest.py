@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rltrain.cli.main import main
-from rltrain.design import tuning
+from rltrain.control import autotune
 
 torch.set_num_threads(1)
 
@@ -30,8 +30,8 @@ def _with_ctrl_c():
 @pytest.fixture(scope="module")
 def quick_tuning():
     """Tunes a task's PID with little effort. Yields the usual effort."""
-    usual, little = tuning.WHERE_FAST, tuning.Effort(2, 8, 6, 0)
-    with mock.patch.multiple(tuning, WHERE_FAST=little, WHERE_SLOW=little):
+    usual, little = autotune.WHERE_FAST, autotune.Effort(2, 8, 6, 0)
+    with mock.patch.multiple(autotune, WHERE_FAST=little, WHERE_SLOW=little):
         yield usual
 
 

@@ -14,17 +14,16 @@ import numpy as np
 import psutil
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from rltrain.agents.base import Blueprint
-from rltrain.agents.learning import hardware
+from rltrain.agents.base import NetworkSpec
 from rltrain.config.checks import validate
-from rltrain.config.composing.composer import Composer
-from rltrain.config.composing.interpolation import resolve
-from rltrain.data.transitions import Steps, Transitions
-from rltrain.plants.opening import open_for_scoring
+from rltrain.config.compose import Composer
+from rltrain.config.interpolation import resolve
+from rltrain.envs.open import open_for_scoring
+from rltrain.policy.pictures import Picture
+from rltrain.replay.transitions import Steps, Transitions
 from rltrain.runs import tensor_file
-from rltrain.spaces.pictures import Picture
 from rltrain.support.signals import StopRequest
-from rltrain.training import build, session
+from rltrain.training import build, device, session
 from rltrain.training.run import Run
 
 ROOT = Path(__file__).parents[1]
@@ -132,12 +131,12 @@ def train(folder, *overrides, stop_at=None, resume=False):
 
 def empty_learner(*overrides, obs_size=3, action_size=2, **other_hardware):
     chosen = settings("backend=auto", *overrides)
-    machine = replace(hardware.choose(chosen), **other_hardware)
-    blueprint = Blueprint(obs_size, action_size, chosen.algo, chosen.network)
+    machine = replace(device.choose(chosen), **other_hardware)
+    spec = NetworkSpec(obs_size, action_size, chosen.algo, chosen.network)
     if "algo=drqv2" in overrides:
-        blueprint = blueprint._replace(obs_size=chosen.env.frames * SEEN.observed, picture=SEEN)
-    replay = build.make_replay(chosen, blueprint, machine.device)
-    return build.make_learner(chosen, blueprint, replay, machine, mock.Mock(warn=fail))
+        spec = spec._replace(obs_size=chosen.env.frames * SEEN.observed, picture=SEEN)
+    replay = build.make_replay(chosen, spec, machine.device)
+    return build.make_learner(chosen, spec, replay, machine, mock.Mock(warn=fail))
 
 
 def filled_learner(*overrides, obs_size=3, action_size=2, **other_hardware):

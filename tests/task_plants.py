@@ -9,10 +9,10 @@ import yaml
 from scipy import signal
 
 from rltrain.config.checks import validate
-from rltrain.config.composing.composer import Composer
-from rltrain.config.composing.interpolation import resolve
-from rltrain.design.bench import Bench
-from rltrain.plants.tasks import scenarios
+from rltrain.config.compose import Composer
+from rltrain.config.interpolation import resolve
+from rltrain.control import scenarios
+from rltrain.control.simulation import Bench
 
 HEATER = {
     "plant": "task_plants:heater",

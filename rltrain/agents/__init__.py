@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rltrain.agents.sac import SAC
     from rltrain.agents.td3 import TD3
-    from rltrain.agents.td7.agent import TD7
+    from rltrain.agents.td7 import TD7
 
 __all__ = ["SAC", "TD3", "TD7"]
 

@@ -1,12 +1,17 @@
-"""What the rest of rltrain asks of an algorithm, and what the TD3 family shares.
+"""torch's global generators, which layers draw from when they are made or drop out.
+
+What the rest of rltrain asks of an algorithm, and what the TD3 family shares.
 
 An update is recorded once and then run without its Python. So it must have fixed shapes, work in
 place and read no tensor on the host, and whatever differs between updates goes in its `Phase`.
+
+When the agent learns, and which of its policies is evaluated and saved.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -14,15 +19,51 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rltrain.agents.networks.actor_critic import Critics, make_critic
-from rltrain.agents.networks.optimizer import Adam, TargetNetwork
-from rltrain.agents.schedule import Schedule
+from rltrain.agents.networks import Critics, make_critic
+from rltrain.agents.optimizer import Adam, TargetNetwork
 from rltrain.config.algorithms import ALGORITHMS
 from rltrain.config.schema import Hparams, Network, TD3Family
-from rltrain.controllers.layout import Spaces
-from rltrain.data.replay.store import Batch
-from rltrain.spaces.pictures import Picture
+from rltrain.policy.pictures import Picture
+from rltrain.policy.policy import Spaces
+from rltrain.replay.store import Batch
+from rltrain.replay.transitions import Steps
 from rltrain.support.errors import BadInput
+
+
+class Schedule:
+    """After warm-up, `updates_per_step` updates every `update_every` steps."""
+
+    def __init__(self, hparams: Hparams, policy: nn.Module) -> None:
+        self.hparams, self.policy = hparams, policy
+        self.owed = 0  # updates that are due and have not been made
+
+    def observe(self, steps: Steps | None, before: int, total: int) -> None:
+        """The run's steps have gone from `before` to `total`. From a log, none is played."""
+        self.owed += self._earned(total) - self._earned(before)
+
+    def _earned(self, total: int) -> int:
+        h = self.hparams
+        return max(total - h.warmup_steps, 0) // h.update_every * h.updates_per_step
+
+    def progress(self, step: int, last_step: int) -> float:
+        """The share of the steps after warm-up that came before this one."""
+        warmup = self.hparams.warmup_steps
+        return max(min(step, last_step) - 1 - warmup, 0) / max(last_step - warmup, 1)
+
+    def weights(self) -> dict[str, Tensor]:
+        """Those to evaluate and save."""
+        return self.policy.state_dict()
+
+    def first_update(self) -> str:
+        """When the first update comes, in the user's terms."""
+        return "hparams.warmup_steps plus hparams.update_every"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"owed": self.owed}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.owed = state["owed"]
+
 
 Metrics = dict[str, Tensor]
 ErrorLoss = Callable[[Tensor], Tensor]  # the loss of each TD error: its square, or LAP's Huber
@@ -30,7 +71,7 @@ ActorClass = Callable[..., nn.Module]  # the user's own
 CLONING_UPDATES = 100_000  # over which hparams.cloning fades: about what a new critic needs
 
 
-class Blueprint(NamedTuple):
+class NetworkSpec(NamedTuple):
     """All that decides the shapes of an agent's networks. A policy file holds as much."""
 
     obs_size: int
@@ -41,7 +82,7 @@ class Blueprint(NamedTuple):
     critic_only: int = 0  # so many entries at the observation's end are hidden from the actor
 
     @classmethod
-    def of(cls, spaces: Spaces, algo: Any, network: Network) -> "Blueprint":
+    def of(cls, spaces: Spaces, algo: Any, network: Network) -> "NetworkSpec":
         history = spaces.history
         return cls(history.size, spaces.actions.size, algo, network, spaces.picture, history.hidden)
 
@@ -77,22 +118,22 @@ class Agent(nn.Module, ABC):
 
     def __init__(
         self,
-        blueprint: Blueprint,
+        spec: NetworkSpec,
         hparams: Hparams,
         error_loss: ErrorLoss,
         generator: torch.Generator,
         like: Tensor,
     ) -> None:
         super().__init__()
-        self.algo, self.hparams = blueprint.algo, hparams
+        self.algo, self.hparams = spec.algo, hparams
         self.error_loss, self.generator = error_loss, generator
         self.lr_share = like.new_ones(()) if hparams.lr_schedule != "constant" else None
         self.cloning = like.new_tensor(hparams.cloning)
-        self.network, self.like = blueprint.network, like
-        self.obs_size, self.action_size = blueprint.obs_size, blueprint.action_size
+        self.network, self.like = spec.network, like
+        self.obs_size, self.action_size = spec.obs_size, spec.action_size
         self.update_number = like.new_ones((), dtype=torch.int64)
         self.logged: Metrics = {}
-        self.build(blueprint, like)
+        self.build(spec, like)
         self.built_in_attributes = frozenset([*vars(self), "built_in_attributes"])
         self.build_extras()
         self.to(like.device)
@@ -163,7 +204,7 @@ class Agent(nn.Module, ABC):
         return total
 
     @abstractmethod
-    def build(self, blueprint: Blueprint, like: Tensor) -> None:
+    def build(self, spec: NetworkSpec, like: Tensor) -> None:
         """Makes the networks, their optimisers and their targets.
 
         A network starts on the CPU, for the same weights anywhere, and then moves `.to(like)`.
@@ -195,12 +236,12 @@ class Agent(nn.Module, ABC):
 
     @classmethod
     @abstractmethod
-    def blank_policy(cls, blueprint: Blueprint, actor_class: ActorClass | None = None) -> nn.Module:
+    def blank_policy(cls, spec: NetworkSpec, actor_class: ActorClass | None = None) -> nn.Module:
         """A network like `policy()`, to load saved weights into."""
 
     @classmethod
     @abstractmethod
-    def footprint(cls, blueprint: Blueprint) -> Footprint:
+    def footprint(cls, spec: NetworkSpec) -> Footprint:
         """The memory need, known before anything is built."""
 
 
@@ -221,3 +262,24 @@ def smooth(action: Tensor, algo: TD3Family, generator: torch.Generator) -> Tenso
         return action
     noise = torch.empty_like(action).normal_(0, algo.target_noise, generator=generator)
     return (action + noise.clamp(-algo.target_noise_clip, algo.target_noise_clip)).clamp(-1, 1)
+
+
+def global_generator(device: torch.device | None) -> torch.Generator:
+    """The one that `nn` modules draw from."""
+    if device is not None and device.type == "cuda":
+        return torch.cuda.default_generators[device.index]
+    if device is not None and device.type == "mps":
+        return torch.mps._get_default_mps_generator()  # torch has no public name for it
+    return torch.default_generator
+
+
+@contextmanager
+def borrowed_torch_generator(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seeds torch's global generator, then puts it back."""
+    generator = global_generator(device)
+    state = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(state)

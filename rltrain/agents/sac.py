@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rltrain.agents.base import ActorClass, Agent, Blueprint, Footprint, Metrics, Phase
-from rltrain.agents.networks.actor_critic import ActorMLP
-from rltrain.agents.networks.custom import custom_gaussian
+from rltrain.agents.base import ActorClass, Agent, Footprint, Metrics, NetworkSpec, Phase
+from rltrain.agents.networks import ActorMLP, custom_gaussian
 from rltrain.config.schema import SACFamily
-from rltrain.data.replay.store import Batch
+from rltrain.replay.store import Batch
 from rltrain.support.errors import BadInput
 
 LOG_STD_RANGE = (-20.0, 2.0)
@@ -67,9 +66,9 @@ class SAC(Agent):
     ENTROPY_PER_ACTION = -1.0  # the target, unless algo.target_entropy gives one
     algo: SACFamily
 
-    def build(self, blueprint: Blueprint, like: Tensor) -> None:
-        action_size, algo = blueprint.action_size, self.algo
-        self.actor: Any = self.blank_policy(blueprint).to(like)
+    def build(self, spec: NetworkSpec, like: Tensor) -> None:
+        action_size, algo = spec.action_size, self.algo
+        self.actor: Any = self.blank_policy(spec).to(like)
         self.critics = self.make_critics(algo.critics, self.critic_outputs)
         self.log_alpha = nn.ParameterList([like.new_tensor([math.log(algo.initial_alpha)])])
         h = self.hparams
@@ -142,16 +141,16 @@ class SAC(Agent):
         return Distribution(self.actor)
 
     @classmethod
-    def blank_policy(cls, blueprint: Blueprint, actor_class: ActorClass | None = None) -> nn.Module:
-        network, size = blueprint.network, blueprint.action_size
-        seen = blueprint.obs_size - blueprint.critic_only
+    def blank_policy(cls, spec: NetworkSpec, actor_class: ActorClass | None = None) -> nn.Module:
+        network, size = spec.network, spec.action_size
+        seen = spec.obs_size - spec.critic_only
         if network.actor:
             return GaussianActor(custom_gaussian(network.actor, seen, size, actor_class), size)
         sizes = [seen, *network.hidden, 2 * size]
         return GaussianActor(ActorMLP(sizes, network.activation, network.layer_norm), size)
 
     @classmethod
-    def footprint(cls, blueprint: Blueprint) -> Footprint:
-        obs_size, action_size, algo, network, *_ = blueprint
+    def footprint(cls, spec: NetworkSpec) -> Footprint:
+        obs_size, action_size, algo, network, *_ = spec
         widths = [obs_size + action_size, *network.hidden, action_size]
         return Footprint.of(algo.critics + 1, widths)

@@ -1,4 +1,8 @@
-"""TD3 (Fujimoto, van Hoof and Meger, 2018).
+"""TD3+BC (Fujimoto and Gu, 2021): TD3 on a fixed log, with an actor that stays near its actions.
+
+The paper's other change, standardised observations, is `network.normalize_obs`.
+
+TD3 (Fujimoto, van Hoof and Meger, 2018).
 
 DDPG (Lillicrap et al., 2016) is the same with one critic, no delay and no smoothing.
 """
@@ -6,17 +10,17 @@ DDPG (Lillicrap et al., 2016) is the same with one critic, no delay and no smoot
 import torch
 from torch import Tensor, nn
 
-from rltrain.agents.base import ActorClass, Agent, Blueprint, Footprint, Metrics, Phase, smooth
-from rltrain.agents.networks.actor_critic import make_actor
-from rltrain.config.schema import TD3Family
-from rltrain.data.replay.store import Batch
+from rltrain.agents.base import ActorClass, Agent, Footprint, Metrics, NetworkSpec, Phase, smooth
+from rltrain.agents.networks import make_actor
+from rltrain.config.schema import TD3BCAlgo, TD3Family
+from rltrain.replay.store import Batch
 
 
 class TD3(Agent):
     algo: TD3Family
 
-    def build(self, blueprint: Blueprint, like: Tensor) -> None:
-        self.actor = self.blank_policy(blueprint).to(like)
+    def build(self, spec: NetworkSpec, like: Tensor) -> None:
+        self.actor = self.blank_policy(spec).to(like)
         self.critics = self.make_critics(self.algo.critics, self.critic_outputs)
         h = self.hparams
         self.actor_optimizer = self.optimizer(self.actor, h.actor_lr, h.actor_weight_decay)
@@ -66,13 +70,25 @@ class TD3(Agent):
         return self.actor
 
     @classmethod
-    def blank_policy(cls, blueprint: Blueprint, actor_class: ActorClass | None = None) -> nn.Module:
-        seen = blueprint.obs_size - blueprint.critic_only
-        return make_actor(seen, blueprint.action_size, blueprint.network, actor_class)
+    def blank_policy(cls, spec: NetworkSpec, actor_class: ActorClass | None = None) -> nn.Module:
+        seen = spec.obs_size - spec.critic_only
+        return make_actor(seen, spec.action_size, spec.network, actor_class)
 
     @classmethod
-    def footprint(cls, blueprint: Blueprint) -> Footprint:
-        obs_size, action_size, algo, network, *_ = blueprint
+    def footprint(cls, spec: NetworkSpec) -> Footprint:
+        obs_size, action_size, algo, network, *_ = spec
         return Footprint.of(
             algo.critics + 1, [obs_size + action_size, *network.hidden, action_size]
         )
+
+
+class TD3BC(TD3):
+    ACTOR_LOSS_IS_MINUS_Q = False
+    algo: TD3BCAlgo
+
+    def actor_loss(self, batch: Batch) -> Tensor:
+        action = self.actor(batch.obs)
+        q = self.value(batch.obs, action)
+        weight = self.algo.alpha / q.detach().abs().mean().clamp(min=1e-12)
+        gap = action - batch.action
+        return -weight * q.mean() + (gap * gap).mean()

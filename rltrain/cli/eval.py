@@ -1,28 +1,27 @@
 """rltrain eval."""
 
 from rltrain.cli.arguments import split_paths, split_run
-from rltrain.evaluation import sweeps
-from rltrain.evaluation.findings import Findings
+from rltrain.evaluation import command
+from rltrain.evaluation.command import score
 from rltrain.evaluation.paired import Mean
-from rltrain.evaluation.scores import summarize
-from rltrain.evaluation.scoring import score
-from rltrain.runs import repeating
+from rltrain.evaluation.results import Findings
+from rltrain.evaluation.rollout import summarize
+from rltrain.runs import provenance
 from rltrain.runs.folder import RunFolder
-from rltrain.support.terminal import say, say_wrapped, show_table
-from rltrain.support.text import number
+from rltrain.support.terminal import number, say, say_wrapped, show_table
 
 
 def main(arguments: list[str]) -> int:
     paths, pairs = split_paths(arguments)
     is_sweep = len(paths) == 1 and paths[0].is_dir() and not RunFolder(paths[0]).config.exists()
-    if is_sweep and (runs := sweeps.finished_runs(paths[0])):
-        from rltrain.evaluation.report.report import report  # late, as it needs SciPy
+    if is_sweep and (runs := command.finished_runs(paths[0])):
+        from rltrain.report.report import report  # late, as it needs SciPy
 
-        sweeps.score_afresh(runs, pairs)
+        command.score_afresh(runs, pairs)
         report(paths, to=paths[0])
         return 0
     folder, pairs = split_run("eval", arguments)
-    for note in repeating.missing_files(folder):
+    for note in provenance.missing_files(folder):
         say(note)
     _, written = score(folder, pairs, show=_show)
     for kind, path in written.items():

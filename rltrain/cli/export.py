@@ -4,14 +4,13 @@ from pathlib import Path
 
 from rltrain.cli.arguments import split_run
 from rltrain.config.commands import ExportCommand
-from rltrain.config.saved_runs import command_settings, run_settings
+from rltrain.config.overrides import command_settings, run_settings
 from rltrain.config.schema import Settings
-from rltrain.config.task import PID
-from rltrain.controllers.policy import Policy
-from rltrain.controllers.service import ACTION, STATUS
-from rltrain.controllers.task_policy import TaskPolicy
+from rltrain.control.controller import ACTION, STATUS, TaskPolicy
+from rltrain.control.task import PID
 from rltrain.export import c, onnx
-from rltrain.export.notes import usage_notes
+from rltrain.export.c import usage_notes
+from rltrain.policy.policy import Policy
 from rltrain.runs import trust
 from rltrain.runs.policies import load_for_run, refuse_without_wrappers
 from rltrain.support.errors import BadInput

@@ -4,14 +4,14 @@ from dataclasses import fields
 
 from rltrain.cli.arguments import split_paths
 from rltrain.config.commands import FitCommand
-from rltrain.config.composing.overrides import apply, take_path
+from rltrain.config.overrides import apply, command_settings, take_path
 from rltrain.config.parse import parse_value, refuse_unknown_keys
-from rltrain.config.saved_runs import command_settings
 from rltrain.config.schema import Data
-from rltrain.data.logs.formats import need_libraries
-from rltrain.fitting import folder, records
-from rltrain.fitting.identify import identify
-from rltrain.support import modes
+from rltrain.control.sysid import data as records
+from rltrain.control.sysid import fit
+from rltrain.control.sysid.fit import identify
+from rltrain.envs import isolation
+from rltrain.logs.open import need_libraries
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
 from rltrain.support.terminal import command, say
@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> int:
     )
     need_libraries("rltrain fit")
     data, to = _data(data_keys), user_path(options.to or "model")
-    folder.check(to)
+    fit.check(to)
     logs = [records.read(str(path), data, inputs, outputs) for path in paths]
     test_log = records.read(test_path, data, inputs, outputs) if test_path else None
     dt = options.dt or float(f"{logs[0].period or 1:.4g}")
@@ -45,15 +45,15 @@ def main(arguments: list[str]) -> int:
         say("  Times will count rows. To count in the plant's unit, give a row's time as dt=.")
     if test_log:
         test_log.stride(dt)  # which refuses another rate, before the wait
-    with modes.standard(threads=1):
+    with isolation.standard(threads=1):
         sampled = [record for log in logs for record in log.sampled(dt)]
         found = identify(sampled, dt, inputs, outputs, options.seed, say)
         test = found.test(test_log) if test_log else None
-    for line in folder.description(found, test):
+    for line in fit.description(found, test):
         say(line)
-    folder.write(to, found, test)
-    say(f"Wrote {to}. Look at {folder.PAGE}, check the bounds in {folder.TASK}, and then:")
-    say(command("rltrain", f"env={to / folder.TASK}"))
+    fit.write(to, found, test)
+    say(f"Wrote {to}. Look at {fit.PAGE}, check the bounds in {fit.TASK}, and then:")
+    say(command("rltrain", f"env={to / fit.TASK}"))
     return 0
 
 

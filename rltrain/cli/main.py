@@ -8,7 +8,7 @@ import rltrain
 from rltrain.cli.help import PAGES
 from rltrain.support import startup
 from rltrain.support.errors import BadInput, reporting_errors, suggest
-from rltrain.support.unwinding import raising_signals
+from rltrain.support.signals import raising_signals
 
 
 def main(argv: Sequence[str] | None = None) -> int:

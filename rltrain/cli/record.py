@@ -10,27 +10,24 @@ from statistics import fmean
 from rltrain.cli.arguments import split_paths
 from rltrain.config.checks import validate
 from rltrain.config.commands import RecordCommand
-from rltrain.config.composing.composer import Composer
-from rltrain.config.composing.interpolation import resolve
-from rltrain.config.composing.overrides import as_typed
-from rltrain.config.saved_runs import command_settings, run_settings, split_env_keys
+from rltrain.config.compose import Composer
+from rltrain.config.interpolation import resolve
+from rltrain.config.overrides import as_typed, command_settings, run_settings, split_env_keys
 from rltrain.config.schema import Settings
-from rltrain.controllers.base import Controller
-from rltrain.controllers.own import Law, OwnController
-from rltrain.controllers.policy import Policy
-from rltrain.evaluation import recording
-from rltrain.evaluation.rollout import Limit
-from rltrain.evaluation.scores import Score
-from rltrain.plants.opening import open_for_scoring
+from rltrain.envs import isolation
+from rltrain.envs.open import open_for_scoring
+from rltrain.evaluation import record
+from rltrain.evaluation.baseline import Law, OwnController
+from rltrain.evaluation.rollout import Limit, Score
+from rltrain.policy.base import Controller
+from rltrain.policy.policy import Policy
 from rltrain.runs import trust
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.policies import load_for_run
-from rltrain.support import modes
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
-from rltrain.support.terminal import Terminal, say, warn
-from rltrain.support.text import number
-from rltrain.support.unwinding import signals_held
+from rltrain.support.signals import signals_held
+from rltrain.support.terminal import Terminal, number, say, warn
 
 USAGE = "rltrain record RUN|module:name env=ID episodes=N to=PATH"
 
@@ -41,12 +38,12 @@ def main(arguments: list[str]) -> int:
     options = command_settings("record", RecordCommand, others)
     if len(paths) != 1 or not options.to:
         raise BadInput(f"Give one run or controller, and where to write: {USAGE}.")
-    recording.check(to := user_path(options.to))
+    record.check(to := user_path(options.to))
     player, settings = _player(str(paths[0]), env_keys, options)
     tally = _Tally()
     with (
         open_for_scoring(settings.env, warn, episodes=options.episodes) as plant,
-        modes.standard(threads=1),
+        isolation.standard(threads=1),
         closing(Terminal()) as terminal,
     ):
         if isinstance(player, Policy):
@@ -55,11 +52,11 @@ def main(arguments: list[str]) -> int:
         else:
             controller = OwnController(player, plant.size, plant.actions, plant.simulator.boundary)
         limit = Limit(plant, settings.eval.max_steps, is_firm=True)
-        played = recording.play(plant, controller, options.noise, limit, options.seed)
+        played = record.play(plant, controller, options.noise, limit, options.seed)
         episodes = islice(played, options.episodes)
         show = partial(terminal.show_if_slow, total=options.episodes, what="Episodes")
         with signals_held():  # a signal may cut an episode short, but not the writing
-            recording.write(tally.finished(episodes, show), plant, to)
+            record.write(tally.finished(episodes, show), plant, to)
     if tally.clipped:
         warn(f"{tally.clipped:,} of its actions lay outside the bounds, and were clipped.")
     mean = number(fmean(tally.returns))
@@ -77,8 +74,8 @@ class _Tally:
     interruption: BaseException | None = None
 
     def finished(
-        self, episodes: Iterator[recording.Recorded], show: Callable[[int], None]
-    ) -> Iterator[recording.Recorded]:
+        self, episodes: Iterator[record.Recorded], show: Callable[[int], None]
+    ) -> Iterator[record.Recorded]:
         """Ends early on a signal or a failure, so that the episodes before it are kept."""
         while True:
             try:

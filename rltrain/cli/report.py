@@ -2,11 +2,10 @@
 
 from rltrain.cli.arguments import split_paths
 from rltrain.config.commands import ReportCommand
-from rltrain.config.saved_runs import command_settings
-from rltrain.evaluation.report.report import files_in, report
+from rltrain.config.overrides import command_settings
+from rltrain.report.report import files_in, report
 from rltrain.support.errors import BadInput
-from rltrain.support.files import user_path
-from rltrain.support.outputs import refuse_to_overwrite
+from rltrain.support.files import refuse_to_overwrite, user_path
 
 
 def main(arguments: list[str]) -> int:

@@ -1,12 +1,12 @@
 """rltrain resume."""
 
 from rltrain.cli.arguments import split_run
-from rltrain.config.saved_runs import run_settings
-from rltrain.runs import repeating, trust
-from rltrain.runs.display import conclude
+from rltrain.config.overrides import run_settings
+from rltrain.runs import provenance, trust
+from rltrain.runs.status import conclude
 from rltrain.support.errors import BadInput
 from rltrain.support.terminal import say
-from rltrain.training.single import train_in
+from rltrain.training.launch import train_in
 
 
 def main(arguments: list[str]) -> int:
@@ -17,7 +17,7 @@ def main(arguments: list[str]) -> int:
                 f"{pair} does not apply: a run resumes in its folder. You may move that."
             )
     settings = run_settings(folder.read_config(), pairs)
-    for note in repeating.notes(folder, from_the_start=False):
+    for note in provenance.notes(folder, from_the_start=False):
         say(note)
     trust.check(folder, settings, pairs)
     return conclude(train_in(settings, folder.path, resume=True))

@@ -10,17 +10,17 @@ from hydra.errors import HydraException
 from hydra.plugins.completion_plugin import CompletionPlugin
 from omegaconf import DictConfig, OmegaConf
 
-from rltrain.config import config_file
+from rltrain.config import yaml_files
 from rltrain.config.checks import validate
-from rltrain.config.composing.composer import Composer
-from rltrain.config.composing.interpolation import resolve
-from rltrain.config.composing.request import Request, train_request
-from rltrain.runs import repeating
-from rltrain.runs.display import conclude
+from rltrain.config.compose import Composer
+from rltrain.config.interpolation import resolve
+from rltrain.config.overrides import Request, train_request
+from rltrain.runs import provenance
 from rltrain.runs.folder import RunFolder
+from rltrain.runs.status import conclude
 from rltrain.support.errors import BadInput, suggest
 from rltrain.support.terminal import say
-from rltrain.training.single import is_sweep, train_one
+from rltrain.training.launch import is_sweep, train_one
 
 
 def main(arguments: list[str]) -> int:
@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> int:
         return 0
     earlier = RunFolder(Path(*request.config_folders[:1]))
     if request.config_name == earlier.config.stem and earlier.holds_run():
-        for note in repeating.notes(earlier, from_the_start=True):
+        for note in provenance.notes(earlier, from_the_start=True):
             say(note)
     if is_sweep(config, request):
         from rltrain.sweep.launch import sweep
@@ -73,4 +73,4 @@ def _shown(config: DictConfig, request: Request) -> str:
             known = shown if isinstance(shown, dict) else ()
             raise BadInput(f"--package: there is no {request.package}. {suggest(key, known)}")
         shown = shown[key]
-    return config_file.render(shown) if isinstance(shown, dict) else f"{shown}\n"
+    return yaml_files.render(shown) if isinstance(shown, dict) else f"{shown}\n"

@@ -7,11 +7,11 @@ from operator import attrgetter
 from typing import Any
 
 from rltrain.config.algorithms import ALGORITHMS, FOR_LOGS, FOR_MODELS, FOR_PICTURES
-from rltrain.config.compare import dotted
-from rltrain.config.derive import can_hide_past_actions, derive, with_camera, with_pid
-from rltrain.config.fields import by_name, keys
+from rltrain.config.auto import can_hide_past_actions, derive, with_camera, with_pid
+from rltrain.config.parse import by_name, keys
 from rltrain.config.schema import Algo, AnyAlgo, Settings
-from rltrain.config.task import KEYS, NO_PID, PID, SECTIONS, Task, is_task_file
+from rltrain.config.stored import dotted
+from rltrain.control.task import KEYS, NO_PID, PID, SECTIONS, Task, is_task_file
 from rltrain.support.errors import BadInput
 
 MOST_PROCESSES = 512

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rltrain.config.schema import Settings
-from rltrain.config.task import PID
+from rltrain.control.task import PID
 from rltrain.support import imports
 from rltrain.support.files import user_path
 

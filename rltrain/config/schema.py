@@ -7,7 +7,7 @@ makes the manual's page of keys from all this, so the links here lead to pages i
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from rltrain.config.fields import Rule, adjustable, ending, fixed, operational
+from rltrain.config.parse import Rule, adjustable, ending, fixed, operational
 
 Count = Annotated[int, Rule("at least 1", lambda n: n >= 1)]
 Whole = Annotated[int, Rule("at least 0", lambda n: n >= 0)]

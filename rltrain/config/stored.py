@@ -1,19 +1,31 @@
-"""Settings as a run has stored them, brought up to today's schema.
+"""Compares settings, key by key, under the resume rules that their fields name.
+
+Settings as a run has stored them, brought up to today's schema.
 
 A new key needs nothing here: its field says what earlier runs did, and that is filled in.
 """
 
 import copy
+from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from rltrain.config import config_file, yaml_checks
-from rltrain.config.fields import by_name, options
-from rltrain.config.parse import option_for, refuse_unknown_keys
+from rltrain.config import yaml_files
+from rltrain.config.parse import (
+    adjustable,
+    by_name,
+    ending,
+    keys,
+    operational,
+    option_for,
+    options,
+    refuse_unknown_keys,
+)
 from rltrain.config.schema import Settings
+from rltrain.control.task import KEYS
 from rltrain.support.errors import BadInput
 
 Content = dict[str, Any]
@@ -22,14 +34,14 @@ FORMAT, NAME = 1, "config.yaml"
 
 def read(file: Path) -> Content:
     try:
-        text = yaml_checks.read(file)
-        yaml_checks.refuse_traps(text, file)
-        config = config_file.parse(text)
+        text = yaml_files.read(file)
+        yaml_files.refuse_traps(text, file)
+        config = yaml_files.parse(text)
         if not isinstance(config, dict) or not {"algo", "env", "seed"} <= config.keys():
             raise ValueError("settings are missing")
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise BadInput(f"{file} is damaged ({error}). Restore it from a copy.") from None
-    return upgraded(config, config_file.version(text) or 1, file)
+    return upgraded(config, yaml_files.version(text) or 1, file)
 
 
 def upgraded(config: Content, version: int, file: Path) -> Content:
@@ -68,3 +80,73 @@ def refuse_unknown(settings: Content, file: Path) -> None:
                 option_for(field.type, section, field.name)
     except BadInput as error:
         raise BadInput(f"{file}: {error}\nUpgrade rltrain if a later version wrote it.") from None
+
+
+def _keys_with(*rules: Any) -> tuple[str, ...]:
+    return tuple(key for key, field in keys(Settings) if field.metadata["resume"] in rules)
+
+
+UNSET = "(not set)"
+OPERATIONAL = _keys_with(operational)
+# Changing these leaves each step of training as it would have been, but for rounding.
+HARMLESS = _keys_with(operational, ending)
+CHANGEABLE = _keys_with(operational, ending, adjustable)
+# These decide what a score means. Scores that differ in one of them are never ranked together.
+SCORING = (
+    *("env.id", "env.kwargs", "env.max_episode_steps", "env.wrappers", "env.success"),
+    *("env.plant", "env.output", "env.dt", "env.duration", "env.states", "env.inputs"),
+    *("env.outputs", "env.disturbances", "env.parameters"),
+    *("eval.episodes", "eval.seed", "eval.max_steps"),
+)
+
+
+def is_among(key: str, names: tuple[str, ...]) -> bool:
+    """A name covers its parts."""
+    return any(f"{key}.".startswith(f"{name}.") for name in names)
+
+
+def scoring(config: Mapping[str, Any]) -> dict[str, Any]:
+    values = {key: value for key, value in dotted(config).items() if is_among(key, SCORING)}
+    return values if values.get("env.plant") else _without_task_keys(values)
+
+
+def _without_task_keys(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key.removeprefix("env.") not in KEYS}
+
+
+def dotted(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by the keys that the command line uses."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            flat |= dotted(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def experiment(config: Mapping[str, Any]) -> str:
+    """The same text for any two configs that differ only in how they are carried out."""
+    return repr(sorted(item for item in dotted(config).items() if item[0] not in OPERATIONAL))
+
+
+def critics_carry_over(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """Whether one run's critics have the layout that another needs."""
+    before, after = dotted(old), dotted(new)
+    keys: tuple[str, ...] = ("network.critic", "network.critic_layer_norm", "env.critic_only")
+    keys += ("algo.atoms", "algo.critic_width", "algo.kwargs.critic_outputs")
+    is_same = all(before.get(k) == after.get(k) for k in before | after if is_among(k, keys))
+    return is_same and before["algo.critics"] >= after["algo.critics"]
+
+
+def differences(
+    old: Mapping[str, Any], new: Mapping[str, Any], apart_from: tuple[str, ...] = ()
+) -> list[str]:
+    """Each key that differs, as "key: old -> new"."""
+    before, after = dotted(old), dotted(new)
+    return [
+        f"{key}: {before.get(key, UNSET)} -> {after.get(key, UNSET)}"
+        for key in before | after
+        if repr(before.get(key, ...)) != repr(after.get(key, ...))  # so a NaN equals itself
+        and not is_among(key, apart_from)
+    ]

@@ -1,26 +1,153 @@
-"""`eval.baseline`: a controller that is scored once, and then stands beside each evaluation."""
+"""`eval.baseline`: a controller that is scored once, and then stands beside each evaluation.
 
-from collections.abc import Callable
+What `baseline=` names: the user's own law, a task's PID, or another run's policy.
+
+The user's own controller, such as a PID, which a policy is compared with.
+"""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from itertools import count, islice
 from statistics import fmean
 from typing import Any
 
-from rltrain.config.compare import scoring
+import numpy as np
+
+from rltrain.config.checks import validate
+from rltrain.config.names import names_code
 from rltrain.config.schema import Settings
-from rltrain.controllers.policy import Policy
+from rltrain.config.stored import scoring
+from rltrain.control.task import PID
+from rltrain.envs.base import Environments
+from rltrain.envs.isolation import Boundary
+from rltrain.envs.open import open_for_scoring
+from rltrain.envs.simulator import Simulator
 from rltrain.evaluation.paired import Paired, reservation
-from rltrain.evaluation.rivals import Rival
-from rltrain.evaluation.rollout import Limit, rollout
-from rltrain.evaluation.scores import Score, beyond_bounds
-from rltrain.plants.base import Plant
-from rltrain.plants.opening import open_for_scoring
+from rltrain.evaluation.rollout import Limit, Score, beyond_bounds, rollout
+from rltrain.policy.actions import Actions
+from rltrain.policy.base import Controller, Readings
+from rltrain.policy.policy import Policy
+from rltrain.runs import trust
+from rltrain.runs.folder import RunFolder
+from rltrain.runs.policies import load_for_run, pid_of
+from rltrain.support.errors import BadInput
+from rltrain.support.files import user_path
+from rltrain.support.imports import check_arguments, locate
+
+CONTRACT = (
+    "Give a function from observation to action, or a class that takes no arguments and whose "
+    "instances are such functions."
+)
+
+
+class Law:
+    """The user's function or class, found and checked."""
+
+    def __init__(self, name: str, key: str, kwargs: Mapping[str, Any] | None = None) -> None:
+        """`name` is `module:name`, and `key` is the setting that gave it."""
+        self.label, self.kwargs = f"{key}={name}", kwargs or {}
+        self.found: Any = locate(name, key)
+        self.first: Any = self.found
+        if inspect.isclass(self.found):
+            if kwargs:
+                check_arguments(self.found, key, 0, kwargs)
+            else:
+                self._refuse_unless_takes(self.found, 0)
+            self.first = self.another()
+        elif kwargs:
+            raise BadInput(f"{key}.{min(kwargs)} is an argument for a class, and {name} is none.")
+        self._refuse_unless_takes(self.first, 1)
+
+    def _refuse_unless_takes(self, function: Any, count: int) -> None:
+        try:
+            inspect.signature(function).bind(*[None] * count)
+        except ValueError:  # compiled code may have no signature
+            pass
+        except TypeError as error:
+            raise BadInput(f"{self.label} cannot be called: {error}. {CONTRACT}") from None
+
+    def another(self) -> Any:
+        """One with a state of its own."""
+        if inspect.isclass(self.found):
+            return self.found(**copy.deepcopy(self.kwargs))
+        if inspect.isroutine(self.found) and hasattr(self.found, "reset"):
+            raise BadInput(
+                f"{self.label} has one state, and this plant is a batch. Make it a class."
+            )
+        return copy.deepcopy(self.found)
+
+
+class OwnController:
+    def __init__(self, law: Law, copies: int, actions: Actions, boundary: Boundary) -> None:
+        """It runs behind its plant's `boundary`, and so shares that one's modes and seeds."""
+        self.label, self.actions, self.boundary = law.label, actions, boundary
+        self.functions = [law.first, *(law.another() for _ in range(copies - 1))]
+
+    def reset(self) -> None:
+        for function in self.functions:
+            if hasattr(function, "reset"):
+                self.boundary.call(function.reset)
+
+    def act(self, readings: Readings, applied: np.ndarray | None = None) -> np.ndarray:
+        def results() -> list[Any]:
+            return [function(readings.raw(i)) for i, function in enumerate(self.functions)]
+
+        return np.array([self._checked(result) for result in self.boundary.call(results)])
+
+    def _checked(self, result: Any) -> np.ndarray:
+        like = self.actions.low
+        try:
+            action = np.array(self.actions.joined(result), np.float64)
+        except (LookupError, TypeError, ValueError):
+            action = None
+        if result is None or action is None or action.squeeze().shape != like.squeeze().shape:
+            got = f"shape {action.shape}" if action is not None and action.ndim else repr(result)
+            raise BadInput(
+                f"{self.label} returned {got}, but an action has shape {like.shape}. Return that."
+            )
+        if not np.isfinite(action).all():
+            raise BadInput(f"{self.label} returned {action}. Make it return finite actions.")
+        return action.ravel()
+
+
+class Rival:
+    def __init__(
+        self, name: str, key: str, policy: Policy, kwargs: Mapping[str, Any] | None = None
+    ) -> None:
+        """`key` is the setting that gave the name, and `kwargs` are for the user's class."""
+        self.found: Law | Policy
+        if name == PID:
+            self.found = pid_of(policy)
+        elif not names_code(name):
+            self.found = _policy_of(RunFolder.existing(user_path(name)))
+        else:
+            self.found = Law(name, key, kwargs)
+        if kwargs and not self.is_law:
+            raise BadInput(f"{key}.{min(kwargs)} is for a class of your own, and {name} is none.")
+
+    @property
+    def is_law(self) -> bool:
+        return isinstance(self.found, Law)
+
+    def controlling(self, simulator: Simulator, copies: int) -> Controller:
+        if isinstance(self.found, Law):
+            return OwnController(self.found, copies, simulator.actions, simulator.boundary)
+        self.found.refuse_other_spaces(simulator.observations, simulator.actions)
+        return self.found
+
+
+def _policy_of(folder: RunFolder) -> Policy:
+    settings, file = validate(folder.read_config(), is_stored=True), folder.saved_policy("latest")
+    trust.check(folder, settings, [], trust.actor_key(file))
+    return load_for_run(file, settings)
 
 
 def for_a_baseline(
-    rival: Rival, plant: Plant, shares: bool = True
-) -> AbstractContextManager[Plant]:
+    rival: Rival, plant: Environments, shares: bool = True
+) -> AbstractContextManager[Environments]:
     """The same task as a controller meets it: with the plant's own observation, at every step."""
     is_bare = not plant.settings.pixels and plant.settings.action_repeat == 1
     if not rival.is_law or (shares and is_bare):
@@ -31,7 +158,7 @@ def for_a_baseline(
 
 class Baseline:
     def __init__(
-        self, settings: Settings, scored: Plant, policy: Policy, warn: Callable[[str], None]
+        self, settings: Settings, scored: Environments, policy: Policy, warn: Callable[[str], None]
     ) -> None:
         assert settings.eval.baseline
         self.name, self.settings, self.scored = settings.eval.baseline, settings.eval, scored

@@ -12,22 +12,18 @@ from gymnasium.envs.registration import EnvSpec
 
 from rltrain.config.commands import EvalCommand
 from rltrain.config.schema import Settings
-from rltrain.controllers.base import Controller
-from rltrain.controllers.policy import Policy
-from rltrain.evaluation.baseline import for_a_baseline
-from rltrain.evaluation.columns import Columns, columns, figures
-from rltrain.evaluation.rivals import Rival
-from rltrain.evaluation.rollout import Limit, rollout
-from rltrain.evaluation.scores import Score
-from rltrain.plants import probes, simulator
-from rltrain.plants.base import Plant
-from rltrain.plants.finding import find_spec
-from rltrain.plants.opening import open_for_scoring
-from rltrain.plants.window import in_window
+from rltrain.envs import checks, isolation, simulator
+from rltrain.envs.base import Environments
+from rltrain.envs.open import in_window, open_for_scoring
+from rltrain.envs.registry import find_spec
+from rltrain.evaluation.baseline import Rival, for_a_baseline
+from rltrain.evaluation.rollout import Columns, Limit, Score, columns, figures, rollout
+from rltrain.policy.base import Controller
+from rltrain.policy.policy import Policy
 from rltrain.runs.policies import load_for_run
-from rltrain.support import modes, processes
+from rltrain.support import processes
 from rltrain.support.errors import placed
-from rltrain.support.unwinding import passing_signals_on, signals_held
+from rltrain.support.signals import passing_signals_on, signals_held
 
 SHARES_PER_JOB = 4  # so that progress shows, and no process is left with the last long stretch
 
@@ -146,16 +142,20 @@ class Grid:
             stack.enter_context(plant)
             policy = self.policy(settings)
             policy.refuse_other_spaces(plant.observations, plant.actions)
-            if fault := probes.wrapper_fault(plant.simulator):  # an earlier version let it train
+            if fault := checks.wrapper_fault(plant.simulator):  # an earlier version let it train
                 warn(fault)
-            if shares > 1 and not probes.resets_repeat(plant):
+            if shares > 1 and not checks.resets_repeat(plant):
                 # It ignores its seeds, so each instance may play the very same episodes.
                 if share:
                     return
                 shares = 1
-            stack.enter_context(modes.standard(threads=1))  # more would only wait for each other
+            stack.enter_context(
+                isolation.standard(threads=1)
+            )  # more would only wait for each other
 
-            def played(name: str, controller: Controller, on: Plant) -> Iterator[Played | None]:
+            def played(
+                name: str, controller: Controller, on: Environments
+            ) -> Iterator[Played | None]:
                 seeds = count(options.seed + share * on.size, shares * on.size)
                 repeats = env.action_repeat // on.settings.action_repeat
                 limit = Limit(on, settings.eval.max_steps, repeats)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rltrain.config.schema import Env
-from rltrain.config.task import PID, Task
-from rltrain.support.text import number
+from rltrain.control.task import PID, Task
+from rltrain.support.terminal import number
 
 WORTHWHILE = 0.03  # the share of the PID's cost that a network must save
 

@@ -8,12 +8,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from rltrain.evaluation.findings import Findings
 from rltrain.evaluation.grid import Played
 from rltrain.evaluation.paired import Mean
-from rltrain.evaluation.report.style import COLOURS, rendered, styled
+from rltrain.evaluation.results import Findings
 from rltrain.runs.folder import safe_name
-from rltrain.support.text import number
+from rltrain.support.pages import COLOURS, rendered, styled
+from rltrain.support.terminal import number
 
 LOOKS: dict[str, Any] = {
     "policy": {"color": COLOURS[0], "zorder": 3},
@@ -41,7 +41,7 @@ def _pictures(findings: Findings) -> Iterator[Picture]:
     if not findings.is_grid:
         yield _returns(findings)
     if findings.review:
-        from rltrain.evaluation.review import plots  # which builds on this module
+        from rltrain.control import plots  # which builds on this module
 
         yield from plots.pictures(findings.review)
     elif findings.options.trace:

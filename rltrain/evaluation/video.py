@@ -15,17 +15,16 @@ from subprocess import DEVNULL, TimeoutExpired
 from typing import Any
 
 from rltrain.config.schema import Env, Settings
-from rltrain.controllers.base import Readings
+from rltrain.envs.open import open_for_scoring
 from rltrain.evaluation.rollout import Limit, rollout
-from rltrain.plants.opening import open_for_scoring
+from rltrain.policy.base import Readings
 from rltrain.runs.policies import load_policy
 from rltrain.support import processes
 from rltrain.support.arrays import on_host
 from rltrain.support.errors import BadInput, RltrainError, missing_extra
 from rltrain.support.files import replacing
 from rltrain.support.imports import locate
-from rltrain.support.signals import waiting
-from rltrain.support.unwinding import passing_signals_on
+from rltrain.support.signals import passing_signals_on, waiting
 
 GIF_FRAMES, GIF_PIXELS, GIF_SECONDS = 100, 240, 300
 # Under SDL's "dummy" driver some environments draw nothing.

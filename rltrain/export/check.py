@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.controllers.base import Readings
-from rltrain.controllers.normalizer import IGNORED_STD, Normalizer
-from rltrain.controllers.policy import Policy
-from rltrain.controllers.task_policy import TaskPolicy
+from rltrain.control.controller import TaskPolicy
+from rltrain.policy.base import Readings
+from rltrain.policy.normalizer import IGNORED_STD, Normalizer
+from rltrain.policy.policy import Policy
 from rltrain.support.errors import RunFailed
 
 TOLERANCE = 1e-3  # of the action range

@@ -12,12 +12,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rltrain.agents.xqc.networks import with_norms_folded
-from rltrain.controllers.history import Frames
-from rltrain.controllers.policy import Policy
-from rltrain.controllers.task_policy import TaskPolicy
+from rltrain.agents.xqc import with_norms_folded
+from rltrain.control.controller import TaskPolicy
 from rltrain.export.check import Player, verify
-from rltrain.support import outputs
+from rltrain.policy.history import Frames
+from rltrain.policy.policy import Policy
+from rltrain.support import files
 from rltrain.support.arrays import converted
 from rltrain.support.errors import missing_extra
 from rltrain.support.files import make_folder, replacing
@@ -107,8 +107,8 @@ def export(policy: Policy, to: Path) -> float:
     """Returns the largest difference from the policy, as a share of the action range."""
     if not all(find_spec(name) for name in ("onnx", "onnxscript", "onnxruntime")):
         raise missing_extra("An ONNX file", "export")
-    outputs.refuse_to_overwrite([to])
-    model = outputs.sealed(_model(policy))
+    files.refuse_to_overwrite([to])
+    model = files.sealed(_model(policy))
     play = _player(policy, model)
     difference = max(verify(policy, play, rows, "ONNX model") for rows in (1, 8))
     make_folder(to.parent, "to")
@@ -148,7 +148,7 @@ def _metadata(policy: Policy) -> dict[str, str]:
         **policy.usage._asdict(),
         "constant_entries": policy.constant_entries(),
     }
-    return {"checksum": outputs.BLANK_SEAL} | {key: json.dumps(v) for key, v in facts.items()}
+    return {"checksum": files.BLANK_SEAL} | {key: json.dumps(v) for key, v in facts.items()}
 
 
 def _player(policy: Policy, model: bytes) -> Player:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rltrain.support.errors import BadInput
-from rltrain.support.text import write_csv
+from rltrain.support.terminal import write_csv
 
 
 class Evaluation(NamedTuple):

@@ -1,16 +1,24 @@
-"""For each kind of stored file and each earlier format, the way to the next format."""
+"""Brings what an earlier rltrain stored to today's format. Every reader goes through here.
+
+Any change to a stored file, but for a new settings key, raises its number in FORMATS and adds a
+migration in migrations.py.
+
+For each kind of stored file and each earlier format, the way to the next format.
+"""
 
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rltrain.config import config_file, stored
+from rltrain.config import stored, yaml_files
+from rltrain.config.schema import Settings
 from rltrain.config.stored import Content
-from rltrain.support.seeding import derive
+from rltrain.support.arrays import derive
 
 # Format 1 did not say whether TD3 or DDPG had trained a policy. They have the same actor, and
 # none of these values shapes it.
@@ -63,7 +71,7 @@ def _policy_2_to_3(old: Content, file: Path) -> Content:
     """A policy says how it must be run. For an older one, only its run's config.yaml knows."""
     folder = file.parent.parent if file.parent.name == "policies" else file.parent
     config = folder / stored.NAME
-    if not (config.is_file() and config.read_bytes().startswith(config_file.HEADER.encode())):
+    if not (config.is_file() and config.read_bytes().startswith(yaml_files.HEADER.encode())):
         return old | {"usage": None, "loop": None}
     return old | {"usage": _usage(stored.read(config)["env"]), "loop": None}
 
@@ -89,8 +97,8 @@ def _checkpoint_2_to_3(state: Content, file: Path) -> Content:
 
 
 def _as_one_batch(collector: Content, settings: Content, spaces: list[Any]) -> Content:
-    from rltrain.spaces.actions import Actions  # late, as a report needs no Gymnasium
-    from rltrain.spaces.observations import Observations
+    from rltrain.policy.actions import Actions  # late, as a report needs no Gymnasium
+    from rltrain.policy.observations import Observations
 
     episodes, actions = collector["episodes"], Actions.from_description(spaces[1])
     inputs = _stacked([episode["obs"] for episode in episodes])
@@ -148,8 +156,8 @@ def _one_writer(writers: list[Content]) -> Content:
     for back in range(max(map(len, held)), 0, -1):
         steps = [steps[-back] if len(steps) >= back else None for steps in held]
         columns = [_stacked([step and step[i] for step in steps]) for i in (0, 1, 2, 3, 4, 7, 8)]
-        is_step = np.array([step is not None for step in steps])
-        pending.append((*columns[:5], is_step, np.flatnonzero(~is_step), *columns[5:]))
+        valid = np.array([step is not None for step in steps])
+        pending.append((*columns[:5], valid, np.flatnonzero(~valid), *columns[5:]))
     return {"pending": pending}
 
 
@@ -159,3 +167,28 @@ MIGRATIONS: dict[tuple[str, int], Callable[[Content, Path], Content]] = {
     ("checkpoint", 1): _checkpoint_1_to_2,
     ("checkpoint", 2): _checkpoint_2_to_3,
 }
+
+
+FORMATS = {"summary": 1, "policy": 3, "checkpoint": 3}
+
+
+def upgrade(kind: str, version: int, content: Content, file: Path) -> Content:
+    """The content of `file` in today's format."""
+    stored.refuse_later(version, FORMATS[kind], file)
+    if kind == "checkpoint":  # first, since a migration may read them
+        stored.refuse_unknown(content["settings"], file)
+        stored.fill_in(content["settings"])
+    for earlier in range(version, FORMATS[kind]):
+        content = MIGRATIONS[kind, earlier](content, file)
+    for policy in _policies_in(kind, content):
+        stored.refuse_unknown(policy["settings"], file)
+        for field in fields(Settings):  # a policy has only some of the sections
+            if field.name in policy["settings"]:
+                stored.fill_in(policy["settings"][field.name], field.type)
+    return content
+
+
+def _policies_in(kind: str, content: Content) -> list[Content]:
+    if kind == "checkpoint":
+        return list(content["results"]["policies"].values())
+    return [content] if kind == "policy" else []

@@ -8,22 +8,19 @@ from typing import Any
 
 from torch import nn
 
-from rltrain.agents.base import ActorClass, Blueprint, agent_class
-from rltrain.agents.generators import borrowed_torch_generator
+from rltrain.agents.base import ActorClass, NetworkSpec, agent_class, borrowed_torch_generator
 from rltrain.config.parse import parse_value
 from rltrain.config.schema import Algo, Network, Settings
-from rltrain.config.task import NO_PID, PID
-from rltrain.controllers.history import Frames, History
-from rltrain.controllers.layout import Spaces
-from rltrain.controllers.loop import Loop
-from rltrain.controllers.normalizer import Normalizer, normalized
-from rltrain.controllers.policy import Policy, Usage
-from rltrain.controllers.task_policy import TaskPolicy
+from rltrain.control.controller import ControlLaw, TaskPolicy
+from rltrain.control.task import NO_PID, PID
+from rltrain.policy.actions import Actions
+from rltrain.policy.history import Frames, History
+from rltrain.policy.normalizer import Normalizer, normalized
+from rltrain.policy.observations import Observations
+from rltrain.policy.pictures import Picture
+from rltrain.policy.policy import Policy, Spaces, Usage
 from rltrain.runs import tensor_file
 from rltrain.runs.folder import RunFolder
-from rltrain.spaces.actions import Actions
-from rltrain.spaces.observations import Observations
-from rltrain.spaces.pictures import Picture
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
 from rltrain.support.imports import locate
@@ -33,12 +30,12 @@ def blank_policy(
     spaces: Spaces, algo: Algo, network: Network, actor_class: ActorClass | None = None
 ) -> Policy:
     """One to load weights into."""
-    blueprint = Blueprint.of(spaces, algo, network)
+    spec = NetworkSpec.of(spaces, algo, network)
     with borrowed_torch_generator(0):
-        actor = agent_class(algo.name).blank_policy(blueprint, actor_class)
-    normalizer = Normalizer(blueprint.obs_size) if network.normalize_obs else nn.Identity()
+        actor = agent_class(algo.name).blank_policy(spec, actor_class)
+    normalizer = Normalizer(spec.obs_size) if network.normalize_obs else nn.Identity()
     settings = {"algo": asdict(algo), "network": asdict(network)}
-    kind = TaskPolicy if isinstance(spaces.history, Loop) else Policy
+    kind = TaskPolicy if isinstance(spaces.history, ControlLaw) else Policy
     return kind(spaces, normalized(normalizer, actor), settings)
 
 
@@ -112,7 +109,7 @@ def _open(file: Path, actor_class: Callable[[Network], ActorClass | None]) -> Po
     sizes = state["history"], observations.size, actions.size
     history: Any = (Frames if picture else History)(*sizes)
     if state["loop"]:
-        history = Loop.from_description(state["loop"])
+        history = ControlLaw.from_description(state["loop"])
     policy = blank_policy(Spaces(observations, actions, history, picture), algo, network, actor)
     policy.usage = Usage(**state["usage"]) if state["usage"] else None
     try:

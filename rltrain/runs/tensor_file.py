@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from rltrain.config.stored import refuse_later
-from rltrain.runs.upgrade import FORMATS, upgrade
+from rltrain.runs.migrations import FORMATS, upgrade
 from rltrain.support.errors import BadInput
 from rltrain.support.files import replacing
 

@@ -14,13 +14,13 @@ import gymnasium as gym
 
 from rltrain.config.names import code_names
 from rltrain.config.schema import Settings
-from rltrain.config.task import Task
-from rltrain.plants.simulator import import_simulator
+from rltrain.control.task import Task
+from rltrain.envs.simulator import import_simulator
 from rltrain.runs import tensor_file
 from rltrain.runs.folder import RunFolder
+from rltrain.runs.provenance import own_file
 from rltrain.support import imports
 from rltrain.support.errors import BadInput
-from rltrain.support.own_files import own_file
 from rltrain.support.terminal import command
 
 WRAPPERS = "gymnasium:Wrapper gymnasium.vector:VectorWrapper"

@@ -1,6 +1,10 @@
-"""Lets one piece of code work on NumPy's arrays and on the tensors of a simulator on a GPU."""
+"""Independent random streams from the one seed. None is shared with the user's code.
+
+Lets one piece of code work on NumPy's arrays and on the tensors of a simulator on a GPU.
+"""
 
 import sys
+import zlib
 from typing import Any
 
 import numpy as np
@@ -46,3 +50,9 @@ def converted(record: Any, convert: Any) -> Any:
     if hasattr(record, "_fields"):
         return type(record)(*(converted(value, convert) for value in record))
     return convert(record) if isinstance(record, np.ndarray) else record
+
+
+def derive(seed: int, purpose: str, *counters: int) -> int:
+    """A 31-bit seed, which any simulator accepts."""
+    sequence = np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), *counters))
+    return int(sequence.generate_state(1)[0] >> 1)

@@ -1,12 +1,16 @@
-"""Plans a sweep, starts its driver, and ends with an answer."""
+"""Plans a sweep, starts its driver, and ends with an answer.
 
+Follows a sweep on the terminal, and passes on a request to stop.
+"""
+
+import re
 import shutil
 import signal
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -14,23 +18,82 @@ from typing import Any
 import psutil
 from omegaconf import DictConfig
 
-from rltrain.config.composing.composer import IGNORED_IN_A_SWEEP, Composer
-from rltrain.config.composing.request import Request
+from rltrain.config.compose import IGNORED_IN_A_SWEEP, Composer
+from rltrain.config.overrides import Request
 from rltrain.config.schema import Settings
-from rltrain.runs import sources
-from rltrain.runs.claim import claiming
-from rltrain.runs.folder import RunFolder, new_folder
+from rltrain.runs import provenance
+from rltrain.runs.folder import RunFolder, claiming, new_folder
 from rltrain.support import processes
 from rltrain.support.errors import BadInput
 from rltrain.support.files import check_room, user_path, writing
 from rltrain.support.signals import StopRequest
-from rltrain.support.terminal import command, say
-from rltrain.sweep import plan, presets
-from rltrain.sweep.job import Order, last_words, launcher_name
-from rltrain.sweep.mailbox import Mailbox
-from rltrain.sweep.tuning.study import Study
-from rltrain.sweep.tuning.trials import status, trials
-from rltrain.sweep.watch import show_statuses, watch
+from rltrain.support.terminal import Terminal, command, number, say, show_table
+from rltrain.sweep import plan
+from rltrain.sweep import plan as presets
+from rltrain.sweep.job import Mailbox, Order, last_words, launcher_name
+from rltrain.sweep.study import Study, trial_status, trials
+
+Outcomes = dict[str, list[str]]  # each run's status and error
+
+
+def watch(
+    driver: subprocess.Popen[str], mailbox: Mailbox, out: Path, total: int, stop: StopRequest
+) -> Outcomes:
+    ended: Outcomes = {}
+    warned: set[str] = set()
+    told = False
+    with closing(Terminal()) as terminal:
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                driver.wait(0.25)
+            is_over = driver.returncode is not None
+            if stop() and not told:
+                told = True
+                mailbox.stop.touch()
+                say("Stopping: the live runs are being saved, and no more will start.")
+            news = mailbox.read(apart_from=set(ended))
+            for name, (status, error) in news.items():
+                for message in mailbox.warnings(name):
+                    if (kind := _kind(message, out.absolute() / name)) not in warned:
+                        warned.add(kind)
+                        terminal.warn(f"{name}: {message}")
+                if status != "running":
+                    ended[name] = [status, error]
+                    say(f"[{len(ended)}/{total}] {_ending(RunFolder(out / name), status, error)}")
+            live = {name: _share(RunFolder(out / name)) for name in news if name not in ended}
+            if is_over:
+                return ended | {name: ["unknown", ""] for name in live}  # the driver has died
+            shown = [f"{name} {share:.0%}" for name, share in list(live.items())[:3]]
+            line = f"{len(ended)}/{total} done, {len(live)} running  {'  '.join(shown)}"
+            terminal.show(len(ended) + sum(live.values()), total, line)
+
+
+def _kind(warning: str, folder: Path) -> str:
+    """The same for runs whose warnings differ only in their folders and figures."""
+    return re.sub(r"(?<![\w\[])-?\d[\d,.]*(e[-+]?\d+)?", "", warning.replace(str(folder), ""))
+
+
+def _share(folder: RunFolder) -> float:
+    summary = folder.read_summary()
+    return min(summary.get("steps", 0) / summary.get("target_steps", 1), 1)
+
+
+def _ending(folder: RunFolder, status: str, error: str) -> str:
+    if status == "failed":
+        return f"{folder.path.name} failed: {error}\n  Its log is {folder.log}"
+    score = folder.read_summary().get("eval_return")
+    return f"{folder.path.name} {status}" + ("" if score is None else f", return {number(score)}")
+
+
+def show_statuses(out: Path, statuses: dict[str, str]) -> None:
+    rows = []
+    for name, status in statuses.items():
+        summary = RunFolder(out / name).read_summary()
+        score = summary.get("eval_return")
+        steps = f"{summary.get('steps', 0):,}"
+        rows.append([name, status, steps, "" if score is None else number(score)])
+    show_table(["Run", "Status", "Steps", "Return"], rows)
+
 
 DRIVER = "rltrain.sweep.driver"
 LOG = "sweep.log"
@@ -75,7 +138,7 @@ def _grid(request: Request, config: DictConfig, planned: list[plan.Planned]) -> 
     if stop.signal:
         return _stopped(request, out, stop.signal)
     if "finished" in statuses.values():
-        from rltrain.evaluation.report.report import report
+        from rltrain.report.report import report
 
         report([out], to=out)
     return int(any(status != "finished" for status in statuses.values()))
@@ -90,7 +153,7 @@ def _study(request: Request, config: DictConfig, study: Study) -> int:
         say(presets.overview(study.presets))
         ended: dict[str, str] = {}
         if left:
-            from rltrain.sweep.tuning.store import find_study  # Optuna is an extra
+            from rltrain.sweep.store import find_study  # Optuna is an extra
 
             with writing(out / LOG):
                 (out / LOG).touch()  # it marks the folder as ours, so it is the first file
@@ -98,7 +161,7 @@ def _study(request: Request, config: DictConfig, study: Study) -> int:
             order = {"arguments": study.arguments, "trials": left, "study_name": name}
             ended = _drive(launch, out, order, left * study.seeds, stop)
     runs = (run for trial in trials(out).values() for run in trial)
-    show_statuses(out, {run.path.name: status(run) for run in runs} | ended)
+    show_statuses(out, {run.path.name: trial_status(run) for run in runs} | ended)
     if stop.signal:
         return _stopped(request, out, stop.signal)
     return int(not study.conclude(out) or study.count_done(out) < sweeper.n_trials)
@@ -129,7 +192,7 @@ def _refuse_changed_code(out: Path) -> None:
     """A run that failed may go on, since the change is likely to be what mends it."""
     for run in map(RunFolder, sorted(out.iterdir())):
         is_sound = run.checkpoint.exists() and run.read_summary().get("status") != "failed"
-        if is_sound and (modules := sources.changed(run)):
+        if is_sound and (modules := provenance.changed(run)):
             raise BadInput(
                 f"{run.path} was made with another version of {', '.join(modules)}, of which "
                 f"{run.code} has a copy. Restore that, or choose another out=."

@@ -1,4 +1,7 @@
-"""Expands a sweep into checked runs, each with its folder, before any of them starts."""
+"""Expands a sweep into checked runs, each with its folder, before any of them starts.
+
+Says which preset a sweep's runs start from, since the default depends on the environment.
+"""
 
 import json
 import zlib
@@ -12,21 +15,72 @@ from typing import Any, NamedTuple
 
 from omegaconf import DictConfig, OmegaConf
 
-from rltrain.config import gamma
+from rltrain.config import auto, overrides
+from rltrain.config.auto import automatic_keys
 from rltrain.config.checks import validate
-from rltrain.config.compare import OPERATIONAL, differences, experiment
-from rltrain.config.composing import overrides
-from rltrain.config.composing.composer import Composer
-from rltrain.config.composing.interpolation import resolving, values_of
-from rltrain.config.derive import automatic_keys
+from rltrain.config.compose import Composer
+from rltrain.config.interpolation import resolving, values_of
 from rltrain.config.schema import Settings
-from rltrain.config.task import Task
-from rltrain.data.logs.formats import open_log
-from rltrain.plants import simulator
+from rltrain.config.stored import OPERATIONAL, differences, experiment
+from rltrain.control.task import Task
+from rltrain.envs import simulator
+from rltrain.logs.open import open_log
 from rltrain.runs.folder import RunFolder, safe_name
 from rltrain.support.errors import BadInput
 from rltrain.support.terminal import Terminal
-from rltrain.sweep.presets import Preset, preset_of
+
+
+class Preset(NamedTuple):
+    env: str
+    algo: str
+    option: str  # "default" where that did not come to `auto`
+    description: str  # as a single run prints it
+
+    @property
+    def source(self) -> str:
+        """The same for runs that start from the same settings."""
+        return self.description if self.option == "default" else self.option
+
+
+def preset_of(composer: Composer, config: DictConfig) -> Preset:
+    choices = config.hydra.runtime.choices
+    env, algo, option = (choices.get(group) or "" for group in ("env", "algo", "preset"))
+    return Preset(env, algo, option, composer.describe_preset(config))
+
+
+def overview(presets: Sequence[Preset]) -> str:
+    """A line, or one for each source of settings if the runs did not all get the same."""
+    sources: dict[tuple[str, str], set[str]] = defaultdict(set)  # by environment and algorithm
+    descriptions: dict[str, str] = {}
+    for preset in presets:
+        sources[preset.env, preset.algo].add(preset.source)
+        # `auto` is called the default only if it is that for all.
+        known = descriptions.setdefault(preset.source, preset.description)
+        if known != preset.description:
+            descriptions[preset.source] = preset.option
+    if len(descriptions) == 1:
+        (description,) = descriptions.values()
+        return f"  preset  {description or 'none, since the config file has all the settings'}"
+    if any(len(found) > 1 for found in sources.values()):
+        options = dict.fromkeys(preset.option for preset in presets)
+        return f"  preset  {', '.join(options)}, as swept"
+    lines = ["  preset  not the same for all, so the runs differ in their settings too:"]
+    for source, description in descriptions.items():
+        lines.append(f"    {', '.join(_names(presets, source))}: {description}")
+    lines.append("  To give them all the same, add preset=auto or preset=paper.")
+    return "\n".join(lines)
+
+
+def _names(presets: Sequence[Preset], source: str) -> list[str]:
+    """The environments that have it, with the algorithm where another one's differs."""
+    elsewhere = {preset.env for preset in presets if preset.source != source}
+    names = (
+        f"{preset.algo} on {preset.env}" if preset.env in elsewhere else preset.env
+        for preset in presets
+        if preset.source == source
+    )
+    return list(dict.fromkeys(names))
+
 
 LONGEST_NAME, MOST_RUNS = 80, 10_000
 TUNE = "tune=td3 or tune=ddpg"  # the search spaces that rltrain ships, for messages
@@ -156,7 +210,7 @@ def _in_a_spare_folder(run: Planned, names: list[str], held: dict[str, Any]) -> 
     """`names` are the folders whose runs differ from this one in gamma at most."""
     for name in names:
         was_swept = "gamma-" in name  # and so it did not come from `auto`
-        settings = run.settings if was_swept else gamma.as_in(held[name], run.settings)
+        settings = run.settings if was_swept else auto.as_in(held[name], run.settings)
         if settings.hparams.gamma == held[name]["hparams"]["gamma"]:
             names.remove(name)
             return run._replace(name=name, settings=settings)

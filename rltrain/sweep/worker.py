@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from rltrain.config.checks import validate
-from rltrain.runs.display import RunTerminal, conclude
+from rltrain.runs.status import RunTerminal, conclude
 from rltrain.support import processes, startup
 from rltrain.support.errors import RunFailed, reporting_errors
-from rltrain.sweep.mailbox import Mailbox
+from rltrain.sweep.job import Mailbox
 
 
 class ForwardingTerminal(RunTerminal):

@@ -8,55 +8,48 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rltrain.agents import own
-from rltrain.agents.base import Agent, Blueprint, ErrorLoss
-from rltrain.agents.generators import borrowed_torch_generator
-from rltrain.agents.learning.bounded_scale import BoundedRewardScale
-from rltrain.agents.learning.hardware import Hardware, choose
-from rltrain.agents.learning.learner import Learner
-from rltrain.agents.learning.reward_scale import AutoRewardScale, RewardScale
-from rltrain.agents.learning.users_code import UsersCode
-from rltrain.config import gamma
+from rltrain.agents import custom
+from rltrain.agents.base import Agent, ErrorLoss, NetworkSpec, borrowed_torch_generator
+from rltrain.agents.traceable import UsersCode
+from rltrain.config import auto
 from rltrain.config.algorithms import ALGORITHMS
 from rltrain.config.schema import Settings
-from rltrain.controllers.history import History
-from rltrain.controllers.noise import make_exploration
-from rltrain.controllers.normalizer import Normalizer, RunningMoments
-from rltrain.controllers.policy import Policy
-from rltrain.data.logs.formats import longest_episode, open_log
-from rltrain.data.logs.logged import Logged
-from rltrain.data.replay.frames import FrameStore
-from rltrain.data.replay.mixed import Mixed
-from rltrain.data.replay.replay import Replay, capacity, keeps_successor
-from rltrain.data.replay.store import Store
+from rltrain.envs import checks
 from rltrain.evaluation import video
 from rltrain.evaluation.baseline import Baseline
-from rltrain.plants import probes
-from rltrain.plants.goals import Goals
+from rltrain.logs.logged import Logged
+from rltrain.logs.open import longest_episode, open_log
+from rltrain.policy.history import History
+from rltrain.policy.normalizer import Normalizer, RunningMoments
+from rltrain.policy.policy import Policy
+from rltrain.replay.buffer import Mixed, Replay, capacity, keeps_successor
+from rltrain.replay.frames import FrameStore
+from rltrain.replay.her import Goals
+from rltrain.replay.n_step import Hindsight, Linked, NStep, Writer
+from rltrain.replay.store import Store
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.policies import blank_policy
-from rltrain.runs.sinks.base import Sinks
-from rltrain.runs.sinks.board import Board
-from rltrain.runs.sinks.tracker import Tracker
+from rltrain.runs.sinks import Sinks
 from rltrain.runs.status import Display, Status
+from rltrain.runs.tensorboard import Board
+from rltrain.runs.trackers import Tracker
+from rltrain.support.arrays import derive
 from rltrain.support.errors import BadInput
-from rltrain.support.seeding import derive
-from rltrain.training import logs
-from rltrain.training.clock import Clock
-from rltrain.training.collector import Collector
+from rltrain.training import offline_data
+from rltrain.training.collector import Collector, Episodes, Offline
+from rltrain.training.device import Hardware, choose
 from rltrain.training.diagnostics import Diagnostics, Warnings, setup_faults
-from rltrain.training.episodes import Episodes
-from rltrain.training.evaluator import Evaluator, Value
+from rltrain.training.environments import Plants, open_plants, spaces_of
+from rltrain.training.evaluation import Evaluator, Results, Value
+from rltrain.training.learner import Learner
 from rltrain.training.memory import check_memory
-from rltrain.training.monitor import Monitor
-from rltrain.training.offline import Offline
-from rltrain.training.plants import Plants, open_plants, spaces_of
-from rltrain.training.results import Results
+from rltrain.training.metrics import Clock, Monitor
+from rltrain.training.noise import make_exploration
+from rltrain.training.reward_scale import AutoRewardScale, BoundedRewardScale, RewardScale
 from rltrain.training.run import Run
-from rltrain.training.writers import Hindsight, Linked, NStep, Writer
 
 if TYPE_CHECKING:
-    from rltrain.agents.learning.unroller import Unroller
+    from rltrain.control.apg import Unroller
 
 
 class Slot(NamedTuple):
@@ -80,10 +73,10 @@ def make_run(
     log = None
     if settings.data.path:
         log = open_log(settings.data, plant.observations if plant else None)
-    spaces = spaces_of(plant, settings) if plant else logs.spaces_of(log, settings.env)
+    spaces = spaces_of(plant, settings) if plant else offline_data.spaces_of(log, settings.env)
     task = None
     if settings.env.plant:
-        from rltrain.training.tasks import TaskParts  # late, as it needs SciPy
+        from rltrain.control.training import TaskParts  # late, as it needs SciPy
 
         task = TaskParts.open(settings, folder, display, stack)
         spaces = spaces._replace(history=task.loop)
@@ -91,30 +84,32 @@ def make_run(
     stack.enter_context(hardware.in_use())
     hparams, device, once = settings.hparams, hardware.device, Warnings(display.warn)
     trained = spaces.for_training(plant.observations) if plant else spaces
-    blueprint = Blueprint.of(trained, settings.algo, settings.network)
+    spec = NetworkSpec.of(trained, settings.algo, settings.network)
     logged, replay, monitor = None, None, Monitor()
     collector: Collector | Offline = Offline()
     learner: Learner | Unroller
     if task and ALGORITHMS[settings.algo.name].unrolls:
-        learner = task.unroller(blueprint, hardware, display)
+        learner = task.unroller(spec, hardware, display)
     else:
         rows = _capacity(settings), log.estimated_rows if log else 0
-        check_memory(blueprint, *rows, settings, device, slot.claims, faults.get("picture", ""))
-        logged = logs.load(log, settings, spaces, device, display.say) if log else None
-        faults |= logs.faults(settings, logged, spaces.history) if logged else ()
-        replay = make_replay(settings, blueprint, device, logged)
-        learner = make_learner(settings, blueprint, replay, hardware, display)
+        check_memory(spec, *rows, settings, device, slot.claims, faults.get("picture", ""))
+        logged = offline_data.load(log, settings, spaces, device, display.say) if log else None
+        faults |= offline_data.faults(settings, logged, spaces.history) if logged else ()
+        replay = make_replay(settings, spec, device, logged)
+        learner = make_learner(settings, spec, replay, hardware, display)
         stack.callback(learner.close)
         if is_new and learner.users_code and (untrained := learner.users_code.untrained()):
             raise BadInput(untrained)
         if logged and ALGORITHMS[settings.algo.name].offline:
-            logs.standardize(learner.normalizer, logged.store, spaces.history, settings.data)
+            offline_data.standardize(
+                learner.normalizer, logged.store, spaces.history, settings.data
+            )
         elif plants:
             collector = make_collector(settings, plants, trained.history, learner, monitor, once)
     collector.largest_reward = logged.largest_reward if logged else 0.0
     policy = blank_policy(spaces, settings.algo, settings.network)
     # q/bias needs a critic that sees what the policy sees, in the episodes that are scored.
-    value = learner.value if isinstance(learner, Learner) and not blueprint.critic_only else None
+    value = learner.value if isinstance(learner, Learner) and not spec.critic_only else None
     evaluator, baseline = make_judges(settings, plants, policy, value, display)
     return Run(
         settings=settings,
@@ -168,11 +163,11 @@ def make_sinks(settings: Settings, folder: RunFolder, slot: Slot, display: Displ
 
 
 def make_replay(
-    settings: Settings, blueprint: Blueprint, device: torch.device, logged: Logged | None = None
+    settings: Settings, spec: NetworkSpec, device: torch.device, logged: Logged | None = None
 ) -> Replay:
-    hparams, sizes = settings.hparams, (blueprint.obs_size, blueprint.action_size)
+    hparams, sizes = settings.hparams, (spec.obs_size, spec.action_size)
     generator, rows = _generator(settings.seed, "sampling", device), _capacity(settings)
-    if picture := blueprint.picture:
+    if picture := spec.picture:
         env = settings.env
         frames = FrameStore(rows, picture, env.frames, sizes[1], env.num_envs, hparams, device)
         return Replay(settings.replay, hparams.batch_size, frames, generator, device)
@@ -181,20 +176,18 @@ def make_replay(
     return Mixed(*parts, logged.store, settings.data.share) if logged else Replay(*parts)
 
 
-def make_agent(
-    settings: Settings, blueprint: Blueprint, error_loss: ErrorLoss, like: Tensor
-) -> Agent:
+def make_agent(settings: Settings, spec: NetworkSpec, error_loss: ErrorLoss, like: Tensor) -> Agent:
     generator = _generator(settings.seed, "smoothing", like.device)
     with borrowed_torch_generator(derive(settings.seed, "weights")):
-        return own.make(settings.algo, blueprint, settings.hparams, error_loss, generator, like)
+        return custom.make(settings.algo, spec, settings.hparams, error_loss, generator, like)
 
 
 def make_learner(
-    settings: Settings, blueprint: Blueprint, replay: Replay, hardware: Hardware, display: Display
+    settings: Settings, spec: NetworkSpec, replay: Replay, hardware: Hardware, display: Display
 ) -> Learner:
     like = torch.zeros(0, dtype=torch.float32, device=hardware.device)
-    agent = make_agent(settings, blueprint, replay.error_loss, like)
-    normalizer = Normalizer(blueprint.obs_size) if settings.network.normalize_obs else nn.Identity()
+    agent = make_agent(settings, spec, replay.error_loss, like)
+    normalizer = Normalizer(spec.obs_size) if settings.network.normalize_obs else nn.Identity()
     normalizer.to(hardware.device)
     scale = make_reward_scale(agent, hardware.device, display)
     is_users = settings.algo._target_ or settings.network.has_users_class
@@ -255,15 +248,15 @@ def make_collector(
 
 def _with_gamma(settings: Settings, plants: Plants | None) -> Settings:
     """With a number in place of hparams.gamma=auto."""
-    if not gamma.is_open(settings):
+    if not auto.is_open(settings):
         return settings
     if plants and plants.training.time_limit:
         length = plants.training.time_limit
     elif plants and not ALGORITHMS[settings.algo.name].offline:
-        length = probes.episode_length(plants.scored or plants.training.parts()[0], gamma.LONGEST)
+        length = checks.episode_length(plants.scored or plants.training.parts()[0], auto.LONGEST)
     else:
-        length = longest_episode(settings.data, gamma.LONGEST)
-    return gamma.settled(settings, gamma.for_length(length))
+        length = longest_episode(settings.data, auto.LONGEST)
+    return auto.settled(settings, auto.for_length(length))
 
 
 def _capacity(settings: Settings) -> int:

@@ -1,26 +1,161 @@
-"""Explores the plant and hands what happens to replay."""
+"""Stands in for the collector where an algorithm learns from a log alone.
 
+Explores the plant and hands what happens to replay.
+
+The episodes in progress. A checkpoint restores a plant by running their actions again.
+"""
+
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from rltrain.controllers.history import History
-from rltrain.controllers.noise import Exploration
-from rltrain.controllers.normalizer import RunningMoments
-from rltrain.data.replay.replay import Replay
-from rltrain.data.transitions import Steps, Transitions
-from rltrain.plants.base import Outcome, Plant
+from rltrain.envs.base import Environments, Outcome
+from rltrain.policy.history import History
+from rltrain.policy.normalizer import RunningMoments
+from rltrain.replay.buffer import Replay
+from rltrain.replay.n_step import Writer
+from rltrain.replay.transitions import Steps, Transitions
 from rltrain.support.arrays import Array, beside, with_rows
-from rltrain.training.episodes import Episodes
-from rltrain.training.monitor import Monitor
-from rltrain.training.writers import Writer
+from rltrain.training.metrics import Monitor
+from rltrain.training.noise import Exploration
+
+# Beyond these, a tape is not worth keeping, or running again.
+MOST_STEPS, MOST_BYTES = 100_000, 2**25
+NO_COPIES = np.zeros(0, int)
+
+
+class Tape:
+    """All that a part of a plant has been told since it was seeded."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed, self.actions = seed, bytearray()
+        self.checksums: list[int] = []  # of the observations before each action
+
+    def add(self, obs: np.ndarray, actions: np.ndarray) -> bool:
+        """Returns whether it is still worth keeping."""
+        self.actions += actions.tobytes()
+        self.checksums.append(_checksum(obs))
+        return len(self.checksums) <= MOST_STEPS and len(self.actions) <= MOST_BYTES
+
+
+class Episodes:
+    def __init__(self, plant: Environments, seed_of: Callable[[int, int], int]) -> None:
+        """`seed_of` takes a copy and the number of its episode, which then depends on no other."""
+        self.plant, self.seed_of, self.parts = plant, seed_of, plant.parts()
+        width = plant.size // len(self.parts)
+        self.places = [slice(start, start + width) for start in range(0, plant.size, width)]
+        self.numbers, self.lengths = np.zeros((2, plant.size), int)
+        self.totals = np.zeros(plant.size)
+        self.obs: Array = None
+        self.due = plant.all_copies  # those that wait for a reset
+        self.tapes: list[Tape | None] = [None] * len(self.parts)
+
+    def begin(self) -> Array:
+        """Resets the copies that are due, and returns their observations."""
+        due = self.due
+        obs = self.plant.reset(due, map(self._seed, due.tolist()))
+        self.obs = obs if len(due) == self.plant.size else with_rows(self.obs, due, obs)
+        if isinstance(obs, np.ndarray):  # copying each step from a GPU would cost too much
+            for part in self._whole_parts(due):
+                self.tapes[part] = Tape(self._seed(self.places[part].start))
+        self.due = NO_COPIES
+        return obs
+
+    def _seed(self, copy: int) -> int:
+        return self.seed_of(copy, int(self.numbers[copy]))
+
+    def _whole_parts(self, copies: np.ndarray) -> list[int]:
+        width = self.plant.size // len(self.parts)
+        return (np.bincount(copies // width) == width).nonzero()[0].tolist()
+
+    def after(self, outcome: Outcome) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """What this step would lead to: the copies that need a reset, the returns, the lengths."""
+        return outcome.done.nonzero()[0], self.totals + outcome.reward, self.lengths + 1
+
+    def advance(self, actions: Array, obs: Array, after: tuple[np.ndarray, ...]) -> None:
+        for part, tape in enumerate(self.tapes):
+            if tape and not tape.add(self.obs[self.places[part]], actions[self.places[part]]):
+                self.tapes[part] = None
+        self.obs, (over, self.totals, self.lengths) = obs, after
+        if len(over):
+            self.end(over)
+
+    def end(self, copies: np.ndarray) -> None:
+        self.numbers[np.setdiff1d(copies, self.due)] += 1
+        self.totals, self.lengths = (
+            with_rows(self.totals, copies, 0),
+            with_rows(self.lengths, copies, 0),
+        )
+        self.due = np.union1d(self.due, copies)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "numbers": self.numbers,
+            "lengths": self.lengths,
+            "totals": self.totals,
+            "obs": self.obs,
+            "due": self.due,
+            "tapes": [tape and _tape_as_state(tape) for tape in self.tapes],
+        }
+
+    def restore(self, state: dict[str, Any], veto: str | None) -> dict[str, np.ndarray]:
+        """Returns the copies whose episodes cannot go on, by reason. A `veto` holds for all."""
+        self.numbers, self.lengths, self.totals = (
+            state["numbers"],
+            state["lengths"],
+            state["totals"],
+        )
+        self.obs, self.due = state["obs"], state["due"]
+        if len(state["tapes"]) != len(self.parts):
+            veto = "the run began with separate environments, and they are one batch now"
+        lost: dict[str, np.ndarray] = {}
+        for part in set(range(len(self.parts))).difference(self._whole_parts(self.due)):
+            if reason := veto or self._run_again(part, state["tapes"][part]):
+                copies = self.plant.all_copies[self.places[part]]
+                lost[reason] = np.append(lost.get(reason, NO_COPIES), copies)
+        return lost
+
+    def _run_again(self, part: int, saved: dict[str, Any] | None) -> str | None:
+        """An action is sent again only while the plant stands exactly where it did then."""
+        if saved is None:
+            return "the plant has run too long since it was seeded, or runs on a GPU"
+        plant, place = self.parts[part], self.places[part]
+        again, shape = Episodes(plant, lambda *_: saved["seed"]), (plant.size, plant.actions.size)
+        taped = np.frombuffer(saved["actions"], plant.actions.low.dtype).reshape(-1, *shape)
+        checksums = saved["checksums"]  # which a migrated checkpoint lacks
+        differs = "running the episode again gave other results after {} steps"
+        again.begin()
+        for step, actions in enumerate(taped):
+            if len(again.due):
+                again.begin()
+            if checksums is not None and _checksum(again.obs) != checksums[step]:
+                return differs.format(step)
+            outcome = plant.step(actions)
+            again.advance(actions, outcome.obs, again.after(outcome))
+        if len(again.due) and not len(self.due):
+            again.begin()
+        is_there = np.array_equal(again.obs, self.obs[place])
+        if not (is_there and np.array_equal(again.totals, self.totals[place])):
+            return differs.format(len(taped))
+        self.tapes[part] = again.tapes[0]
+        return None
+
+
+def _checksum(obs: np.ndarray) -> int:
+    return zlib.crc32(obs.tobytes())
+
+
+def _tape_as_state(tape: Tape) -> dict[str, Any]:
+    actions = np.frombuffer(bytes(tape.actions), np.uint8)
+    return {"seed": tape.seed, "actions": actions, "checksums": np.array(tape.checksums, np.uint32)}
 
 
 @dataclass
 class Collector:
-    plant: Plant
+    plant: Environments
     episodes: Episodes
     history: History
     act: Callable[[Array], Array]  # from the policy's inputs to the actor's outputs
@@ -51,9 +186,9 @@ class Collector:
         outcome = self.plant.step(in_units)
         next_inputs = self.history.advance(self.inputs, actions, outcome.obs)
         over, *_ = after = self.episodes.after(outcome)
-        results = outcome.reward, next_inputs, outcome.terminated, outcome.is_step
+        results = outcome.reward, next_inputs, outcome.terminated, outcome.valid
         names = self.plant.settings.keep_info
-        info = outcome.infos.kept(names, outcome.is_step) if names else None
+        info = outcome.infos.kept(names, outcome.valid) if names else None
         steps = Steps(self.inputs, actions, *results, *after, info)
         transitions = self.writer.write(steps, outcome)
 
@@ -61,7 +196,7 @@ class Collector:
         self.inputs, self.chosen = next_inputs, None
         self.steps += self.plant.size
         if len(over):
-            self.steps -= int(np.count_nonzero(~(outcome.is_step | outcome.truncated)))
+            self.steps -= int(np.count_nonzero(~(outcome.valid | outcome.truncated)))
             self.noise.new_episodes(over)
         self._store(transitions)
         self.monitor.observe(steps, outcome, noise_free)
@@ -129,3 +264,22 @@ class Collector:
         for reason, copies in self.episodes.restore(state["episodes"], self.no_rerun).items():
             self.new_episodes.append(reason)
             self.give_up(copies)
+
+
+class Offline:
+    """Nothing is played, so a step only earns an update."""
+
+    skipped, chosen, sigma = 0, None, 0.0
+    new_episodes: tuple[str, ...] = ()
+
+    def __init__(self) -> None:
+        self.steps, self.largest_reward = 0, 0.0
+
+    def collect(self) -> None:
+        self.steps += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps = state["steps"]

@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.agents.learning.hardware import Hardware
 from rltrain.compiler import cpu
 from rltrain.config.schema import Hparams, Network, Settings
-from rltrain.controllers.layout import Spaces
-from rltrain.data.replay.replay import Replay
-from rltrain.data.transitions import Steps
-from rltrain.evaluation.scores import inner_limit
-from rltrain.plants.base import Outcome, Plant
-from rltrain.plants.goals import has_goals
-from rltrain.plants.probes import changed_bounds
-from rltrain.spaces.pictures import Picture
+from rltrain.envs.base import Environments, Outcome
+from rltrain.envs.checks import changed_bounds
+from rltrain.evaluation.rollout import inner_limit
+from rltrain.policy.pictures import Picture
+from rltrain.policy.policy import Spaces
+from rltrain.replay.buffer import Replay
+from rltrain.replay.her import has_goals
+from rltrain.replay.transitions import Steps
 from rltrain.support.arrays import on_host
 from rltrain.support.errors import BadInput
 from rltrain.support.signals import blame_simulator
+from rltrain.training.device import Hardware
 
 STUCK_STEPS = 5_000
 SCALE_RATIO = 1_000
@@ -30,7 +30,7 @@ SUSPECT_LENGTH, ENDLESS_LENGTH = 1_000, 5_000
 
 
 def setup_faults(
-    settings: Settings, plant: Plant | None, hardware: Hardware
+    settings: Settings, plant: Environments | None, hardware: Hardware
 ) -> Iterator[tuple[str, str]]:
     """What is wrong before the first step: a kind of warning, and its message."""
     if settings.precision == "bf16" and hardware.device.type == "cpu" and not cpu.has_bf16():
@@ -67,7 +67,7 @@ class Diagnostics:
         self,
         hparams: Hparams,
         network: Network,
-        plant: Plant | None,
+        plant: Environments | None,
         spaces: Spaces,
         replay: Replay | None,
         setup_faults: Mapping[str, str],
@@ -86,11 +86,11 @@ class Diagnostics:
     def observe(self, steps: Steps, outcome: Outcome) -> None:
         assert self.plant
         if self.picture and self.frames < MOST_BLANK_FRAMES:
-            for obs in on_host(outcome.obs)[outcome.is_step]:
+            for obs in on_host(outcome.obs)[outcome.valid]:
                 self._look_at(self.picture, obs)
         if steps.length[0] == 1:
             self.once.refuse("bounds", changed_bounds(self.plant.simulator))
-        for copy in steps.over[:ALIKE_ENDS]:
+        for copy in steps.ended[:ALIKE_ENDS]:
             if outcome.terminated[copy] or outcome.truncated[copy]:
                 self._note_end(int(steps.length[copy]), bool(outcome.terminated[copy]))
 

@@ -4,17 +4,17 @@ from pathlib import Path
 
 import torch
 
-from rltrain.agents.base import Blueprint, agent_class
+from rltrain.agents.base import NetworkSpec, agent_class
 from rltrain.config.schema import Settings
-from rltrain.data.replay.frames import slot_bytes
-from rltrain.data.replay.replay import keeps_successor
-from rltrain.data.replay.store import column_widths
+from rltrain.replay.buffer import keeps_successor
+from rltrain.replay.frames import slot_bytes
+from rltrain.replay.store import column_widths
 from rltrain.support.errors import BadInput
 from rltrain.support.memory import free_memory
 
 
 def check_memory(
-    blueprint: Blueprint,
+    spec: NetworkSpec,
     rows: int,
     logged_rows: int,
     settings: Settings,
@@ -23,14 +23,14 @@ def check_memory(
     hint: str,
 ) -> None:
     """`claims` is a folder in which the runs of a sweep say what they are going to use."""
-    hparams, sizes = settings.hparams, (blueprint.obs_size, blueprint.action_size)
+    hparams, sizes = settings.hparams, (spec.obs_size, spec.action_size)
     row = sum(column_widths(*sizes, keeps_successor(hparams), settings.env.keep_info))
-    stored = slot_bytes(blueprint.picture, blueprint.action_size) // 4 if blueprint.picture else row
-    weights, activations = agent_class(blueprint.algo.name).footprint(blueprint)
+    stored = slot_bytes(spec.picture, spec.action_size) // 4 if spec.picture else row
+    weights, activations = agent_class(spec.algo.name).footprint(spec)
     needs = {
-        f"the replay buffer ({rows:,} transitions of {blueprint.obs_size:,} observed numbers). "
+        f"the replay buffer ({rows:,} transitions of {spec.obs_size:,} observed numbers). "
         "Lower hparams.buffer_size, or shrink the observation": rows * stored,
-        f"the log ({logged_rows:,} rows of {blueprint.obs_size:,} observed numbers). Use a part "
+        f"the log ({logged_rows:,} rows of {spec.obs_size:,} observed numbers). Use a part "
         "of it, or a shorter env.history": logged_rows * row,
         # Each weight has a gradient, two moments, a target and a saved copy.
         "the networks. Lower network.hidden, or shrink the observation": 6 * weights,

@@ -6,29 +6,26 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rltrain.agents.learning.hardware import Hardware
-from rltrain.agents.learning.learner import Learner
-from rltrain.agents.schedule import Schedule
-from rltrain.config.compare import OPERATIONAL, dotted
+from rltrain.agents.base import Schedule
 from rltrain.config.schema import Settings
-from rltrain.controllers.policy import Policy, Usage
-from rltrain.data.logs.logged import Logged
-from rltrain.data.replay.replay import Replay
+from rltrain.config.stored import OPERATIONAL, dotted
 from rltrain.evaluation.baseline import Baseline
+from rltrain.logs.logged import Logged
+from rltrain.policy.policy import Policy, Usage
+from rltrain.replay.buffer import Replay
 from rltrain.runs.folder import RunFolder, Summary
-from rltrain.runs.sinks.base import Sink
+from rltrain.runs.sinks import Sink
 from rltrain.runs.status import Status
-from rltrain.training.clock import Clock
-from rltrain.training.collector import Collector
+from rltrain.training.collector import Collector, Offline
+from rltrain.training.device import Hardware
 from rltrain.training.diagnostics import Diagnostics
-from rltrain.training.evaluator import Evaluator
-from rltrain.training.monitor import Monitor
-from rltrain.training.offline import Offline
-from rltrain.training.plants import Plants
-from rltrain.training.results import Results
+from rltrain.training.environments import Plants
+from rltrain.training.evaluation import Evaluator, Results
+from rltrain.training.learner import Learner
+from rltrain.training.metrics import Clock, Monitor
 
 if TYPE_CHECKING:
-    from rltrain.agents.learning.unroller import Unroller
+    from rltrain.control.apg import Unroller
 
 
 @dataclass

@@ -1,27 +1,110 @@
-"""One process's turn at a run: claim its folder, start or resume it, and record how it ended."""
+"""One process's turn at a run: claim its folder, start or resume it, and record how it ended.
 
+What is saved and said when a run's turn ends early.
+"""
+
+import signal
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 
 from psutil import Process
 
-from rltrain.config import gamma
-from rltrain.config.compare import OPERATIONAL, differences
+from rltrain.config import auto
 from rltrain.config.schema import Settings
+from rltrain.config.stored import OPERATIONAL, differences
 from rltrain.runs import tensor_file
 from rltrain.runs.folder import RunFolder, Summary
-from rltrain.runs.status import Display
+from rltrain.runs.status import Display, conclude
 from rltrain.runs.tensor_file import State
 from rltrain.support import processes
-from rltrain.support.errors import BadInput
-from rltrain.support.signals import GaveUp, StopRequest, Watchdog
-from rltrain.support.unwinding import passing_signals_on
-from rltrain.training import build, changes, checkpoint, code, warm_start
+from rltrain.support.errors import BadInput, RltrainError, RunFailed, is_closed_output
+from rltrain.support.signals import (
+    GaveUp,
+    StopRequest,
+    Watchdog,
+    is_from_simulator,
+    passing_signals_on,
+)
+from rltrain.training import build, resume, warm_start
+from rltrain.training import resume as changes
+from rltrain.training import resume as checkpoint
+from rltrain.training import resume as code
 from rltrain.training.build import Slot
-from rltrain.training.ending import Ending
 from rltrain.training.loop import interact
 from rltrain.training.run import Run
+
+NO_ANSWER = "The simulator does not answer, so the run is saved as of its last good step."
+
+
+class Ending:
+    def __init__(
+        self, run: Run, stop: StopRequest, spared: set[Process], undo: Callable[[], None] | None
+    ) -> None:
+        """`undo` takes the folder back to how it was before this turn."""
+        self.run, self.stop, self.spared, self.undo = run, stop, spared, undo
+        self.started_at = dict(run.done_at), run.steps
+        self.summary: Summary | None = None
+
+    def record(self, status: str, error: str | None = None) -> Summary:
+        self.summary = self.run.write_summary(status, error)
+        if status == "stopped":
+            self.summary["signal"] = self.stop.signal
+        return self.summary
+
+    def after(self, error: BaseException) -> Summary:
+        """Returns if the error comes of a request to stop. Otherwise it is raised again."""
+        run = self.run
+        if isinstance(error, GaveUp):
+            run.status.display.warn(NO_ANSWER)
+        elif is_from_simulator(error) and is_closed_output(error):
+            self.stop.signal = self.stop.signal or signal.SIGPIPE
+        else:
+            self._fail(error)
+            raise error
+        resume.save(run)
+        return self.record("stopped")
+
+    def _fail(self, error: BaseException) -> None:
+        run = self.run
+        if isinstance(error, RltrainError):
+            error.args = (f"Step {self._step_of(error):,}: {error}",)
+        with suppress(RunFailed):  # the disk may be full, or the folder gone
+            if self.undo and self.started_at == (run.done_at, run.steps):
+                return self.undo()
+            if is_from_simulator(error):
+                self._save_despite(error)
+            text = str(error) if isinstance(error, RltrainError) else repr(error)
+            self.record("stopped" if isinstance(error, KeyboardInterrupt) else "failed", text)
+
+    def _step_of(self, error: BaseException) -> int:
+        """A step that fails is not counted, but it is the one to name."""
+        if is_from_simulator(error) and self.run.collector.chosen:
+            return self.run.steps + self.run.settings.env.num_envs
+        return self.run.steps
+
+    def _save_despite(self, error: BaseException) -> None:
+        try:
+            resume.save(self.run)
+        except RunFailed as other:
+            return error.add_note(f"rltrain: the run could not be saved: {other}")
+        note = f"rltrain: the run is saved as of step {self.run.steps:,}, and can be resumed."
+        if self.run.settings.env.on_error == "stop" and not isinstance(error, BadInput):
+            note += " If the simulator fails only now and then, add env.on_error=skip_episode."
+        error.add_note(note)
+
+    def rescue(self) -> None:
+        """For the watchdog's thread, while the main one is stuck in the simulator for good."""
+        try:
+            summary = self.summary or self.after(GaveUp())
+            if summary["status"] == "stopped":
+                conclude(
+                    summary | {"folder": str(self.run.folder.path), "signal": self.stop.signal}
+                )
+        finally:
+            processes.kill(processes.started_since(self.spared))
+
 
 ALONE = Slot()
 
@@ -38,7 +121,7 @@ def train(
         stack.callback(display.close)
         stack.enter_context(folder.claimed())
         stored = folder.read_config() if folder.holds_run() else None
-        settings = gamma.as_in(stored, settings) if stored else settings
+        settings = auto.as_in(stored, settings) if stored else settings
         state = stored and _checkpoint(stored, settings, folder, resume)
         # config.yaml may have been edited, but the checkpoint knows what the run has done.
         saved = state["settings"] if state else stored

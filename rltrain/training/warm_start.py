@@ -6,19 +6,19 @@ from dataclasses import asdict
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rltrain.agents.learning.learner import Learner
-from rltrain.agents.networks.optimizer import Adam, TargetNetwork
-from rltrain.config.compare import critics_carry_over
+from rltrain.agents.optimizer import Adam, TargetNetwork
 from rltrain.config.schema import Settings
-from rltrain.controllers.normalizer import IGNORED_STD, Normalizer
-from rltrain.controllers.policy import Policy
+from rltrain.config.stored import critics_carry_over
+from rltrain.policy.actions import Actions
+from rltrain.policy.normalizer import IGNORED_STD, Normalizer
+from rltrain.policy.policy import Policy
 from rltrain.runs import tensor_file
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.tensor_file import State
-from rltrain.spaces.actions import Actions
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
 from rltrain.training.collector import Collector
+from rltrain.training.learner import Learner
 from rltrain.training.run import Run
 
 

@@ -15,14 +15,14 @@ from hypothesis import strategies as st
 from torch import nn
 
 import rltrain
-from rltrain.agents.base import Blueprint
-from rltrain.controllers.history import Frames
-from rltrain.data.replay.frames import FrameStore
-from rltrain.data.replay.samplers import Uniform
-from rltrain.data.replay.store import Batch
-from rltrain.spaces.pictures import Picture
+from rltrain.agents.base import NetworkSpec
+from rltrain.policy.history import Frames
+from rltrain.policy.pictures import Picture
+from rltrain.replay.frames import FrameStore
+from rltrain.replay.n_step import Linked, NStep
+from rltrain.replay.samplers import Uniform
+from rltrain.replay.store import Batch
 from rltrain.training import build
-from rltrain.training.writers import Linked, NStep
 
 
 class Reference:
@@ -72,8 +72,8 @@ class Reference:
 def make_agent(channels_first):
     chosen = settings(*PIXELS, "hparams.actor_lr=0.05", "hparams.critic_lr=0.01")
     picture = Picture(0, 12, 16, 2, channels_first, 0, 255, 384, False)
-    blueprint = Blueprint(3 * 384, 2, chosen.algo, chosen.network, picture)
-    return build.make_agent(chosen, blueprint, Uniform.error_loss, torch.zeros(0).double())
+    spec = NetworkSpec(3 * 384, 2, chosen.algo, chosen.network, picture)
+    return build.make_agent(chosen, spec, Uniform.error_loss, torch.zeros(0).double())
 
 
 @pytest.mark.parametrize("channels_first", [True, False])

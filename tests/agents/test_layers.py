@@ -3,8 +3,8 @@ import copy
 import pytest
 import torch
 
-from rltrain.agents.networks.mlp import MLP, Arithmetic
-from rltrain.agents.networks.optimizer import Adam
+from rltrain.agents.networks import MLP, Arithmetic
+from rltrain.agents.optimizer import Adam
 
 
 def gradients(mlp, x, bf16):

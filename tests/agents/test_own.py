@@ -9,7 +9,7 @@ import torch
 from helpers import ROOT, curves, filled_learner, outcome, settings, tiny, train
 
 import rltrain
-from rltrain.agents.learning.recordable import why_unsteady
+from rltrain.agents.traceable import why_unsteady
 
 
 def own(name):

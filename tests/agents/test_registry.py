@@ -2,11 +2,11 @@ import pytest
 import torch
 from helpers import ROOT, settings
 
-from rltrain.agents.base import Blueprint, agent_class
+from rltrain.agents.base import NetworkSpec, agent_class
 from rltrain.config.algorithms import ALGORITHMS
-from rltrain.config.fields import by_name
+from rltrain.config.parse import by_name
 from rltrain.config.schema import Algo
-from rltrain.spaces.pictures import Picture
+from rltrain.policy.pictures import Picture
 from rltrain.training import build
 
 
@@ -22,8 +22,8 @@ def test_the_footprint_is_close_to_what_is_built(name):
         f"algo={name}", "network.hidden=[256,256]", *["data.path=x"] * algorithm.offline
     )
     picture = Picture(0, 24, 24, 1, False, 0, 255, 576, False) if algorithm.sees_pictures else None
-    blueprint = Blueprint(3 * 576 if picture else 3, 2, chosen.algo, chosen.network, picture)
-    agent = build.make_agent(chosen, blueprint, abs, torch.zeros(0))
+    spec = NetworkSpec(3 * 576 if picture else 3, 2, chosen.algo, chosen.network, picture)
+    agent = build.make_agent(chosen, spec, abs, torch.zeros(0))
     trained = sum(p.numel() for p in agent.parameters() if p.requires_grad)
-    weights, _ = agent_class(name).footprint(blueprint)
+    weights, _ = agent_class(name).footprint(spec)
     assert 0.9 < weights / trained < 1.5

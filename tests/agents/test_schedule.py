@@ -3,7 +3,7 @@
 import torch
 from helpers import one_step, settings
 
-from rltrain.agents.td7.schedule import PolicyCheckpoints
+from rltrain.agents.td7 import PolicyCheckpoints
 
 
 def play(scores, *overrides):

@@ -5,10 +5,10 @@ import torch
 from agents import reference
 from helpers import settings
 
-from rltrain.agents.base import Blueprint
-from rltrain.agents.xqc.networks import with_norms_folded
-from rltrain.data.replay.samplers import LAP, Uniform
-from rltrain.data.replay.store import Batch
+from rltrain.agents.base import NetworkSpec
+from rltrain.agents.xqc import with_norms_folded
+from rltrain.replay.samplers import LAP, Uniform
+from rltrain.replay.store import Batch
 from rltrain.training import build
 
 BRISK = ("hparams.actor_lr=0.02", "hparams.critic_lr=0.01")
@@ -52,8 +52,8 @@ def in_order(network):
 def test_updates_equal_the_reference(variant):
     chosen, rng = settings(*BRISK, *variant), torch.Generator().manual_seed(1)
     loss = (LAP if chosen.replay.name == "lap" else Uniform).error_loss
-    blueprint = Blueprint(4, 3, chosen.algo, chosen.network)
-    agent = build.make_agent(chosen, blueprint, loss, like=torch.zeros(0, dtype=torch.float64))
+    spec = NetworkSpec(4, 3, chosen.algo, chosen.network)
+    agent = build.make_agent(chosen, spec, loss, like=torch.zeros(0, dtype=torch.float64))
     plain = getattr(reference, type(agent).__name__)(agent, chosen)
     names = ["actor", "critics", "target_actor", "target_critics", "encoder"]
     names = [name for name in names if hasattr(agent, name)]
@@ -74,8 +74,8 @@ def test_updates_equal_the_reference(variant):
 
 def test_xqc_equals_the_reference_and_its_folded_actor_acts_alike():
     chosen, rng = settings(*BRISK, "algo=xqc"), torch.Generator().manual_seed(1)
-    blueprint, like = Blueprint(4, 3, chosen.algo, chosen.network), torch.zeros(0).double()
-    agent = build.make_agent(chosen, blueprint, Uniform.error_loss, like)
+    spec, like = NetworkSpec(4, 3, chosen.algo, chosen.network), torch.zeros(0).double()
+    agent = build.make_agent(chosen, spec, Uniform.error_loss, like)
     plain = reference.XQC(agent, chosen)
     for update in range(1, 11):
         shapes = [(6, 4), (6, 3), (6,), (6, 4), (6,)]

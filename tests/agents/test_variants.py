@@ -13,7 +13,7 @@ from helpers import LEARN, ROOT, checkpoint, curves, filled_learner, outcome, ti
 from toy_networks import Gaussian
 
 import rltrain
-from rltrain.data.replay.store import Batch
+from rltrain.replay.store import Batch
 
 THROTTLE, WINDY = "env=lab_envs:Throttle", "env=lab_envs:Windy"
 TQC = ["algo=sac", "algo._target_=tqc.TQC", "algo.critic_outputs=5"]

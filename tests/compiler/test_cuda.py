@@ -6,7 +6,7 @@ import torch
 from helpers import LEARN, OWN_NETWORKS, PIXELS, SEEN, SHAPED, filled_learner, outcome, toy, train
 
 import rltrain
-from rltrain.agents.learning import hardware
+from rltrain.training import device
 
 pytestmark = pytest.mark.cuda
 VARIANTS = [
@@ -69,7 +69,7 @@ def test_a_network_that_cannot_be_captured_trains_eagerly(tmp_path):
 
 
 def test_a_recording_that_differs_is_caught(monkeypatch):
-    monkeypatch.setattr(hardware, "CUDA", hardware.CUDA._replace(record=lambda *_: lambda: None))
+    monkeypatch.setattr(device, "CUDA", device.CUDA._replace(record=lambda *_: lambda: None))
     assert (
         "differs from the eager"
         in train("run", "device=cuda", "hparams.warmup_steps=0")["warnings"][0]

@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 import torch
 
-from rltrain.agents.learning.hardware import Hardware
 from rltrain.compiler.backends import cuda
+from rltrain.training.device import Hardware
 
 
 class Graph:

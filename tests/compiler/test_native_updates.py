@@ -10,7 +10,7 @@ import torch
 from helpers import OWN_NETWORKS, SHAPED, filled_learner, outcome, tiny, train, wait_for
 
 from rltrain.agents.base import Phase
-from rltrain.agents.networks.mlp import ACTIVATIONS
+from rltrain.agents.networks import ACTIVATIONS
 from rltrain.agents.td3 import TD3
 from rltrain.compiler import cpu
 from rltrain.compiler.backends.native import backend, formulas, jit, runner

@@ -9,11 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rltrain.agents.base import Phase
-from rltrain.agents.learning import hardware
 from rltrain.compiler.backends import torch as torch_backend
 from rltrain.compiler.capture import Backend, CaptureFailed, Effects, capture
 from rltrain.compiler.passes import assign_lanes, dependencies, reuse_scratch
 from rltrain.compiler.trace import trace
+from rltrain.training import device
 
 VARIANTS = [
     ("algo=td3",),
@@ -106,7 +106,7 @@ def test_a_bad_recording_is_reported_and_changes_nothing(broken, monkeypatch, tm
         is_update = bool(generators)
         return real(function, generators, opaque) if not is_update else broken(function)
 
-    monkeypatch.setattr(hardware, "TORCH", Backend("torch", record))
+    monkeypatch.setattr(device, "TORCH", Backend("torch", record))
     summary = train("fallback", "backend=torch")
     assert len(summary["warnings"]) == 1 and not summary["graphs"]
     assert outcome(tmp_path / "fallback") == outcome(tmp_path / "eager")
@@ -152,5 +152,5 @@ class Counting(torch.nn.Module):
 def test_state_that_a_recording_would_freeze_fails_the_check_and_is_put_back(method):
     module = Counting()
     with pytest.raises(CaptureFailed, match="differs"):
-        capture(getattr(module, method), Effects(module, [], []), hardware.TORCH, opaque=True)
+        capture(getattr(module, method), Effects(module, [], []), device.TORCH, opaque=True)
     assert module.total == module.calls == 0

@@ -7,10 +7,10 @@ import yaml
 from helpers import ROOT, outcome, tiny
 from omegaconf import OmegaConf
 
-from rltrain.config import config_file
+from rltrain.config import yaml_files
 from rltrain.config.checks import validate
-from rltrain.config.composing.composer import Composer
-from rltrain.config.composing.interpolation import resolve
+from rltrain.config.compose import Composer
+from rltrain.config.interpolation import resolve
 
 
 def compose(*overrides, folders=(), name="train"):
@@ -146,7 +146,7 @@ def test_a_runs_config_repeats_it(cli, tmp_path, flags):
     assert cli(*flags.split(), "out=second").code == 0
     assert outcome(tmp_path / "first") == outcome(tmp_path / "second")
     saved = [
-        config_file.parse((tmp_path / name / "config.yaml").read_text())
+        yaml_files.parse((tmp_path / name / "config.yaml").read_text())
         for name in ("first", "second")
     ]
     expected = {"a": "1e3", "b": "no", "c": "${x}", "d": "é: #", "e": None, "f": 1e-8}

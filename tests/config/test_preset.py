@@ -5,8 +5,8 @@ import pytest
 from helpers import ROOT, tiny, train
 
 from rltrain.config.checks import validate
-from rltrain.config.composing.composer import Composer
-from rltrain.config.composing.interpolation import resolve
+from rltrain.config.compose import Composer
+from rltrain.config.interpolation import resolve
 from rltrain.runs.folder import RunFolder
 from rltrain.sweep import plan
 

@@ -2,9 +2,9 @@ import runpy
 
 from helpers import ROOT
 
-from rltrain.config.compare import differences
-from rltrain.config.fields import keys
+from rltrain.config.parse import keys
 from rltrain.config.schema import Settings
+from rltrain.config.stored import differences
 
 PAGE = (ROOT / "docs/keys.md").read_text()
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from helpers import tiny
 
-from rltrain.config.composing.composer import Composer
+from rltrain.config.compose import Composer
 from rltrain.sweep import plan
 
 MAIN = "defaults: [train, _self_]\n"

@@ -10,8 +10,8 @@ import pytest
 from helpers import OWN_NETWORKS, toy, train
 
 import rltrain
-from rltrain.controllers.normalizer import IGNORED_STD, MIN_STD
 from rltrain.export import c_network
+from rltrain.policy.normalizer import IGNORED_STD, MIN_STD
 from rltrain.runs import tensor_file
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")

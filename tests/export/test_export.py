@@ -9,8 +9,8 @@ import pytest
 from helpers import ROOT, train
 
 import rltrain
-from rltrain.controllers.normalizer import IGNORED_STD
 from rltrain.export import check
+from rltrain.policy.normalizer import IGNORED_STD
 from rltrain.runs import tensor_file
 from rltrain.runs.migrations import MIGRATIONS
 

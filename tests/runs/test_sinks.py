@@ -6,7 +6,7 @@ from helpers import checkpoint, curves, train
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
 
-from rltrain.runs.sinks.base import Sink, Sinks
+from rltrain.runs.sinks import Sink, Sinks
 from rltrain.training import build
 
 

@@ -25,7 +25,7 @@ from helpers import (
     wait_for,
 )
 
-from rltrain.runs.sinks import tracker
+from rltrain.runs import trackers
 from rltrain.support import processes
 
 pytestmark = pytest.mark.skipif(
@@ -49,7 +49,7 @@ def _nothing_leaves_this_machine(monkeypatch, tmp_path):
     }
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(tracker, "PATIENCE", 200)  # a busy machine is no fault
+    monkeypatch.setattr(trackers, "PATIENCE", 200)  # a busy machine is no fault
 
 
 def in_another_process(code):
@@ -153,7 +153,7 @@ def test_mlflow_follows_an_experiments_id_and_goes_around_a_deleted_one():
 
 
 def test_a_tracker_that_never_answers_changes_nothing_and_leaves_no_process(monkeypatch):
-    monkeypatch.setattr(tracker, "PATIENCE", 1)
+    monkeypatch.setattr(trackers, "PATIENCE", 1)
     before = processes.descendants()
     with socket.create_server(("127.0.0.1", 0)) as server:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{server.getsockname()[1]}")
@@ -164,7 +164,7 @@ def test_a_tracker_that_never_answers_changes_nothing_and_leaves_no_process(monk
 
 
 def test_a_missing_library_is_named_before_training(cli, monkeypatch):
-    monkeypatch.setattr(tracker, "find_spec", lambda name: None)
+    monkeypatch.setattr(trackers, "find_spec", lambda name: None)
     assert "needs the wandb extra" in cli(*tiny("log.to=[wandb]")).err
 
 

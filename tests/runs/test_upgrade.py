@@ -6,10 +6,10 @@ from typing import Literal
 import pytest
 from helpers import ROOT, checkpoint, train
 
-from rltrain.config.fields import adjustable, fixed
+from rltrain.config.parse import adjustable, fixed
 from rltrain.config.stored import fill_in
 from rltrain.runs import tensor_file
-from rltrain.runs.upgrade import FORMATS, MIGRATIONS
+from rltrain.runs.migrations import FORMATS, MIGRATIONS
 
 
 @dataclass

@@ -9,12 +9,12 @@ import psutil
 import pytest
 from helpers import ROOT, faulty, is_gone, outcome, start, summary, tiny, toy, train, wait_for
 
-from rltrain.config.composing.composer import Composer
+from rltrain.config.compose import Composer
 from rltrain.runs.folder import RunFolder
 from rltrain.support import processes
-from rltrain.sweep import plan, presets, slurm
-from rltrain.sweep.eviction import Eviction
-from rltrain.sweep.mailbox import Mailbox
+from rltrain.sweep import driver, plan
+from rltrain.sweep import plan as presets
+from rltrain.sweep.job import Eviction, Mailbox
 
 # Ray asks a public address for its own IP, so it only ever starts where there is just loopback.
 ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -255,10 +255,10 @@ def test_slurm_is_followed_until_its_queue_is_empty(tmp_path, monkeypatch):
         commands.append(command)
         return queue.pop(0) if command[0] == "squeue" else ""
 
-    monkeypatch.setattr(slurm, "_slurm", answer)
-    monkeypatch.setattr(slurm, "POLL_SECONDS", 0.2)
+    monkeypatch.setattr(driver, "_slurm", answer)
+    monkeypatch.setattr(driver, "POLL_SECONDS", 0.2)
     (mailbox := Mailbox(tmp_path)).stop.touch()
-    slurm.outlast(launch, f"{tmp_path}/%j", mailbox)
+    driver.outlast(launch, f"{tmp_path}/%j", mailbox)
     assert not queue and ("scancel", "--state=PENDING", "7") in commands
 
 

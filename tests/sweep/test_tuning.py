@@ -5,12 +5,11 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, summary, tiny, toy
 
-from rltrain.config.composing.composer import Composer
+from rltrain.config.compose import Composer
 from rltrain.runs.folder import RunFolder
 from rltrain.support.errors import BadInput
 from rltrain.sweep import plan
-from rltrain.sweep.tuning.space import dimension
-from rltrain.sweep.tuning.study import Study
+from rltrain.sweep.study import Study, dimension
 
 optuna = pytest.importorskip("optuna")
 QUICK = ("tune=td3", "backend=torch", "jobs=2", "out=study")
@@ -77,7 +76,7 @@ def test_two_studies_in_one_storage_stay_apart_also_when_one_is_moved(cli):
 
 
 def test_an_earlier_releases_study_goes_on_in_a_shared_storage_and_leaves_a_merged_one():
-    from rltrain.sweep.tuning.store import find_study
+    from rltrain.sweep.store import find_study
 
     shutil.copytree(ROOT / "tests/stored/format-2/study", "old")
     Path("old/study.db").rename("shared.db")

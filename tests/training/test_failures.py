@@ -29,8 +29,8 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from rltrain.plants.goals import Goals
-from rltrain.plants.info import plain
+from rltrain.envs.info import plain
+from rltrain.replay.her import Goals
 from rltrain.runs import tensor_file
 from rltrain.support import memory
 from rltrain.support.errors import BadInput, RunFailed

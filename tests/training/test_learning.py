@@ -19,10 +19,10 @@ from helpers import (
 )
 
 import rltrain
-from rltrain.agents.learning import hardware
-from rltrain.config.fields import keys
+from rltrain.config.parse import keys
 from rltrain.config.schema import Settings
-from rltrain.training.evaluator import q_bias
+from rltrain.training import device
+from rltrain.training.evaluation import q_bias
 
 SMALL_TD7 = (
     "algo=td7 algo.target_every=20 algo.embedding=16 algo.policy_checkpoints=false hparams.tau=1"
@@ -125,12 +125,12 @@ def test_bf16_is_used_only_when_asked_for(asked, used, monkeypatch):
 def test_a_sweeps_runs_are_spread_over_the_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert [hardware.choose(settings("device=auto"), s).device.index for s in range(3)] == [0, 1, 0]
-    assert hardware.choose(settings("device=cuda:1"), 0).device.index == 1
+    assert [device.choose(settings("device=auto"), s).device.index for s in range(3)] == [0, 1, 0]
+    assert device.choose(settings("device=cuda:1"), 0).device.index == 1
 
 
 def test_threads_apply_during_the_run_only():
-    with hardware.choose(settings("threads=2", "backend=torch")).in_use():
+    with device.choose(settings("threads=2", "backend=torch")).in_use():
         assert torch.get_num_threads() == 2
     assert torch.get_num_threads() == 1
 

@@ -6,7 +6,7 @@ import torch
 from helpers import settings
 from scipy import signal
 
-from rltrain.controllers.noise import make_exploration
+from rltrain.training.noise import make_exploration
 
 
 def noise(*overrides, copies=1):

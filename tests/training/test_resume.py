@@ -23,9 +23,9 @@ from helpers import (
     weights,
 )
 
-from rltrain.agents.learning.learner import Learner
 from rltrain.runs import tensor_file
 from rltrain.support.signals import StopRequest
+from rltrain.training.learner import Learner
 
 RICH = ("noise=ou", "network.normalize_obs=true", "hparams.n_step=3", "hparams.buffer_size=60")
 
@@ -112,7 +112,7 @@ def test_settings_that_would_train_nothing_are_refused(cli):
 )
 def test_a_failing_last_evaluation_loses_no_training(remedy, rows, monkeypatch, cli):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("rltrain.training.judging.evaluate", lambda *_: 1 / 0)
+        patch.setattr("rltrain.training.loop.evaluate", lambda *_: 1 / 0)
         train("run", "eval.every=500")
     trained = weights("run")
     assert "would train nothing" in cli("resume", "run", "hparams.actor_lr=0.1").err
@@ -125,8 +125,8 @@ def test_a_failing_last_evaluation_loses_no_training(remedy, rows, monkeypatch, 
 def test_a_slow_run_is_saved_by_the_clock_and_a_restart_is_announced(
     seconds, says, monkeypatch, cli
 ):
-    monkeypatch.setattr("rltrain.training.timetable.LONGEST_UNSAVED", seconds)
-    with mock.patch("rltrain.training.ending.Ending._save_despite"):  # as if it had been killed
+    monkeypatch.setattr("rltrain.training.loop.LONGEST_UNSAVED", seconds)
+    with mock.patch("rltrain.training.session.Ending._save_despite"):  # as if it had been killed
         cli(*tiny(toy("Faulty"), "env.kwargs.fault=reward", "env.kwargs.at=60", "out=run"))
     result = cli("resume", "run", "env.kwargs.fault=null")
     assert result.code == 0 and says in result.out + result.err

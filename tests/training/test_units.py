@@ -11,10 +11,10 @@ import torch
 from helpers import LEARN, checkpoint, curves, empty_learner, outcome, toy, train
 
 import rltrain
-from rltrain.agents.learning.learner import Learner
-from rltrain.agents.learning.reward_scale import LARGEST, TYPICAL
-from rltrain.agents.networks.optimizer import Adam
-from rltrain.data.transitions import Transitions
+from rltrain.agents.optimizer import Adam
+from rltrain.replay.transitions import Transitions
+from rltrain.training.learner import Learner
+from rltrain.training.reward_scale import LARGEST, TYPICAL
 
 AUTO = "hparams.reward_scale=auto"
 

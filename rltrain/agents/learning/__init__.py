@@ -1,1 +1,0 @@
-"""Runs an agent's updates on a device. Start reading at learner.py."""

@@ -1,1 +1,0 @@
-"""The networks that algorithms share, and an optimiser that suits a recording."""

@@ -1,0 +1,285 @@
+"""TD7 (Fujimoto et al., 2023): TD3 with state-action embeddings and value clipping.
+
+Its other two parts are switches of their own: LAP is in `replay/samplers.py`, and policy
+checkpoints are in schedule.py.
+
+TD7's policy checkpoints.
+
+TD7's encoder, and the actor and critic that read its embeddings zs and zsa.
+"""
+
+import copy
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rltrain.agents.base import (
+    ActorClass,
+    Agent,
+    Footprint,
+    Metrics,
+    NetworkSpec,
+    Phase,
+    Schedule,
+    smooth,
+)
+from rltrain.agents.networks import MLP, Critics
+from rltrain.agents.optimizer import TargetNetwork
+from rltrain.config.schema import Hparams, Network, TD7Algo
+from rltrain.replay.store import Batch
+from rltrain.replay.transitions import Steps
+
+
+def avg_l1_norm(x: Tensor) -> Tensor:
+    return x / x.abs().mean(dim=-1, keepdim=True).clamp(min=1e-8)
+
+
+class StateEncoder(nn.Module):
+    def __init__(self, obs_size: int, network: Network, algo: TD7Algo) -> None:
+        super().__init__()
+        sizes = [obs_size, *network.hidden, algo.embedding]
+        self.mlp = MLP(sizes, algo.critic_activation, network.layer_norm)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return avg_l1_norm(self.mlp(obs))
+
+
+class Encoder(nn.Module):
+    def __init__(self, obs_size: int, action_size: int, network: Network, algo: TD7Algo) -> None:
+        super().__init__()
+        self.zs = StateEncoder(obs_size, network, algo)
+        sizes = [algo.embedding + action_size, *network.hidden, algo.embedding]
+        self.mlp = MLP(sizes, algo.critic_activation, network.layer_norm)
+
+    def zsa(self, zs: Tensor, action: Tensor) -> Tensor:
+        return self.mlp(torch.cat([zs, action], dim=1))
+
+
+class EmbeddedActor(nn.Module):
+    def __init__(self, obs_size: int, action_size: int, network: Network, algo: TD7Algo) -> None:
+        super().__init__()
+        self.linear = MLP([obs_size, network.hidden[0]], network.activation)
+        sizes = [network.hidden[0] + algo.embedding, *network.hidden, action_size]
+        self.mlp = MLP(sizes, network.activation, network.layer_norm, raw_input=False)
+
+    def forward(self, obs: Tensor, zs: Tensor) -> Tensor:
+        return self.mlp(torch.cat([avg_l1_norm(self.linear(obs)), zs], dim=1)).tanh()
+
+
+class EmbeddedCritic(nn.Module):
+    def __init__(self, obs_size: int, action_size: int, network: Network, algo: TD7Algo) -> None:
+        super().__init__()
+        self.linear = MLP([obs_size + action_size, network.hidden[0]], algo.critic_activation)
+        sizes = [network.hidden[0] + 2 * algo.embedding, *network.hidden, 1]
+        layer_norm = network.layer_norm or network.critic_layer_norm
+        self.mlp = MLP(sizes, algo.critic_activation, layer_norm, raw_input=False)
+
+    def forward(self, obs: Tensor, action: Tensor, zsa: Tensor, zs: Tensor) -> Tensor:
+        features = avg_l1_norm(self.linear(torch.cat([obs, action], dim=1)))
+        return self.mlp(torch.cat([features, zsa, zs], dim=1))
+
+
+class EncodedActor(nn.Module):
+    """The two parts that act, as one network from observation to action."""
+
+    def __init__(self, zs: StateEncoder, actor: EmbeddedActor) -> None:
+        super().__init__()
+        self.zs, self.actor = zs, actor
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.actor(obs, self.zs(obs))
+
+
+class PolicyCheckpoints(Schedule):
+    """Holds the policy still, judges it by its worst episode, then makes the updates held back."""
+
+    LONGEST = 10_000  # an endless episode is judged in stretches of this many steps
+
+    def __init__(self, hparams: Hparams, policy: nn.Module, algo: TD7Algo) -> None:
+        super().__init__(hparams, policy)
+        self.algo = algo
+        self.held_back = self.released = 0  # updates
+        self.episodes, self.episodes_needed = 0, 1
+        self.worst, self.best = math.inf, -math.inf
+        self.stretch_start = 0.0
+        self.champion: dict[str, Tensor] | None = None  # the weights that were judged best
+
+    def observe(self, steps: Steps | None, before: int, total: int) -> None:
+        self.held_back += self._earned(total) - self._earned(before)
+        if not (steps and steps.valid[0]):  # the episode is skipped
+            self.stretch_start = 0.0
+            return
+        has_ended, length, so_far = len(steps.ended), int(steps.length[0]), float(steps.total[0])
+        if not has_ended and length % self.LONGEST:
+            return
+        score = so_far - self.stretch_start
+        self.stretch_start = 0.0 if has_ended else so_far
+        # An episode begun in warm-up says little about the policy, so it trains but is not judged.
+        if total - min(length, self.LONGEST) < self.hparams.warmup_steps:
+            return self._release()
+        self.episodes, self.worst = self.episodes + 1, min(self.worst, score)
+        if self.worst < self.best:
+            self._release()
+        elif self.episodes >= self.episodes_needed:
+            self.best = self.worst
+            self.champion = {k: v.cpu().clone() for k, v in self.policy.state_dict().items()}
+            self._release()
+
+    def _release(self) -> None:
+        if self.released <= self.algo.checkpoint_after < self.released + self.held_back:
+            self.episodes_needed = self.algo.checkpoint_episodes
+            # The paper multiplies, which would raise the bar for a negative score.
+            reset = self.algo.checkpoint_reset
+            self.best *= reset if self.best > 0 else 2 - reset
+        self.owed += self.held_back
+        self.released += self.held_back
+        self.held_back, self.episodes, self.worst = 0, 0, math.inf
+
+    def weights(self) -> dict[str, Tensor]:
+        return self.champion or super().weights()
+
+    def first_update(self) -> str:
+        return f"{super().first_update()} plus a whole episode"
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {
+            "held_back": self.held_back,
+            "released": self.released,
+            "episodes": self.episodes,
+            "episodes_needed": self.episodes_needed,
+            "worst": self.worst,
+            "best": self.best,
+            "stretch_start": self.stretch_start,
+            "champion": self.champion,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.held_back, self.released = state["held_back"], state["released"]
+        self.episodes, self.episodes_needed = state["episodes"], state["episodes_needed"]
+        self.worst, self.best = state["worst"], state["best"]
+        self.stretch_start, self.champion = state["stretch_start"], copy.deepcopy(state["champion"])
+
+
+@dataclass(frozen=True)
+class EmbeddedBatch(Batch):
+    """With the fixed encoder's embeddings, which the actor and the critics share."""
+
+    zs: Tensor
+    zsa: Tensor
+
+
+class TD7(Agent):
+    METRICS = ("loss/encoder", *Agent.METRICS)
+    algo: TD7Algo
+    seen_range: Tensor  # the lowest and highest TD target so far
+    value_range: Tensor  # the range in force
+
+    def build(self, spec: NetworkSpec, like: Tensor) -> None:
+        obs_size, action_size, algo, network, *_ = spec
+        shapes, h = (obs_size, action_size, network, algo), self.hparams
+        self.encoder = Encoder(*shapes).to(like)
+        self.actor = EmbeddedActor(*shapes).to(like)
+        self.critics = Critics(EmbeddedCritic(*shapes) for _ in range(algo.critics)).to(like)
+        self.encoder_optimizer = self.optimizer(self.encoder, algo.encoder_lr)
+        self.actor_optimizer = self.optimizer(self.actor, h.actor_lr, h.actor_weight_decay)
+        self.critic_optimizer = self.optimizer(self.critics, h.critic_lr, h.critic_weight_decay)
+        self.fixed_encoder = self.target_of(self.encoder)
+        self.target_encoder = TargetNetwork(self.encoder, follows=self.fixed_encoder)
+        self.target_actor = self.target_of(self.actor)
+        self.target_critics = self.target_of(self.critics)
+        self.register_buffer("seen_range", like.new_tensor([1e30, -1e30]))
+        self.register_buffer("value_range", like.new_zeros(2))
+
+    def phase(self, update: int) -> Phase:
+        algo = self.algo
+        return Phase(actor=update % algo.policy_delay == 0, targets=update % algo.target_every == 0)
+
+    def update(self, batch: Batch, phase: Phase) -> tuple[Metrics, Tensor]:
+        encoder_loss = self.encoder_loss(batch)
+        self.encoder_optimizer.minimize(encoder_loss)
+
+        with torch.no_grad():
+            target = self.td_target(batch)
+            lowest, highest = self.seen_range
+            lowest.clamp_(max=target.min())
+            highest.clamp_(min=target.max())
+            batch = self.embed(batch)
+        q = self.critics(batch.obs, batch.action, batch.zsa, batch.zs)
+        td_error = q - target
+        critic_loss = self.critic_loss(batch, td_error)
+        self.critic_optimizer.minimize(critic_loss)
+        metrics = {
+            "loss/encoder": encoder_loss.detach(),
+            "loss/critic": critic_loss.detach(),
+            "q/mean": q.detach().mean(),
+        }
+
+        if phase.actor:
+            with self.critic_optimizer.frozen():
+                actor_loss = self.actor_loss(batch)
+            self.actor_optimizer.minimize(actor_loss + self.penalties(batch))
+            metrics["loss/actor"] = actor_loss.detach()
+
+        if phase.targets:
+            self.target_actor.follow(1.0)
+            self.target_critics.follow(1.0)
+            self.target_encoder.follow(1.0)  # before the fixed encoder, which it follows
+            self.fixed_encoder.follow(1.0)
+            self.value_range.copy_(self.seen_range)
+        return metrics, td_error.detach()
+
+    def encoder_loss(self, batch: Batch) -> Tensor:
+        with torch.no_grad():
+            next_zs = self.encoder.zs(batch.next_obs)
+        predicted = self.encoder.zsa(self.encoder.zs(batch.obs), batch.action)
+        error = predicted - next_zs
+        return (error * error).mean()
+
+    def td_target(self, batch: Batch) -> Tensor:
+        encoder = self.target_encoder.network
+        zs = encoder.zs(batch.next_obs)
+        action = smooth(self.target_actor(batch.next_obs, zs), self.algo, self.generator)
+        value = self.target_critics(batch.next_obs, action, encoder.zsa(zs, action), zs).amin(dim=0)
+        return batch.reward + batch.discount * value.clamp(*self.value_range)
+
+    def critic_loss(self, batch: EmbeddedBatch, td_error: Tensor) -> Tensor:
+        return self.error_loss(td_error).mean(dim=1).sum()
+
+    def actor_loss(self, batch: EmbeddedBatch) -> Tensor:
+        action = self.actor(batch.obs, batch.zs)
+        zsa = self.fixed_encoder.network.zsa(batch.zs, action)
+        return -self.critics(batch.obs, action, zsa, batch.zs).mean()
+
+    def embed(self, batch: Batch) -> EmbeddedBatch:
+        fixed = self.fixed_encoder.network
+        zs = fixed.zs(batch.obs)
+        return EmbeddedBatch(**vars(batch), zs=zs, zsa=fixed.zsa(zs, batch.action))
+
+    def value(self, obs: Tensor, action: Tensor) -> Tensor:
+        fixed = self.fixed_encoder.network
+        zs = fixed.zs(obs)
+        return self.critics.first(obs, action, fixed.zsa(zs, action), zs)
+
+    def policy(self) -> nn.Module:
+        return EncodedActor(self.fixed_encoder.network.zs, self.actor)
+
+    def schedule(self, policy: nn.Module) -> Schedule:
+        if self.algo.policy_checkpoints:
+            return PolicyCheckpoints(self.hparams, policy, self.algo)
+        return super().schedule(policy)
+
+    @classmethod
+    def blank_policy(cls, spec: NetworkSpec, actor_class: ActorClass | None = None) -> nn.Module:
+        obs_size, action_size, algo, network, *_ = spec
+        zs = StateEncoder(obs_size, network, algo)
+        return EncodedActor(zs, EmbeddedActor(obs_size, action_size, network, algo))
+
+    @classmethod
+    def footprint(cls, spec: NetworkSpec) -> Footprint:
+        obs_size, action_size, algo, network, *_ = spec
+        inputs = obs_size + action_size + 2 * algo.embedding + network.hidden[0]
+        return Footprint.of(algo.critics + 3, [inputs, *network.hidden, action_size])

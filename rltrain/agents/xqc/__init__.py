@@ -1,1 +1,0 @@
-"""XQC: agent.py has the update, and networks.py the batch-normalised networks."""

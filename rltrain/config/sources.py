@@ -1,0 +1,155 @@
+"""Where Hydra finds configs: folders of YAML files, and one that answers for any environment."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra.core.object_type import ObjectType
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rltrain.config import stored, yaml_files
+from rltrain.config.hydra_internals import FileConfigSource
+from rltrain.control.task import SECTIONS, is_task_file
+from rltrain.support.errors import BadInput
+from rltrain.support.files import user_path
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# Inside the package once installed, beside it in a checkout.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+SHIPPED = "-as-shipped"  # after a name, this asks for rltrain's own file and not the user's
+# A dot in a key below these is part of the key.
+VERBATIM = ("kwargs", "train_kwargs", "params", "env_set", "additional_parameters")
+
+
+class YamlFolder(FileConfigSource):
+    """Hydra's file source, but for files as people save and type them."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "yaml"
+
+    def _file(self, config_path: str) -> Path:
+        name = re.sub(r"\.ya?ml$", "", config_path)
+        name = name.removesuffix(SHIPPED) if self.provider == "rltrain" else name
+        usual, other = (Path(self.path, name + suffix) for suffix in (".yaml", ".yml"))
+        if usual.is_file() and other.is_file():
+            raise BadInput(f"Both {usual} and {other.name} exist. Remove or rename one.")
+        return other if other.is_file() else usual
+
+    def is_config(self, config_path: str) -> bool:
+        return not _task_file(config_path) and self._file(config_path).is_file()
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = self._file(config_path)
+        load = _load_shipped if self.provider == "rltrain" else _load
+        values, text = load(file)
+        try:
+            config = OmegaConf.create(values)
+        except OmegaConfBaseException as error:
+            raise BadInput(f"{file} cannot be read: {error}") from None
+        # Hydra would overlook a directive that follows a comment or ---.
+        header = self._get_header_dict("\n".join(re.findall(r"(?m)^#\s*@package\b.*", text)))
+        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)
+
+
+def _load(file: Path) -> tuple[dict[str, Any], str]:
+    """The file's values, and its text."""
+    try:
+        text = yaml_files.read(file)
+        if not isinstance(yaml.compose(text), yaml.MappingNode | None):
+            raise ValueError("it must hold key: value lines")
+        yaml_files.refuse_traps(text, file)
+        values: Any = _nested(OmegaConf.to_container(OmegaConf.create(text)))
+    except yaml.MarkedYAMLError as error:
+        marks = [mark.line + 1 for mark in (error.problem_mark, error.context_mark) if mark]
+        context = f" {error.context} from line {marks[-1]}" if error.context else ""
+        raise BadInput(f"{file}, line {marks[0]}: {error.problem}{context}. Fix it.") from None
+    except (UnicodeError, yaml.reader.ReaderError):
+        raise BadInput(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise BadInput(f"{file} cannot be read: {error}") from None
+    if isinstance(defaults := values.get("defaults"), list):  # it may build on its namesake
+        values["defaults"] = [f"{d}{SHIPPED}" if d == file.stem else d for d in defaults]
+    if version := yaml_files.version(text):
+        values = _upgraded(values, version, file)
+    return values, text
+
+
+_load_shipped = cache(_load)
+
+
+def _nested(values: Any) -> Any:
+    """Reads `hparams.gamma: 0.5` as the command line does."""
+    if not isinstance(values, dict):
+        return values
+    result: dict[Any, Any] = {}
+    for key, value in values.items():
+        *parents, name = key.split(".") if isinstance(key, str) else [key]
+        is_verbatim = name in SECTIONS or {name, *parents} & {*VERBATIM}  # as in drive.speed
+        value = value if is_verbatim else _nested(value)
+        for part in reversed([*parents, name]):
+            value = {part: value}
+        _join(result, value, key)
+    return result
+
+
+def _join(values: dict[Any, Any], more: dict[Any, Any], key: str) -> None:
+    for name, value in more.items():
+        if name not in values:
+            values[name] = value
+        elif isinstance(values[name], dict) and isinstance(value, dict):
+            _join(values[name], value, key)
+        else:
+            raise ValueError(f"it sets {name} twice, once in {key}. Keep one")
+
+
+def _upgraded(values: dict[str, Any], version: int, file: Path) -> dict[str, Any]:
+    """A run's config.yaml, or an edited copy that may have sections for Hydra too."""
+    for_hydra = {key: values.pop(key) for key in ("defaults", "hydra") if key in values}
+    return for_hydra | stored.upgraded(values, version, file)
+
+
+def _task_file(config_path: str) -> str | None:
+    """The FILE of env=FILE.yaml, if there is such a file."""
+    group, _, name = config_path.partition("/")
+    return name if group == "env" and is_task_file(name) and user_path(name).is_file() else None
+
+
+def read_task(name: str) -> dict[str, Any]:
+    """The keys of `env` that a task file sets."""
+    if not user_path(name).is_file():
+        raise BadInput(f"There is no task file {name}. The path counts from the current folder.")
+    values = _load(user_path(name))[0]
+    # A heading with nothing under it is YAML's null.
+    return {key: {} if key in SECTIONS and v is None else v for key, v in values.items()}
+
+
+class AnyEnvironment(ConfigSource):
+    """A task file's keys, or an empty config for an id, which is checked when it is built."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "any-env"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        name = config_path.removeprefix("env/")
+        config = OmegaConf.create(read_task(name) if is_task_file(name) else {})
+        return ConfigResult(self.provider, self.full_path(), config, {"package": None})
+
+    def available(self) -> bool:
+        return True
+
+    def is_group(self, config_path: str) -> bool:
+        return False
+
+    def is_config(self, config_path: str) -> bool:
+        return config_path.startswith("env/")
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        return []

@@ -1,1 +1,0 @@
-"""Transitions: how steps become them, the replay that holds them, and the readers of logs."""

@@ -1,0 +1,114 @@
+"""The named columns of a Parquet file or a workbook. text.py has those of a text file."""
+
+import csv
+import io
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import parquet
+from python_calamine import CalamineError, CalamineWorkbook
+
+from rltrain.logs.text import HEAD_LINES, TextFile, find_header
+from rltrain.support.errors import BadInput
+
+
+class TableFile(Protocol):
+    path: Path
+    names: list[str]
+    separator: str
+    most_rows: int
+
+    def row_numbers(self) -> np.ndarray:
+        """As a spreadsheet would show them, for messages."""
+
+    def column(self, place: int) -> pa.ChunkedArray: ...
+
+    def head(self, place: int) -> pa.ChunkedArray:
+        """The first cells of a column, which may be too large to read whole."""
+
+    def close(self) -> None:
+        """Frees the cells."""
+
+
+class ParquetFile:
+    """A column `q` of lists becomes the columns `q[0]`, `q[1]` and so on."""
+
+    separator = ""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.file = path, parquet.ParquetFile(path)
+        self.most_rows = self.file.metadata.num_rows
+        self.names: list[str] = []
+        self.sources: list[tuple[str, int | None]] = []  # the file's column, and the list's entry
+        self.lists: dict[str, pa.ChunkedArray] = {}
+        for field in self.file.schema_arrow:
+            if width := self._list_width(field):
+                self.names += [f"{field.name}[{entry}]" for entry in range(width)]
+                self.sources += [(field.name, entry) for entry in range(width)]
+            else:
+                self.names.append(field.name)
+                self.sources.append((field.name, None))
+
+    def _list_width(self, field: pa.Field) -> int:
+        if not isinstance(field.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+            return 0
+        first = next(self.file.iter_batches(100, columns=[field.name]), None)
+        return (first and pc.max(pc.list_value_length(first[0])).as_py()) or 0
+
+    def row_numbers(self) -> np.ndarray:
+        return 1 + np.arange(self.most_rows)
+
+    def column(self, place: int) -> pa.ChunkedArray:
+        name, entry = self.sources[place]
+        if entry is None:
+            return self._read(name)
+        if name not in self.lists:
+            self.lists[name] = self._read(name)
+            lengths = pc.list_value_length(self.lists[name]).drop_null().unique()
+            if len(lengths) > 1:
+                raise BadInput(
+                    f"{self.path}: the column {name!r} has lists of {lengths[0]} and of "
+                    f"{lengths[1]} numbers. Give every row the same number."
+                )
+        return pc.list_element(self.lists[name], entry)
+
+    def head(self, place: int) -> pa.ChunkedArray:
+        name, entry = self.sources[place]
+        if entry is not None:
+            return pa.chunked_array([], pa.float64())  # a list is too slow to read for each entry
+        return pa.chunked_array([next(self.file.iter_batches(HEAD_LINES, columns=[name]))[0]])
+
+    def _read(self, name: str) -> pa.ChunkedArray:
+        return self.file.read([name], use_threads=False)[0]
+
+    def close(self) -> None:
+        self.lists.clear()
+
+
+def open_workbook(path: Path, wanted: str) -> TextFile:
+    """The sheet whose header has most names that match `wanted`."""
+    try:
+        with CalamineWorkbook.from_path(path) as book:
+            texts = {name: _as_text(book, name) for name in book.sheet_names}
+    except CalamineError as error:
+        raise ValueError(error) from None
+    headers = {name: find_header(text, wanted) for name, text in texts.items()}
+    matches = {name: header.matches if header else -1 for name, header in headers.items()}
+    best = [name for name in matches if matches[name] == max(matches.values())]
+    if len(best) > 1 and matches[best[0]] > 0:
+        raise BadInput(
+            f"{path}: the sheets {best[0]!r} and {best[1]!r} both look like the log. Save the one "
+            "that you mean, or all their rows together, as CSV."
+        )
+    return TextFile(path, texts[best[0]], wanted)
+
+
+def _as_text(book: CalamineWorkbook, sheet: str) -> bytes:
+    """A sheet has titles, units and footers just as a CSV file does, so it is read as one."""
+    text = io.StringIO()
+    rows = book.get_sheet_by_name(sheet).to_python(skip_empty_area=False)
+    csv.writer(text, delimiter="\t", lineterminator="\n").writerows(rows)
+    return text.getvalue().encode()

@@ -1,0 +1,215 @@
+"""Chooses a table's clock, and finds the gaps in it.
+
+Reads a column of times as numbers: seconds, unless the cells are numbers already.
+"""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy.ndimage import binary_opening
+
+from rltrain.logs.values import LIKE_THOUSANDS, Column, floats, matches
+from rltrain.support.errors import BadInput
+
+DATES = (
+    *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d"),
+    *("%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"),
+    *("%d %b %Y", "%d-%b-%Y", "%b %d, %Y"),
+)
+TIMES = ("%H:%M:%S", "%H:%M", "%I:%M:%S %p", "%I:%M %p", "%H:%M:%S%z")
+TIMES_OF_DAY = (*TIMES, "%M:%S")
+FORMATS = (
+    *(date + between + time for date in DATES for between in (" ", "T", ", ") for time in TIMES),
+    *TIMES_OF_DAY,
+    *DATES,
+)
+FRACTION = r"(?P<whole>:\d\d)[.,](?P<digits>\d+)"  # of a second, which strptime does not take
+DAY = 86_400
+SAMPLE = 200  # cells
+
+
+def holds_times(column: Column) -> bool:
+    """Whether the cells themselves show that they are times, whatever the column is called."""
+    if not (column.is_text and column.is_plain):
+        return pa.types.is_timestamp(column.cells.type) or pa.types.is_time(column.cells.type)
+    texts = column.texts()
+    return bool(len(texts)) and matches(texts, r"\d:\d\d").mean() > 0.5 and bool(_formats(texts))
+
+
+def times(column: Column) -> np.ndarray:
+    if pa.types.is_temporal(kind := column.cells.type):
+        ticks = column.cells.cast(pa.int32() if kind.bit_width == 32 else pa.int64())
+        per_second = {"ms": 1e3, "us": 1e6, "ns": 1e9}.get(getattr(kind, "unit", ""), 1)
+        return ticks.cast(pa.float64(), safe=False).to_numpy() / per_second
+    sample = column.take(np.arange(0, len(column.rows), len(column.rows) // SAMPLE + 1))
+    if not column.is_text or np.isfinite(floats(sample)).mean() > 0.5:
+        return _numbers(column)
+    texts = column.texts()
+    with suppress(pa.ArrowInvalid):  # ISO times, which are the most common, are read quickly
+        texts[:8].cast(pa.timestamp("ns"))
+        return times(column._replace(cells=texts.cast(pa.timestamp("ns"))))
+    whole, fraction = _split_off_fractions(texts)
+    readings = [_seconds(whole, form) for form in _formats(sample.texts())]
+    if not readings:
+        return _numbers(column)
+    # 01/02 and 02/02 may be a day or a month apart. Only the reading that makes them a day apart
+    # can join them at midnight, and they are joined only if the time of day runs on too.
+    return min(readings, key=lambda x: (np.isnan(x).sum(), np.nanmax(x) - np.nanmin(x))) + fraction
+
+
+def _numbers(column: Column) -> np.ndarray:
+    values = floats(column)
+    # Where 998 is followed by 1.000, the times that are read as numbers fall.
+    if column.is_text and (np.diff(values) < 0).any():
+        texts = column.texts()
+        is_grouped = matches(texts, LIKE_THOUSANDS)
+        is_whole = is_grouped | ~matches(texts, "[.,]")
+        if is_grouped.any() and is_whole.all() and matches(texts, r"^[1-9]\d\d?$").sum() > 1:
+            raise column.fault(
+                int(np.argmax(is_grouped)),
+                "so it is unclear what the decimal mark is. Save the times with no thousands "
+                "separators, or all with the same number of decimals.",
+            )
+    return values
+
+
+def _formats(texts: pa.ChunkedArray) -> list[str]:
+    """Those that fit most of the cells."""
+    whole = _split_off_fractions(texts)[0]
+    return [form for form in FORMATS if np.isfinite(_seconds(whole, form)).mean() > 0.5]
+
+
+def _split_off_fractions(texts: pa.ChunkedArray) -> tuple[pa.ChunkedArray, np.ndarray]:
+    digits = pc.struct_field(pc.extract_regex(texts, FRACTION), "digits").fill_null("")
+    fraction = pc.binary_join_element_wise("0.", digits, "").cast(pa.float64()).to_numpy()
+    return pc.replace_substring_regex(texts, FRACTION, r"\1"), fraction
+
+
+def _seconds(texts: pa.ChunkedArray, form: str) -> np.ndarray:
+    stamps = pc.strptime(texts, form, "s", error_is_null=True)
+    seconds = stamps.cast(pa.int64()).cast(pa.float64()).to_numpy().copy()
+    if form in TIMES_OF_DAY:
+        is_known = np.isfinite(seconds)
+        seconds[is_known] = np.unwrap(seconds[is_known], period=DAY)  # past midnight
+    return seconds
+
+
+LONGEST_STEP = 1.5  # times the usual one; a longer one is a gap
+# So many steps on end, each longer or each shorter than usual by this factor, are not jitter.
+RUN, OTHER_RATE = 10, 1.15
+HEAD = 1_000  # rows, which show the direction of time
+NO_CLOCK = "none"  # as data.time
+
+
+class Clock:
+    def __init__(self, column: Column, is_new: np.ndarray) -> None:
+        """`is_new` marks the rows that begin an episode, where the time may start again."""
+        self.column, self.times = column, times(column)
+        self.is_known = np.isfinite(self.times)
+        steps = np.diff(np.where(self.is_known, self.times, np.nan), prepend=np.nan)
+        valid = ~is_new & ~np.isnan(steps)
+        self.steps = steps = steps[valid]
+        self.usual = float(np.median(steps)) if len(steps) else np.nan
+        is_other_rate = _in_runs(steps > OTHER_RATE * self.usual)
+        is_other_rate |= _in_runs((steps > 0) & (steps < self.usual / OTHER_RATE))
+        self.rows_at_other_rate = int(is_other_rate.sum())
+        is_even = (steps > 0) & (steps <= LONGEST_STEP * self.usual) & ~is_other_rate
+        self.is_gap = ~is_new
+        self.is_gap[valid] = ~is_even
+        is_near = is_even & (steps >= self.usual / LONGEST_STEP)
+        self.evenness = float(is_near.mean()) if len(steps) else 1.0
+
+    @property
+    def is_readable(self) -> bool:
+        return self.is_known.mean() > 0.5
+
+    @property
+    def is_even(self) -> bool:
+        return self.is_readable and self.evenness > 0.5
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it is empty, or has one value for each episode."""
+        if self.is_readable:
+            return not self.steps.any()
+        return self.column.texts().unique().to_pylist() == [""]
+
+    def fault(self) -> BadInput:
+        other = (
+            f"name another clock with data.time. If each row is one step, set data.time={NO_CLOCK}."
+        )
+        if not self.is_readable:
+            return self.column.fault(
+                int(np.argmin(self.is_known)),
+                f"but must be a number, or a time such as 2026-01-31 12:00:00. "
+                f"Correct it, or {other}",
+            )
+        if (self.steps < 0).mean() > 0.1:
+            problem = "goes back and forth. Sort the rows by episode and time"
+        elif (self.steps == 0).mean() > 0.2:
+            problem = "often stays the same from row to row. Save it with more digits"
+        else:
+            short, long = np.quantile(self.steps, [0.1, 0.9])
+            problem = f"takes steps from {short:g} to {long:g}. Resample the log at one rate"
+        return BadInput(f"{self.column.path}: the clock {self.column.name!r} {problem}, or {other}")
+
+
+def _in_runs(is_set: np.ndarray) -> np.ndarray:
+    return binary_opening(is_set, np.ones(RUN, bool)) if is_set.any() else is_set
+
+
+class Candidates(NamedTuple):
+    """The columns that may be the clock."""
+
+    times: list[Column]  # by their names or their cells
+    counters: list[Column]  # of steps
+    vague: list[Column]  # such as time_exp, which is a clock, and cycle_time, which is none
+
+    def run_backwards(self) -> bool:
+        """Whether the newest row comes first."""
+        for column in self.times + self.counters:
+            steps = np.diff(times(column.take(np.arange(min(len(column.rows), HEAD)))))
+            if (falling := (steps < 0).sum()) + (rising := (steps > 0).sum()):
+                return bool(falling > 3 * rising)
+        return False
+
+    def choose(self, is_new: np.ndarray) -> Clock | None:
+        named = [Clock(column, is_new) for column in self.times]
+        clocks = [clock for clock in named if clock.is_even]
+        counters = (Clock(column, is_new) for column in self.counters)
+        counts = [clock for clock in counters if clock.is_even]
+        if not clocks:
+            if doubtful := [clock for clock in named if not clock.is_idle]:
+                raise doubtful[0].fault()
+            vague = [Clock(column, is_new) for column in self.vague]
+            clocks = [clock for clock in vague if clock.is_even and clock.evenness > 0.9]
+            if not clocks and not counts:
+                _refuse_vague(vague)
+        clocks += counts
+        # A counter of rows runs on over a gap, so it says nothing against a clock that has one.
+        with_gaps = [clock for clock in clocks if clock.is_gap.any()]
+        for other in with_gaps[1:]:
+            _refuse_other_gaps(with_gaps[0], other)
+        return next(iter(with_gaps + clocks), None)
+
+
+def _refuse_vague(clocks: list[Clock]) -> None:
+    """Such a column may be a clock with many gaps, or one that runs backwards, or a countdown."""
+    for clock in clocks:
+        if len(clock.steps) and (clock.is_even or (clock.steps < 0).mean() > 0.9):
+            raise BadInput(
+                f"{clock.column.path}: it is unclear whether the column {clock.column.name!r} is "
+                f"the clock. If so, name it with data.time. If not, set data.time={NO_CLOCK}."
+            )
+
+
+def _refuse_other_gaps(first: Clock, second: Clock) -> None:
+    if (differs := first.is_gap != second.is_gap).any():
+        raise BadInput(
+            f"{first.column.path}: the columns {first.column.name!r} and {second.column.name!r} "
+            "both look like clocks, but only one has a gap at row "
+            f"{first.column.rows[np.argmax(differs)]}. Name the right one with data.time."
+        )

@@ -1,1 +1,0 @@
-"""Tuning with Optuna: study.py is the command's side, and tuner.py the driver's."""

@@ -1,0 +1,292 @@
+import csv
+import ctypes
+import shutil
+import subprocess
+from pathlib import Path
+from signal import SIGTERM, raise_signal
+from unittest import mock
+
+import numpy as np
+import onnxruntime
+import pytest
+import task_plants
+import torch
+from helpers import ROOT, Recorder, outcome, summary
+from task_plants import LAG, QUICK, bench, write
+
+import rltrain
+from rltrain.config.compose import Composer
+from rltrain.control import scenarios, settling
+from rltrain.control.apg import APG
+from rltrain.control.controller import ACTION, PHASE, STATUS, TAKING_OVER
+from rltrain.sweep import plan
+from rltrain.training import session
+from rltrain.training.run import Run
+
+pytestmark = pytest.mark.usefixtures("quick_tuning")
+TANK = {
+    **dict.fromkeys(["dt", "duration", "states", "disturbances"]),
+    "plant": "task_plants:Tank",
+    "inputs": {"valve": {}},
+    "outputs": {"level": {"at": 1, "setpoint": {"at": 0}}},
+}
+QUICK_TD3 = ["steps=640", "network.hidden=[16,16]", "hparams.batch_size=16", "backend=torch"]
+
+
+@pytest.fixture(scope="module")
+def heater(tmp_path_factory, quick_tuning):
+    folder = tmp_path_factory.mktemp("heater")
+    rltrain.train([write(folder / "task.yaml"), "steps=100", f"out={folder}/run"])
+    return folder / "run"
+
+
+def test_a_file_alone_gives_a_policy_that_beats_its_pid_and_a_review(cli, heater):
+    result = cli("eval", heater, "episodes=30", "to=review")
+    assert "The policy beats the tuned PID" in result.out and "temp: offset (°C)" in result.out
+    assert "The policy beats the tuned PID" in summary(heater)["baseline"]["verdict"]
+    with Path("review/review.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    found = {(r["controller"], r["signal"], r["figure"]): float(r["value"]) for r in rows}
+    assert len(found) == 2 * 8
+    assert found["policy", "temp", "offset"] < 0.002 * 20
+    assert found["policy", "temp", "beyond_limit"] < 0.03 * 20
+    assert found["policy", "power", "moves"] < 3 * found["baseline", "power", "moves"]
+    assert found["policy", "power", "gain_margin"] > 1.5
+    assert found["policy", "power", "delay_margin"] > 1
+    assert "gain margin" in Path("review/eval.html").read_text()
+
+
+def test_a_baseline_may_be_another_run_or_a_class_with_arguments(heater):
+    def returns(*overrides):
+        rows = rltrain.evaluate(heater, ["episodes=2", *overrides])
+        return [row["return"] for row in rows]
+
+    same = returns(f"baseline={heater}")
+    assert same[:2] == same[2:]
+    assert returns("baseline=task_plants:PI") != returns("baseline=task_plants:PI", "baseline.kp=3")
+
+
+def test_no_offset_remains_under_three_times_the_load_and_inputs_keep_their_limits(heater):
+    with bench(write()) as opened:
+        held = opened.run(rltrain.load_policy(heater), settling.corners(opened.task, 200, load=3))
+    assert np.ptp(held.scenario.disturbances) == 12
+    assert held.outputs[-1] == pytest.approx(held.setpoints[-1], abs=0.002 * 20)
+    policy = rltrain.load_policy(heater)
+    powers = [0, *(policy([temp, 50])[0] for temp in [20] * 9 + [70] * 9)]
+    assert (min(powers), max(powers), np.abs(np.diff(powers)).max()) == pytest.approx((0, 100, 20))
+
+
+def test_a_noisy_log_holds_only_inputs_that_the_actuator_can_follow(cli, heater):
+    assert cli("record", heater, "episodes=1", "noise=1", "to=log.csv").code == 0
+    powers = np.genfromtxt("log.csv", delimiter=",", names=True)["action_0"]
+    assert np.nanmax(np.abs(np.diff(powers))) == pytest.approx(20, abs=1e-3)
+
+
+def test_a_long_time_at_a_bound_winds_nothing_up(heater):
+    def afterwards(steps):
+        policy = rltrain.load_policy(heater)
+        return [policy([temp, 60])[0] for temp in [30] * steps + [60] * 9][-9:]
+
+    assert afterwards(2000) == pytest.approx(afterwards(100), abs=0.01)
+
+
+def test_it_takes_over_without_a_bump_and_follows_what_was_applied(heater):
+    policy = rltrain.load_policy(heater)
+    policy.reset(action=[37])
+    assert policy([48, 50]) == pytest.approx(37, abs=1e-3)
+    for _ in range(300):
+        action = policy([50, 50], applied=[80])
+    assert action == pytest.approx(80, abs=0.1)
+
+
+@pytest.mark.parametrize("reading", [np.nan, np.inf, 1e4])
+def test_bad_readings_hold_the_input_and_then_make_it_safe_at_its_rate(heater, reading):
+    policy = rltrain.load_policy(heater)
+    policy.reset(action=[50])
+    seen = [(policy([temp, 50])[0], policy.status) for temp in [50, *[reading] * 6, 50]]
+    expected = [(50, 0), (50, 1), (50, 1), (30, 2), (10, 2), (0, 2), (0, 2), (0, 0)]
+    assert np.array(seen) == pytest.approx(np.array(expected), abs=1e-3)
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.parametrize("which", ["latest", "pid"])
+def test_c_and_onnx_act_as_python_does_in_service(cli, heater, which):
+    for name in ("heater.c", "heater.onnx"):
+        assert cli("export", heater, f"policy={which}", f"to={name}").code == 0
+    strict = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-O2", "-shared", "-fPIC"]
+    subprocess.run(["cc", *strict, "heater.c", "-o", "heater.so", "-lm"], check=True)
+    code, state = ctypes.CDLL(Path("heater.so").absolute()), ctypes.create_string_buffer(999)
+    model, policy = onnxruntime.InferenceSession("heater.onnx"), rltrain.load_policy(heater)
+    policy = policy.as_pid() if which == "pid" else policy
+    action, memory = np.float32([37]), np.zeros((1, policy.service.size), np.float32)
+    policy.reset(action=action)
+    code.heater_take_over(state, action.ctypes)
+    memory[0, [PHASE, ACTION]] = TAKING_OVER, 37
+    for t in range(60):
+        obs = np.float32([np.nan if t in (9, *range(20, 25)) else 50 + np.sin(t), 50 + (t > 30)])
+        applied = np.float32([60]) if 40 < t < 45 else None
+        if applied is not None:
+            code.heater_applied(state, applied.ctypes)
+            memory[0, ACTION] = 60
+        expected, status = policy(obs, applied), code.heater_act(state, obs.ctypes, action.ctypes)
+        from_onnx, memory = model.run(None, {"observation": obs[None], "state": memory})
+        assert [action[0], from_onnx.item()] == pytest.approx([expected[0]] * 2, abs=0.01)
+        assert status == memory[0, STATUS] == policy.status
+
+
+@pytest.mark.parametrize(
+    ("overrides", "stop_at"), [(QUICK, 7), (["algo=td3", *QUICK_TD3, "eval.episodes=2"], 300)]
+)
+def test_a_run_resumes_bit_for_bit_without_its_task_file(cli, overrides, stop_at):
+    cli(write(), *overrides, "out=whole")
+    step = Run.step
+
+    def interrupted(self, *what):
+        step(self, *what)
+        if self.steps >= stop_at:
+            raise_signal(SIGTERM)
+
+    with mock.patch.object(Run, "step", interrupted):
+        cli(write(), *overrides, "out=parts")
+    assert summary("parts")["steps"] < summary("whole")["steps"]
+    Path("task.yaml").unlink()
+    assert cli("resume", "parts").code == 0
+    assert outcome("parts") == outcome("whole")
+
+
+def test_the_gradient_through_the_loop_is_the_slope_of_the_cost(monkeypatch):
+    monkeypatch.setattr("rltrain.control.apg.EXPLODED", np.inf)
+    backward, slopes = APG.backward, []
+
+    def compared(self, process, controller):
+        cut, optimizer = backward(self, process, controller), self.actor_optimizer
+        if len(slopes) < 3:
+            slopes.append(None)  # until the last layers have left zero
+            return cut
+        direction, costs = optimizer.grad / optimizer.grad.norm(), []
+        for nudge in (2e-5, -4e-5, 2e-5):
+            with torch.no_grad():
+                optimizer.vector += nudge * direction
+            costs.append(opened.run(controller, process.scenario).costs().sum(axis=0).mean())
+        slopes.append((float(optimizer.grad.norm()), (costs[0] - costs[1]) / 4e-5))
+        return cut
+
+    inputs = {"power": {"min": 0, "max": 100, "rate": 30, "delay": 1.4}}
+    task = write(inputs=inputs)
+    with bench(task) as opened, mock.patch.object(APG, "backward", compared):
+        rltrain.train([task, *QUICK, "steps=5", "out=run"])
+    ours, differences = np.transpose(slopes[3:])
+    assert ours == pytest.approx(differences, rel=0.01)
+
+
+def test_training_that_goes_wrong_leaves_the_pid_and_says_to_use_it(cli):
+    result = cli(write(), *QUICK, "hparams.actor_lr=100", "out=run")
+    assert "Use the PID" in result.out
+    policy = rltrain.load_policy("run")
+    assert policy([45, 46]) == policy.as_pid()([45, 46])
+
+
+UNSTABLE = {
+    "maglev": {
+        "dt": 0.005,
+        "duration": 0.4,
+        "states": {"y": {"start": [0.009, 0.012]}, "speed": 0},
+        "inputs": {"current": {"min": 0, "max": 2.5, "start": 0.9}},
+        "outputs": {"y": {"setpoint": [0.009, 0.012], "noise": 2e-6}},
+    },
+    "cart_pole": {
+        "dt": 0.04,
+        "duration": 6,
+        "states": {"y": 0, "speed": 0, "angle": {"start": [-0.1, 0.1]}, "spin": 0},
+        "inputs": {"force": {"min": -10, "max": 10}},
+        "outputs": {"y": {"setpoint": [-0.5, 0.5]}, "angle": {"min": -0.4, "max": 0.4}},
+    },
+}
+
+
+@pytest.mark.parametrize("name", UNSTABLE)
+def test_an_unstable_plant_is_held_at_less_cost_than_by_its_pid(name, quick_tuning):
+    task = write(**LAG | UNSTABLE[name], plant=f"task_plants:{name}")
+    with mock.patch("rltrain.control.autotune.WHERE_FAST", quick_tuning):
+        rltrain.train([task, "steps=100", "eval.episodes=0", "out=run"])
+    policy, costs = rltrain.load_policy("run"), []
+    with bench(task) as opened:
+        for controller in (policy.as_pid(), policy):
+            process = opened.run(controller, scenarios.drawn(opened.model, range(50)))
+            costs.append(process.costs().mean())
+    assert process.lost is None and costs[1] < 0.97 * costs[0]
+
+
+def test_a_gymnasium_environment_keeps_its_reward_and_is_learnt_by_td3(cli):
+    assert "td3" in cli(write(**TANK), *QUICK_TD3, "eval.episodes=2", "out=run").out.lower()
+    policy, env, total = rltrain.load_policy("run"), task_plants.Tank(), 0
+    obs, _ = env.reset(seed=1000)
+    for _ in range(20):
+        obs, reward, *_ = env.step(policy(obs[::-1]))
+        total += reward
+    assert abs(obs[0] - obs[1]) < 0.02
+    assert rltrain.evaluate("run", ["episodes=1"])[0]["return"] == pytest.approx(total, rel=1e-4)
+    assert "Use algo=td3, or make a model" in cli(write(**TANK), "algo=apg").err
+
+
+def test_a_real_machine_is_not_moved(cli):
+    result = cli(write(**TANK | {"plant": "task_plants:Rig"}))
+    assert (result.code, task_plants.Rig.moves) == (2, 0) and "real machine" in result.err
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_an_fmu_is_learnt_by_sac_too(cli, tmp_path):
+    import two_mass_fmu
+
+    task = f"env={two_mass_fmu.build(tmp_path, 2)}"
+    assert cli(task, "algo=sac", "env.duration=0.6", *QUICK_TD3, "out=run").code == 0
+    with bench(f"env={ROOT}/examples/two_mass.yaml") as opened:
+        held = opened.run(rltrain.load_policy("run"), settling.corners(opened.task, 400, load=1))
+    assert held.outputs[-1, :, 1] == pytest.approx(held.setpoints[-1, :, 0], abs=0.04)
+
+
+def test_a_tasks_keys_are_swept_like_any_others():
+    task, composer = write(duration=10, **signal("inputs", rate=None)), Composer()
+    arguments = [task, "env.inputs.power.delay=0,3", *QUICK, "steps=1", "backend=torch"]
+    short, long = (
+        session.train(run.settings, Path(run.name), Recorder())["baseline"]["return"]
+        for run in plan.grid(composer, composer.prepare(arguments))
+    )
+    assert long < short
+
+
+def signal(section, **keys):
+    (name, given), *_ = task_plants.HEATER[section].items()
+    return {section: {name: given | keys}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"outputs": {"tmp": {"setpoint": 50}}}, "outputs.tmp is no state. Did you mean temp?"),
+        (signal("inputs", dealy=1), "env.inputs.power.dealy. Did you mean delay?"),
+        ({"durration": 40}, "duration"),
+        ({"duration": 2e6}, "must all be in the plant's unit of time"),
+        ({"dt": 1e-4, "duration": 4e-3, **signal("inputs", delay=0, rate=None)}, "unit of time"),
+        (signal("inputs", safe=-1), "inputs.power.safe must lie from 0 to 100"),
+        (signal("outputs", setpoint=[40, 70]), "lies beyond that output's limit"),
+        (signal("outputs", setpoint=[40, 95], max=None), "cannot hold temp at its setpoint 95"),
+        ({"plant": "task_plants:heeter"}, "Did you mean heater?"),
+        ({"plant": "task_plants:runaway"}, "the plant blows up"),
+        ({"plant": "task_plants:weighed"}, "reads params['mass']"),
+        ({"parameters": {"mass": 1}}, "parameters.mass is never read"),
+        ({"states": {"temp": 1, "core": 1}}, "returns 1 numbers, but states has 2"),
+        ({"plant": "task_plants:Tank"}, "each output needs its place in the observation"),
+        ({"plant": "drive.fmu"}, "there is no"),
+    ],
+)
+def test_a_mistake_in_a_task_is_named_and_leaves_no_run(cli, changes, message):
+    result = cli(write(**changes), *QUICK, "out=run")
+    assert result.code == 2 and message in " ".join(result.err.split())
+    assert cli(write(), *QUICK, "out=run", "--cfg", "job").code == 0
+    assert not Path("run/config.yaml").exists()
+
+
+def test_an_error_in_the_users_equations_keeps_its_traceback():
+    with pytest.raises(IndexError):
+        rltrain.train([write(plant="task_plants:broken"), "out=run"])

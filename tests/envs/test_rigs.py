@@ -1,0 +1,105 @@
+"""A real machine moves only when it is asked to, and is closed on every way out."""
+
+import signal
+import subprocess
+import sys
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+from helpers import is_gone, start, tiny, train, wait_for
+
+import rltrain
+from rltrain.training.learner import Learner
+
+RIG = "env=faulty_envs:Rig"
+
+
+def calls():
+    """Those since the last look."""
+    log = Path("rig.log")
+    lines = log.read_text().splitlines() if log.exists() else []
+    log.unlink(missing_ok=True)
+    return lines
+
+
+def moves(lines):
+    return [line for line in lines if line.startswith("step")]
+
+
+def test_showing_settings_touches_no_plant(cli):
+    assert "gamma: auto" in cli(RIG, "--cfg", "job").out
+    assert calls() == []
+
+
+@pytest.mark.parametrize(("drifts_from", "holds"), [(0, False), (99, True)])
+def test_no_random_action_is_held_on_a_machine(drifts_from, holds):
+    long = "env.max_episode_steps=20", "hparams.warmup_steps=110", "eval.episodes=0"
+    train("run", RIG, f"env.kwargs.drifts_from={drifts_from}", "noise=auto", *long)
+    assert any(a == b for a, b in pairwise(moves(calls())[:110])) == holds
+
+
+def test_a_resume_repeats_no_move(cli):
+    train("run", RIG, "eval.episodes=0", stop_at=55)
+    before = moves(calls())
+    assert cli("resume", "run").code == 0
+    after = calls()
+    assert len(before) == 55 and len(moves(after)) == 120 - 55 and after[-1] == "close"
+
+
+def test_a_resume_stops_repeating_at_the_first_difference(cli):
+    train("run", RIG, "env.kwargs.drifts_from=3", "eval.episodes=0", stop_at=55)
+    episode = moves(calls())[40:]
+    assert "not exact" in cli("resume", "run").err
+    after = calls()
+    begun = after.index(episode[0])
+    assert after[begun : begun + 4] == [*episode[:3], "reset"]
+
+
+def test_eval_plays_only_the_episodes_asked_for_and_clips_a_baseline(cli):
+    train("run", RIG, "steps=41")
+    calls()
+    result = cli("eval", "run", "episodes=2", "baseline=controllers:wild")
+    sent = [float(line.split()[1]) for line in moves(calls())]
+    assert len(sent) == 2 * 2 * 20 and max(sent) == 1 and "40 of" in result.out
+
+
+def test_all_is_compiled_before_the_plant_moves(monkeypatch):
+    record, moved = Learner._record, []
+
+    def noting(self, phase):
+        if phase not in self.recordings:
+            moved.extend(moves(calls()))
+        record(self, phase)
+
+    monkeypatch.setattr(Learner, "_record", noting)
+    assert train("run", RIG, "eval.episodes=0", "backend=auto")["backend"] == "native"
+    assert not moved
+
+
+@pytest.mark.parametrize(
+    ("command", "number"),
+    [("eval", signal.SIGTERM), ("record", signal.SIGHUP), ("resume", signal.SIGUSR1)],
+)
+def test_a_signal_ends_in_close_and_keeps_the_finished_episodes(command, number):
+    train("run", RIG, "steps=41")
+    calls()
+    more = {"eval": [], "record": ["to=log.csv"], "resume": ["steps=1e4"]}[command]
+    process = start(command, "run", "env.kwargs.period=0.01", *more)
+    wait_for(lambda: Path("rig.log").exists() and Path("rig.log").stat().st_size > 900, process)
+    process.send_signal(number)
+    output = process.communicate()[0]
+    assert process.returncode == 128 + number and "Traceback" not in output, output
+    lines = calls()
+    assert lines[-1] == "close"
+    if command == "record":
+        rows = Path("log.csv").read_text().count("\n") - 1
+        assert rows % 20 == 0 and len(moves(lines)) - 20 <= rows <= len(moves(lines))
+
+
+def test_a_failed_run_ends_only_the_processes_that_it_started():
+    mine = subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE)
+    with pytest.raises(rltrain.RunFailed):
+        rltrain.train(tiny("env=toy_envs:toy/Faulty-v0", "env.kwargs={fault:reward,at:50}"))
+    assert not is_gone(mine.pid)
+    mine.communicate(b"\n")
