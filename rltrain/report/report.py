@@ -98,7 +98,7 @@ def csv_rows(comparisons: Sequence[Comparison], aggregates: Aggregates) -> Itera
 def as_latex(comparisons: Sequence[Comparison], aggregates: Aggregates) -> str:
     """A tabular that needs no package."""
     if len(comparisons) > 1 or aggregates:
-        headings, rows = overview(comparisons, aggregates)
+        headings, rows = overview_table(comparisons, aggregates)
         rules = {1, 1 + len(comparisons)}
         if len(headings) - 1 > max(MOST_ACROSS_A_PAGE, len(rows)):  # it fits better on its side
             (headings, *rows), rules = map(list, zip(headings, *rows, strict=True)), {1}

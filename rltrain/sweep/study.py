@@ -93,7 +93,7 @@ def trial_status(run: RunFolder) -> str:
 
 def outcome(trial: Trial, seeds: int) -> str | None:
     """ "finished", "failed" or "pruned"; None while there is more to run."""
-    statuses = [status(run) for run in trial]
+    statuses = [trial_status(run) for run in trial]
     if statuses.count("finished") == seeds:
         return "finished"
     return next((ending for ending in ("pruned", "failed") if ending in statuses), None)
