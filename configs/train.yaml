@@ -135,3 +135,4 @@ backend: auto
 graphs: true
 out: null
 jobs: 1
+auto: null  # filled in with the keys that were `auto`

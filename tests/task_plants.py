@@ -12,7 +12,7 @@ from rltrain.config.checks import validate
 from rltrain.config.compose import Composer
 from rltrain.config.interpolation import resolve
 from rltrain.control import scenarios
-from rltrain.control.simulation import Bench
+from rltrain.control.simulation import ClosedLoop
 
 HEATER = {
     "plant": "task_plants:heater",
@@ -44,16 +44,16 @@ def write(name="task.yaml", **changes):
 
 
 def bench(*overrides):
-    return Bench(validate(resolve(Composer().compose(list(overrides)))).env, training=False)
+    return ClosedLoop(validate(resolve(Composer().compose(list(overrides)))).env, training=False)
 
 
 def response(argument, actions):
     """The outputs as [step, output], with all else in the middle of its range."""
     with bench(argument) as opened:
-        opened.process.begin(scenarios.steady(opened.task, 1, len(actions)))
+        opened.simulation.begin(scenarios.steady(opened.task, 1, len(actions)))
         for action in actions:
-            opened.process.step(np.array(action, float, ndmin=2))
-        return opened.process.outputs[:, 0]
+            opened.simulation.step(np.array(action, float, ndmin=2))
+        return opened.simulation.outputs[:, 0]
 
 
 def heater(t, x, u, params):

@@ -8,16 +8,16 @@ Where only playing or reading a log can show that length, the key stays `auto` u
 starts, so that checking or showing settings never moves a plant.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
 from rltrain.config import stored
 from rltrain.config.algorithms import ALGORITHMS
 from rltrain.config.parse import parse
-from rltrain.config.schema import Env, Settings
+from rltrain.config.problems import problem_of
+from rltrain.config.schema import Settings
 from rltrain.config.stored import critics_carry_over
-from rltrain.control.task import PID, Task
 from rltrain.support.files import user_path
 
 SHORTEST, LONGEST = 100, 500  # episode lengths, beyond which gamma does not change
@@ -36,21 +36,17 @@ def settled(settings: Settings, gamma: float) -> Settings:
     return replace(settings, hparams=replace(settings.hparams, gamma=gamma))
 
 
-def as_in(stored: Mapping[str, Any], settings: Settings) -> Settings:
-    """The settings of a repeated command, with the number that `auto` came to the first time."""
-    earlier = stored["hparams"]["gamma"]
-    if is_open(settings) and for_length(SHORTEST) <= earlier <= for_length(LONGEST):
-        return settled(settings, earlier)
-    return settings
-
-
 FEWEST_KEPT = 10_000  # steps in replay
 LARGE_BATCH = 16  # from so many copies in one process on, steps count as cheap
 FEWEST_UPDATES = 10_000  # that a large batch still gets, if its steps allow
 
 
-def automatic_keys(values: dict[str, Any]) -> list[tuple[str, str]]:
-    """The section and the name of each key whose value is `auto`."""
+def automatic_keys(values: dict[str, Any]) -> list[str]:
+    """Returns the dotted name of each key whose value is `auto`."""
+    return [f"{section}.{key}" for section, key in _automatic(values)]
+
+
+def _automatic(values: dict[str, Any]) -> list[tuple[str, str]]:
     return [
         (section, key)
         for section, key in (("hparams", "gamma"), *RULES)
@@ -60,7 +56,7 @@ def automatic_keys(values: dict[str, Any]) -> list[tuple[str, str]]:
 
 def derive(values: dict[str, Any]) -> Settings:
     """Puts numbers in place of `auto` in `values`, and returns them as settings."""
-    wanted = automatic_keys(values)
+    wanted = _automatic(values)
     for section, key in wanted:
         values[section][key] = 1  # a valid stand-in, so that the rest is checked first
     holds = ("noise", "sigma") in wanted and values["noise"].get("name") == "holding"
@@ -91,11 +87,12 @@ def with_camera(settings: Settings) -> Settings:
     return replace(settings, env=replace(env, kwargs=env.kwargs | {"render_kwargs": view}))
 
 
-def with_pid(settings: Settings) -> Settings:
-    """Every task's run is compared with its PID, unless the user has another baseline."""
-    if not (settings.env.plant and settings.eval.episodes) or settings.eval.baseline:
+def with_baseline(settings: Settings) -> Settings:
+    """Adds the problem's own baseline, unless the user has named another."""
+    if settings.eval.baseline or not settings.eval.episodes:
         return settings
-    return replace(settings, eval=replace(settings.eval, baseline=PID))
+    baseline = problem_of(settings.env).baseline
+    return replace(settings, eval=replace(settings.eval, baseline=baseline))
 
 
 def can_hide_past_actions(settings: Settings) -> bool:
@@ -105,22 +102,11 @@ def can_hide_past_actions(settings: Settings) -> bool:
 
 
 def _gamma(settings: Settings) -> float | str:
-    if limit := _time_limit(settings.env):
+    if limit := problem_of(settings.env).time_limit():
         return for_length(limit)
     if source := _source(settings):  # a trained policy must not begin with random play
         return source["hparams"]["gamma"]
     return "auto"
-
-
-def _time_limit(env: Env) -> int | None:
-    """In the policy's steps, if it is known without importing any of the user's code."""
-    from gymnasium import registry
-
-    if env.plant and env.dt and env.duration:
-        return Task.of(env).steps
-    spec = registry.get(env.id) if ":" not in env.id else None
-    limit = env.max_episode_steps or (spec and spec.max_episode_steps)
-    return -(-limit // env.action_repeat) if limit else None
 
 
 def _buffer_size(settings: Settings) -> int:

@@ -2,24 +2,30 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import asdict, fields
 from operator import attrgetter
 from typing import Any
 
 from rltrain.config.algorithms import ALGORITHMS, FOR_LOGS, FOR_MODELS, FOR_PICTURES
-from rltrain.config.auto import can_hide_past_actions, derive, with_camera, with_pid
-from rltrain.config.parse import by_name, keys
+from rltrain.config.auto import (
+    SHORTEST,
+    automatic_keys,
+    can_hide_past_actions,
+    derive,
+    for_length,
+    is_open,
+    with_baseline,
+    with_camera,
+)
+from rltrain.config.parse import by_name, keys, parse
+from rltrain.config.problems import (
+    problem_of,
+)
 from rltrain.config.schema import Algo, AnyAlgo, Settings
-from rltrain.config.stored import dotted
-from rltrain.control.task import KEYS, NO_PID, PID, SECTIONS, Task, is_task_file
+from rltrain.config.stored import OPERATIONAL, differences, dotted
 from rltrain.support.errors import BadInput
 
 MOST_PROCESSES = 512
-NOT_FOR_TASKS = (
-    *("env.wrappers", "env.train_wrappers", "env.subprocess", "env.pixels", "eval.video"),
-    *("network.actor", "data.path", "init_from", "env.critic_only", "env.keep_info"),
-)
-FOR_GYMNASIUM = ("env.kwargs", "env.train_kwargs", "env.max_episode_steps")
 NEED_EVALUATION = ("stop_at_return", "eval.video", "eval.baseline", "checkpoint.keep_policies")
 LONGEST_SUM = 1_000  # steps; each is a pass over the log, or a part of every update
 
@@ -33,6 +39,8 @@ def validate(values: dict[str, Any], is_stored: bool = False) -> Settings:
         raise BadInput(f"algo={name} adds no noise, so the noise keys mean nothing. Drop them.")
     if name == FOR_MODELS and values["algo"].get("_target_"):
         raise BadInput(f"algo={name} has no variants. Add the algo= that your agent builds on.")
+    if not is_stored:
+        values["auto"] = automatic_keys(values)
     settings = derive(values)
     for conflict in _conflicts(settings):
         raise BadInput(conflict)
@@ -40,7 +48,7 @@ def validate(values: dict[str, Any], is_stored: bool = False) -> Settings:
         return settings
     _refuse_idle(settings)
     _refuse_unsuited(settings)
-    return with_pid(with_camera(settings))
+    return with_baseline(with_camera(settings))
 
 
 def _refuse_idle(settings: Settings) -> None:
@@ -54,17 +62,13 @@ def _refuse_idle(settings: Settings) -> None:
 
 def _refuse_unsuited(s: Settings) -> None:
     """A policy may be scored on a plant from which its algorithm could not have learnt."""
-    algorithm, kind = ALGORITHMS[s.algo.name], s.env.plant and Task.of(s.env).kind
-    if algorithm.unrolls and kind not in ("python", "fitted"):
+    problem = problem_of(s.env)
+    if ALGORITHMS[s.algo.name].unrolls and not problem.has_gradients:
         raise BadInput(
             f"algo={s.algo.name} needs a task file whose plant is equations, a linear system or a "
             "fitted model. Use algo=td3, or make a model from a log with rltrain fit."
         )
-    if kind and not algorithm.controls_tasks:
-        able = ", ".join(name for name, other in ALGORITHMS.items() if other.controls_tasks)
-        raise BadInput(f"algo={s.algo.name} cannot learn a control task. Use one of {able}.")
-    if s.eval.baseline == PID and not kind:
-        raise BadInput(NO_PID)
+    problem.refuse_unsuited(s)
 
 
 def _gather_own_keys(algo: Any) -> None:
@@ -76,7 +80,7 @@ def _gather_own_keys(algo: Any) -> None:
 
 
 def _conflicts(s: Settings) -> Iterator[str]:
-    yield from _task_conflicts(s)
+    yield from problem_of(s.env).conflicts(s)
     yield from ALGORITHMS[s.algo.name].conflicts(s)
     yield from _extras_conflicts(s)
     yield from _noise_conflicts(s)
@@ -100,23 +104,6 @@ def _conflicts(s: Settings) -> Iterator[str]:
         yield "backend=native compiles the recording that graphs=false turns off. Use backend=auto."
     if s.precision == "bf16" and s.network.actor and s.network.critic:
         yield "precision=bf16 does not apply to your own networks. Use precision=fp32."
-
-
-def _task_conflicts(s: Settings) -> Iterator[str]:
-    if not s.env.plant:
-        if is_task_file(s.env.id):
-            yield f"{s.env.id} names no plant. Add a line such as `plant: heater:derivative`."
-        for key in (key for key in (*KEYS, *SECTIONS) if getattr(s.env, key) not in (None, {})):
-            yield f"env.{key} is a key of a control task. Give one with env=FILE.yaml, or drop it."
-        return
-    (task := Task.of(s.env)).check()
-    refused = NOT_FOR_TASKS + (() if task.kind == "gymnasium" else FOR_GYMNASIUM)
-    for key in (key for key in refused if attrgetter(key)(s) not in (None, False, [], {})):
-        yield f"{key} cannot be used with the task {task.file}. Drop it."
-    if s.env.action_repeat > 1 or s.env.action_low is not None or s.env.action_high is not None:
-        yield "A task has dt, min and max in place of env.action_repeat and the actions' bounds."
-    if s.replay.name == "her":
-        yield "replay=her cannot be used with a control task. Drop it."
 
 
 def _extras_conflicts(s: Settings) -> Iterator[str]:
@@ -165,3 +152,32 @@ def _data_conflicts(s: Settings) -> Iterator[str]:
     for key in ("kwargs", "wrappers", "max_episode_steps", "subprocess"):
         if getattr(s.env, key):
             yield f"With env=none there is nothing that env.{key} could apply to. Drop it."
+
+
+def continuation(
+    stored: dict[str, Any],
+    settings: Settings,
+    may_extend: bool = False,
+    free: tuple[str, ...] = (),
+) -> tuple[Settings, list[str]]:
+    """Decides whether a command with these settings may go on with a stored run.
+
+    Returns the settings to go on with, and the differences that forbid it, if there are any. A key
+    that is `auto` in both keeps the number that the run began with. `may_extend` allows more
+    steps, and the keys in `free` may differ.
+    """
+    wanted = asdict(settings)
+    was_auto = stored["auto"]
+    if was_auto is None:  # The run was stored before config.yaml had the list.
+        was_auto = settings.auto if may_extend or free else []
+        if is_open(settings) and for_length(SHORTEST) <= stored["hparams"]["gamma"]:
+            was_auto = [*(was_auto or ()), "hparams.gamma"]
+    for name in set(was_auto or ()).intersection(settings.auto or ()):
+        section, key = name.split(".")
+        if wanted[section] and stored[section] and key in stored[section]:
+            wanted[section][key] = stored[section][key]
+    wanted["auto"] = stored["auto"]
+    if may_extend and settings.steps > stored["steps"]:
+        free += ("steps",)
+    conflicts = differences(stored, wanted, apart_from=(*OPERATIONAL, *free))
+    return (settings if conflicts else parse(Settings, wanted)), conflicts

@@ -19,15 +19,17 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rltrain.config import overrides
-from rltrain.config.algorithms import ALGORITHMS, FOR_MODELS
+from rltrain.config.algorithms import ALGORITHMS
 from rltrain.config.hydra_internals import ConfigLoaderImpl, create_config_search_path
+from rltrain.config.problems import (
+    Defaults,
+    problem_class,
+)
 from rltrain.config.sources import CONFIGS, SHIPPED, AnyEnvironment, YamlFolder
-from rltrain.control.task import Kind, is_task_file, kind_of
 from rltrain.support.errors import BadInput, missing_extra, suggest
 
 STEPS = {"auto": 100_000, "task": 100_000}  # by the preset
 STEPS_OTHERWISE = 1_000_000
-TASK_COPIES, TASK_STEPS = 16, 400_000  # where rltrain simulates the plant, steps are cheap
 MUJOCO = re.compile(
     r"(.*:)?(Ant|HalfCheetah|Hopper|Humanoid|HumanoidStandup|InvertedDoublePendulum"
     r"|InvertedPendulum|Pusher|Reacher|Swimmer|Walker2d)-v\d+"
@@ -39,12 +41,14 @@ class Default(NamedTuple):
     description: str  # for the run's first lines
 
 
-def default_for(algo: str | None, env: str, has_own_file: bool, has_shipped_file: bool) -> Default:
+def default_for(
+    algo: str | None, env: str, has_own_file: bool, has_shipped_file: bool, wanted: Defaults
+) -> Default:
     algorithm = ALGORITHMS.get(algo or "td3", ALGORITHMS["td3"])
-    if algorithm.unrolls or (algorithm.has_own_size and not is_task_file(env)):
+    if algorithm.unrolls or (algorithm.has_own_size and not wanted.preset):
         return Default("default", f"none, since algo={algo} has its own settings")
-    if is_task_file(env):
-        return Default("task", "task, the default for a task file")
+    if wanted.preset:
+        return Default(wanted.preset, f"{wanted.preset}, {wanted.reason}")
     # The shipped files are tuned for playing with vector observations, not for a log or pictures.
     is_tuned = has_shipped_file and not (algorithm.offline or algorithm.sees_pictures)
     if has_own_file or is_tuned:
@@ -109,6 +113,8 @@ class Composer:
                 raise BadInput(
                     f"{argument} would not load that option's values. Write {group}={option}."
                 )
+            if key == "auto":
+                raise BadInput(f"{argument}: rltrain fills in that list. Write KEY=auto instead.")
             is_group = self.loader.repository.group_exists(key)
             if key == "experiment" and not is_group:
                 raise BadInput(
@@ -128,16 +134,16 @@ class Composer:
             prepared = self.prepare(arguments)
             config = self.loader.load_configuration(self.name, prepared, mode)
             # The environment is known only now, since any of the files may have chosen it.
-            kind = _kind_of_task(config)
-            if kind in ("python", "fitted") and not self._has_algo(config, prepared):
-                prepared.append(f"algo={FOR_MODELS}")
+            wanted = _wanted_by_problem(config)
+            if wanted.algo and not self._has_algo(config, prepared):
+                prepared.append(f"algo={wanted.algo}")
                 config = self.loader.load_configuration(self.name, prepared, mode)
             default = self._default_for(config)
             is_unchosen = config.hydra.runtime.choices.get("preset") == "default"
             if is_unchosen and default and default.option != "default":
                 prepared.append(f"preset={default.option}")
                 config = self.loader.load_configuration(self.name, prepared, mode)
-            _fill_in_sizes(config, kind)
+            _fill_in_sizes(config, wanted)
             if OmegaConf.is_dict(config.get("log")) and _is_null(config.log, "label"):
                 config.log.label = config.hydra.runtime.choices.get("experiment")
             self.check_env(config)
@@ -163,7 +169,9 @@ class Composer:
         if not (env := choices.get("env")):  # a run's config.yaml has everything filled in
             return None
         files = _has_env(env, self.folders), _has_env(env, [str(CONFIGS)])
-        return default_for(OmegaConf.select(config, "algo.name"), env, *files)
+        return default_for(
+            OmegaConf.select(config, "algo.name"), env, *files, _wanted_by_problem(config)
+        )
 
     def refuse_ignored(self, config: DictConfig, ignored: dict[str, Any]) -> None:
         for key, (harmless, remedy) in ignored.items():
@@ -216,23 +224,20 @@ class Composer:
             raise BadInput(f"The settings cannot be composed: {error}{cause}") from None
 
 
-def _kind_of_task(config: DictConfig) -> Kind | None:
+def _wanted_by_problem(config: DictConfig) -> Defaults:
     env: Any = OmegaConf.to_container(config.env) if OmegaConf.is_dict(config.get("env")) else {}
-    if not isinstance(plant := env.get("plant"), str):
-        return None
-    outputs = env["outputs"].values() if isinstance(env.get("outputs"), dict) else ()
-    return kind_of(plant, any(isinstance(output, dict) and "at" in output for output in outputs))
+    return problem_class(env).defaults(env)
 
 
-def _fill_in_sizes(config: DictConfig, kind: Kind | None) -> None:
+def _fill_in_sizes(config: DictConfig, wanted: Defaults) -> None:
     """The preset's file cannot do this, since it would overrule an environment's `steps`."""
     preset = config.hydra.runtime.choices.get("preset")
-    is_batch = preset == "task" and kind not in (None, "gymnasium")
+    if preset != wanted.preset:
+        wanted = Defaults()
     if _is_null(config, "steps"):
-        usual = STEPS.get(preset, STEPS_OTHERWISE)
-        config.steps = TASK_STEPS if is_batch else usual
+        config.steps = wanted.steps or STEPS.get(preset, STEPS_OTHERWISE)
     if OmegaConf.is_dict(config.get("env")) and _is_null(config.env, "num_envs"):
-        config.env.num_envs = TASK_COPIES if is_batch else 1
+        config.env.num_envs = wanted.num_envs or 1
 
 
 def _is_null(section: DictConfig, key: str) -> bool:

@@ -3,15 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rltrain.config.problems import (
+    BUILT_IN,
+    problem_of,
+)
 from rltrain.config.schema import Settings
-from rltrain.control.task import PID
 from rltrain.support import imports
 from rltrain.support.files import user_path
 
 
 def names_code(baseline: str | None) -> bool:
     """A baseline may also be a task's PID, or a run's folder."""
-    return baseline not in (None, PID) and not user_path(str(baseline)).is_dir()
+    return baseline not in (None, *BUILT_IN) and not user_path(str(baseline)).is_dir()
 
 
 def code_names(settings: Settings) -> dict[str, list[str]]:
@@ -19,9 +22,10 @@ def code_names(settings: Settings) -> dict[str, list[str]]:
     env, network = settings.env, settings.network
     baseline = settings.eval.baseline
     named: dict[str, list[Any]] = {
-        "env": [env.id] if ":" in env.id and not env.plant else [],
-        "env.plant": [env.plant] if ":" in (env.plant or "") else [],
-        "env.output": [env.output],
+        "env": [],
+        "env.plant": [],
+        "env.output": [],
+        **problem_of(env).code_names(),
         "env.wrappers": env.wrappers,
         "env.train_wrappers": env.train_wrappers,
         "network.actor": [network.actor],

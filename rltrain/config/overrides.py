@@ -25,11 +25,10 @@ from hydra.errors import HydraException
 from rltrain.config.checks import validate
 from rltrain.config.hydra_internals import BasicSweeper
 from rltrain.config.parse import Schema, parse
-from rltrain.config.schema import Settings
+from rltrain.config.schema import TASK_KEYS, TASK_SECTIONS, Settings, is_task_file
 from rltrain.config.sources import CONFIGS, read_task
 from rltrain.config.stored import dotted
 from rltrain.config.yaml_files import DEEPEST, escaped
-from rltrain.control.task import KEYS, SECTIONS, is_task_file
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
 
@@ -88,7 +87,7 @@ def apply(config: dict[str, Any], arguments: Iterable[str]) -> dict[str, Any]:
         key, value = override.key_or_group, override.value()
         if key == "env" and isinstance(value, str):
             key = "env.id"
-            config["env"] |= dict.fromkeys(KEYS) | {section: {} for section in SECTIONS}
+            config["env"] |= dict.fromkeys(TASK_KEYS) | {section: {} for section in TASK_SECTIONS}
             config["env"] |= read_task(value) if is_task_file(value) else {}
         *parents, name = key.split(".")
         node = config
@@ -246,7 +245,12 @@ def command_settings(name: str, schema: type[Schema], arguments: Sequence[str]) 
 
 
 def run_settings(stored: dict[str, Any], arguments: Sequence[str] = ()) -> Settings:
-    return validate(apply(stored, arguments), is_stored=True)
+    values = apply(stored, arguments)
+    if stored["auto"]:  # A number that the user has replaced is no longer rltrain's choice.
+        before = dotted(stored)
+        after = dotted(values)
+        values["auto"] = [key for key in stored["auto"] if after.get(key) in (before[key], "auto")]
+    return validate(values, is_stored=True)
 
 
 def split_env_keys(pairs: Sequence[str]) -> tuple[list[str], list[str]]:

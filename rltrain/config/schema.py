@@ -29,6 +29,13 @@ UserClass = Annotated[
 
 
 MOST_EPISODES = 100_000
+# A task file sets these keys and sections of `env`.
+TASK_KEYS = ("plant", "output", "dt", "duration", "spread")
+TASK_SECTIONS = ("states", "inputs", "outputs", "disturbances", "parameters")
+
+
+def is_task_file(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml"))
 
 
 def within(lowest: int, highest: int) -> Rule:
@@ -188,7 +195,7 @@ class Env:
     batch](batches.md)."""
     subprocess: bool = operational()
     """Step each in a process of its own."""
-    # task.py reads a control task's keys. Its PID is tuned for them, so they cannot change.
+    # control/task.py reads a control task's keys. Its PID is tuned for them, so they cannot change.
     plant: str | None = fixed(earlier=None)
     """A [task file's](task-file.md) key, as are `env.output`, `env.dt`, `env.duration`,
     `env.states`, `env.inputs`, `env.outputs`, `env.disturbances`, `env.parameters` and
@@ -433,3 +440,5 @@ class Settings:
     """The run's or the sweep's folder; null makes a new one under `outputs/`."""
     jobs: Jobs = operational()
     """Runs at a time in a sweep."""
+    auto: list[str] | None = operational(earlier=None)
+    """The keys whose numbers rltrain chose. It writes this list, and you cannot set it."""

@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rltrain.config import stored, yaml_files
 from rltrain.config.hydra_internals import FileConfigSource
-from rltrain.control.task import SECTIONS, is_task_file
+from rltrain.config.schema import TASK_SECTIONS, is_task_file
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
 
@@ -91,7 +91,7 @@ def _nested(values: Any) -> Any:
     result: dict[Any, Any] = {}
     for key, value in values.items():
         *parents, name = key.split(".") if isinstance(key, str) else [key]
-        is_verbatim = name in SECTIONS or {name, *parents} & {*VERBATIM}  # as in drive.speed
+        is_verbatim = name in TASK_SECTIONS or {name, *parents} & {*VERBATIM}  # as in drive.speed
         value = value if is_verbatim else _nested(value)
         for part in reversed([*parents, name]):
             value = {part: value}
@@ -127,7 +127,7 @@ def read_task(name: str) -> dict[str, Any]:
         raise BadInput(f"There is no task file {name}. The path counts from the current folder.")
     values = _load(user_path(name))[0]
     # A heading with nothing under it is YAML's null.
-    return {key: {} if key in SECTIONS and v is None else v for key, v in values.items()}
+    return {key: {} if key in TASK_SECTIONS and v is None else v for key, v in values.items()}
 
 
 class AnyEnvironment(ConfigSource):

@@ -24,8 +24,10 @@ from rltrain.config.parse import (
     options,
     refuse_unknown_keys,
 )
+from rltrain.config.problems import (
+    problem_class,
+)
 from rltrain.config.schema import Settings
-from rltrain.control.task import KEYS
 from rltrain.support.errors import BadInput
 
 Content = dict[str, Any]
@@ -106,12 +108,10 @@ def is_among(key: str, names: tuple[str, ...]) -> bool:
 
 
 def scoring(config: Mapping[str, Any]) -> dict[str, Any]:
-    values = {key: value for key, value in dotted(config).items() if is_among(key, SCORING)}
-    return values if values.get("env.plant") else _without_task_keys(values)
-
-
-def _without_task_keys(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if key.removeprefix("env.") not in KEYS}
+    values = dotted(config)
+    env = {key.removeprefix("env."): values[key] for key in values if key.startswith("env.")}
+    unused = [f"env.{key}" for key in problem_class(env).UNUSED_KEYS]
+    return {key: values[key] for key in values if is_among(key, SCORING) and key not in unused}
 
 
 def dotted(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

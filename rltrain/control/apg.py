@@ -30,7 +30,7 @@ from rltrain.control.autotune import FIRST_SEED, pid_alone
 from rltrain.control.controller import ControlLaw
 from rltrain.control.models.base import StateModel
 from rltrain.control.scenarios import Scenario
-from rltrain.control.simulation import Bench, Simulation
+from rltrain.control.simulation import ClosedLoop, Simulation
 from rltrain.policy.actions import Actions
 from rltrain.policy.base import Readings
 from rltrain.policy.normalizer import normalized
@@ -176,7 +176,7 @@ class APG(nn.Module):
         self.sound_weights = nn.Buffer(self.actor_optimizer.vector.clone())
 
     def update(
-        self, bench: Bench, controller: CompiledLoop, scenario: Scenario, rate: float
+        self, bench: ClosedLoop, controller: CompiledLoop, scenario: Scenario, rate: float
     ) -> dict[str, float]:
         """`rate` is the share of the learning rate that its schedule gives."""
         process, optimizer = bench.run(controller, scenario), self.actor_optimizer
@@ -246,7 +246,7 @@ class Unroller:
         agent: APG,
         normalizer: nn.Module,
         loop: ControlLaw,
-        bench: Bench,
+        bench: ClosedLoop,
         settings: Settings,
         hardware: Hardware,
         warn: Callable[[str], None],

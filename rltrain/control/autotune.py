@@ -14,7 +14,7 @@ from rltrain.control import scenarios, settling
 from rltrain.control.controller import ControlLaw
 from rltrain.control.pid import Pid, PidState
 from rltrain.control.pid_structure import Responses, Structure, estimator
-from rltrain.control.simulation import Bench, Learning
+from rltrain.control.simulation import ClosedLoop, Learning
 from rltrain.policy.base import Readings
 from rltrain.support.errors import BadInput
 
@@ -34,7 +34,7 @@ WHERE_FAST, WHERE_SLOW = Effort(12, 20, 32, 40), Effort(4, 10, 10, 16)
 class Pids:
     """Many PIDs as one controller. Each has a group of copies that follow each other."""
 
-    def __init__(self, pids: Pid, frame: ControlLaw, bench: Bench) -> None:
+    def __init__(self, pids: Pid, frame: ControlLaw, bench: ClosedLoop) -> None:
         self.pids, self.frame, self.actions = pids, frame, bench.actions
 
     def reset(self) -> None:
@@ -50,7 +50,7 @@ class Pids:
         return self.actions.centre + self.actions.radius * self.last.reshape(len(readings.flat), -1)
 
 
-def tune(bench: Bench, structure: Structure, frame: ControlLaw) -> np.ndarray:
+def tune(bench: ClosedLoop, structure: Structure, frame: ControlLaw) -> np.ndarray:
     """The best vector for `structure`. `frame` has all of a loop but its gains."""
     effort = WHERE_FAST if bench.model.is_fast else WHERE_SLOW
     seeds = range(FIRST_SEED, FIRST_SEED + effort.episodes)
@@ -85,25 +85,25 @@ EPISODES = 32
 
 
 def design_controller(
-    bench: Bench, authority: float, length: int, warn: Callable[[str], None]
+    bench: ClosedLoop, authority: float, length: int, warn: Callable[[str], None]
 ) -> ControlLaw:
     """`authority` is in standard deviations of the PID's commands. A `length` of 0 is chosen."""
     task, responses = bench.task, Responses.of(bench)
     responses.refuse_idle(bench)
     for remark in (*bench.model.remarks, *responses.remarks(bench)):
         warn(remark)
-    structure = Structure(bench.process, responses)
+    structure = Structure(bench.simulation, responses)
     loop = _frame(bench, structure, length or _memory(bench, responses))
     vector = tune(bench, structure, loop)
     loop = _with_gains(loop, structure, vector)
-    if not bench.process.environment:
+    if not bench.simulation.environment:
         if not {*task.tracked} <= {*task.measured}:
             _calibrate(bench, structure, loop)
             loop = _with_gains(loop, structure, vector)
         corners = settling.corners(task, 3 * task.steps, load=0)
         settling.refuse_out_of_reach(bench.run(pid_alone(loop, bench), corners))
     controller = usual_episodes(bench, loop)
-    process = bench.process
+    process = bench.simulation
     is_kept = np.ones(EPISODES, bool) if process.lost is None else ~process.lost
     if is_kept.mean() < 0.5:
         raise BadInput(
@@ -118,26 +118,26 @@ def design_controller(
     return ControlLaw.from_description(loop.describe() | ranges | {"authority": authority * spread})
 
 
-def usual_episodes(bench: Bench, loop: ControlLaw) -> Learning:
+def usual_episodes(bench: ClosedLoop, loop: ControlLaw) -> Learning:
     """Plays the PID alone as in training, and returns it with all that it saw."""
     seeds, controller = range(FIRST_SEED, FIRST_SEED + EPISODES), pid_alone(loop, bench)
     bench.run(controller, scenarios.drawn(bench.model, seeds, bench.task.spread))
     return controller
 
 
-def pid_alone(loop: ControlLaw, bench: Bench) -> Learning:
+def pid_alone(loop: ControlLaw, bench: ClosedLoop) -> Learning:
     return Learning(loop, lambda _: 0 * loop.authority, bench.actions)
 
 
-def _memory(bench: Bench, responses: Responses) -> int:
+def _memory(bench: ClosedLoop, responses: Responses) -> int:
     """It covers the longest dead time, with the spread."""
     dead = responses.dead_times(len(responses.early(bench.task.steps))).max()
     spread = bench.task.spread * (scenarios.SAMPLES + scenarios.DELAY_SHARE * dead)
     return min(max(math.ceil(dead + spread) + 1, SHORTEST_MEMORY), LONGEST_MEMORY)
 
 
-def _frame(bench: Bench, structure: Structure, length: int) -> ControlLaw:
-    task, cost, actuators = bench.task, bench.process.cost, bench.process.actuators
+def _frame(bench: ClosedLoop, structure: Structure, length: int) -> ControlLaw:
+    task, cost, actuators = bench.task, bench.simulation.cost, bench.simulation.actuators
     entries = task.measured + task.tracked
     safe = np.array([i.safe for i in task.inputs.values()], float)
     return ControlLaw(
@@ -164,7 +164,7 @@ def _with_gains(loop: ControlLaw, structure: Structure, vector: np.ndarray) -> C
     return ControlLaw.from_description(loop.describe() | {"pid": gains})
 
 
-def _calibrate(bench: Bench, structure: Structure, loop: ControlLaw) -> None:
+def _calibrate(bench: ClosedLoop, structure: Structure, loop: ControlLaw) -> None:
     """An output that is not measured is estimated so that it is right at rest."""
     task = bench.task
     held = bench.run(pid_alone(loop, bench), settling.corners(task, 3 * task.steps, load=1))

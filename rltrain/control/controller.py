@@ -205,25 +205,27 @@ class Service(NamedTuple):
 
 
 class TaskPolicy(Policy):
+    DEPLOYMENT = "rltrain.control.export:TaskDeployment"
+
     def __init__(self, spaces: Spaces, network: nn.Module, settings: dict[str, Any]) -> None:
         super().__init__(spaces, network, settings)
         assert isinstance(spaces.history, ControlLaw)
-        self.loop = spaces.history
+        self.law = spaces.history
 
     @property
     def service(self) -> Service:
         actions = self.actions
         scales = np.array([actions.centre, actions.radius, *actions.float32_bounds()], np.float32)
-        return Service(self.loop, *scales)
+        return Service(self.law, *scales)
 
     @property
     def is_pid(self) -> bool:
-        return not self.loop.authority.any()
+        return not self.law.authority.any()
 
-    def as_pid(self) -> "TaskPolicy":
+    def built_in(self, name: str) -> "TaskPolicy":
         """The tuned PID that it corrects."""
         pid = copy.copy(self)
-        pid.history = pid.loop = self.loop.without_network()
+        pid.history = pid.law = self.law.without_network()
         pid.reset()
         return pid
 
@@ -257,11 +259,11 @@ class TaskPolicy(Policy):
         return self.actions.clip(actions)
 
     def _correction(self, memory: np.ndarray) -> np.ndarray:
-        return 0 * self.loop.authority if self.is_pid else self.outputs(memory)
+        return 0 * self.law.authority if self.is_pid else self.outputs(memory)
 
     def _read(self, observations: list[Any], remedy: str) -> Readings:
         """A reading that is not finite passes, since it gets a status."""
-        names = self.loop.observation_names
+        names = self.law.observation_names
         try:
             with np.errstate(over="ignore"):
                 flat = np.array(observations, np.float32).reshape(len(observations), len(names))
@@ -273,7 +275,7 @@ class TaskPolicy(Policy):
         return {}
 
     def spaces(self) -> list[Any]:
-        return [*super().spaces(), self.loop.observation_names, self.loop.input_names]
+        return [*super().spaces(), self.law.observation_names, self.law.input_names]
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"loop": self.loop.describe()}
+        return super().state_dict() | {"loop": self.law.describe()}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rltrain.control import scenarios
-from rltrain.control.simulation import Bench, Simulation
+from rltrain.control.simulation import ClosedLoop, Simulation
 from rltrain.policy.base import Controller
 
 POINTS = np.array([0.1, 0.5, 0.9])  # shares of the setpoints' ranges, at which it operates
@@ -28,7 +28,7 @@ class Margins(NamedTuple):
     delay: np.ndarray  # a time
 
 
-def margins(bench: Bench, controller_for: Callable[[int], Controller]) -> Margins:
+def margins(bench: ClosedLoop, controller_for: Callable[[int], Controller]) -> Margins:
     """A margin beyond the ladders' ends is given as that end."""
     task = bench.task
     shape = len(POINTS), len(task.inputs), 3, 1
@@ -49,10 +49,10 @@ def _amounts(rungs: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _try(
-    bench: Bench, controller_for: Callable[[int], Controller], rungs: np.ndarray
+    bench: ClosedLoop, controller_for: Callable[[int], Controller], rungs: np.ndarray
 ) -> np.ndarray:
     """`rungs` and the result are [point, input, kind of change, rung]."""
-    task, is_own = bench.task, bench.process.environment is not None
+    task, is_own = bench.task, bench.simulation.environment is not None
     window = task.steps // 4 if is_own else task.steps  # one to settle, and three to watch
     # After the varied loops comes a plain one for each operating point.
     point, place, kind, _ = np.indices(rungs.shape).reshape(4, -1)

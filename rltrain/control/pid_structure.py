@@ -10,7 +10,7 @@ from scipy.optimize import linear_sum_assignment
 
 from rltrain.control import scenarios
 from rltrain.control.pid import Pid
-from rltrain.control.simulation import FAR, Bench, Simulation
+from rltrain.control.simulation import FAR, ClosedLoop, Simulation
 from rltrain.control.task import ONE_UNIT, Task
 from rltrain.policy.base import Readings
 from rltrain.support.errors import BadInput
@@ -34,7 +34,7 @@ class Responses(NamedTuple):
     curves: np.ndarray  # [sample, output, input]: a share of its width for each unit of the input
 
     @classmethod
-    def of(cls, bench: Bench) -> "Responses":
+    def of(cls, bench: ClosedLoop) -> "Responses":
         """A response is the difference from a run without the step, so no rest is needed."""
         task, played, runs = bench.task, [], []
         scenario, inputs = scenarios.steady(task, 1, task.steps), len(task.inputs)
@@ -63,7 +63,7 @@ class Responses(NamedTuple):
         matters = peaks > 0.02 * peaks.max(axis=1, keepdims=True)
         return np.argmax(sizes > 0.002 * peaks, axis=0) * matters
 
-    def refuse_idle(self, bench: Bench) -> None:
+    def refuse_idle(self, bench: ClosedLoop) -> None:
         task, peaks = bench.task, np.abs(self.curves).max(axis=0)
         is_whole = len(self.curves) == task.steps
         for j, name in enumerate(task.inputs):
@@ -77,7 +77,7 @@ class Responses(NamedTuple):
                     f"and their order. {ONE_UNIT}"
                 )
 
-    def remarks(self, bench: Bench) -> list[str]:
+    def remarks(self, bench: ClosedLoop) -> list[str]:
         task, curves = bench.task, self.curves[:, bench.task.tracked]
         on_the_way = (np.abs(curves) > 0) & (
             np.abs(curves - curves[-1]) > 0.01 * np.abs(curves[-1])

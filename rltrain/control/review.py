@@ -12,10 +12,11 @@ import numpy as np
 
 from rltrain.control import scenarios, settling
 from rltrain.control.margins import margins
-from rltrain.control.simulation import Bench, Simulation
-from rltrain.control.task import Task
+from rltrain.control.simulation import ClosedLoop, Simulation
+from rltrain.control.task import PID, Task
 from rltrain.envs import isolation
 from rltrain.evaluation.grid import Grid
+from rltrain.evaluation.paired import Paired, Verdict
 from rltrain.policy.base import Controller
 from rltrain.support.terminal import number
 
@@ -46,13 +47,17 @@ class Examination(NamedTuple):
     lost: int  # episodes in which the plant ran away
 
 
-def examine(bench: Bench, controller_for: Callable[[int], Controller], seeds: range) -> Examination:
+def examine(
+    bench: ClosedLoop, controller_for: Callable[[int], Controller], seeds: range
+) -> Examination:
     task = bench.task
     process = bench.run(controller_for(len(seeds)), scenarios.drawn(bench.model, seeds))
     episodes, costs = Signals.of(process), process.costs().sum(axis=0)
     moves = process.moves() * process.actions.radius
     lost = 0 if process.lost is None else int(process.lost.sum())
-    if process.environment:  # it sets its own setpoints, so its episodes are all that there is
+    if (
+        not process.follows_scenarios
+    ):  # it sets its own setpoints, so its episodes are all that there is
         steps = held = episodes
         starts = np.zeros(len(seeds), int)
     else:
@@ -67,7 +72,7 @@ def examine(bench: Bench, controller_for: Callable[[int], Controller], seeds: ra
 
 
 def _step_tests(
-    bench: Bench, controller_for: Callable[[int], Controller]
+    bench: ClosedLoop, controller_for: Callable[[int], Controller]
 ) -> tuple[Signals, np.ndarray]:
     """Each setpoint goes up and down across the middle half of its range. Also gives when."""
     task = bench.task
@@ -82,9 +87,9 @@ def _step_tests(
 
 
 def _of_outputs(
-    bench: Bench, episodes: Signals, held: Signals, steps: Signals, starts: np.ndarray
+    bench: ClosedLoop, episodes: Signals, held: Signals, steps: Signals, starts: np.ndarray
 ) -> Found:
-    task, is_own = bench.task, bench.process.environment is not None
+    task, is_own = bench.task, not bench.simulation.follows_scenarios
     for i, (name, output) in enumerate(task.outputs.items()):
         values = episodes.outputs[1:, :, i][episodes.is_played]
         if i in task.tracked:
@@ -95,7 +100,7 @@ def _of_outputs(
             offsets = np.abs((held.outputs[1:, :, i] - held.setpoints[:-1, :, k])[-last:].mean(0))
             yield (name, "offset"), np.median(offsets) if is_own else offsets.max()
             copies = range(len(starts)) if is_own else (k, k + len(task.tracked))
-            width = bench.process.cost.width[i]
+            width = bench.simulation.cost.width[i]
             found = [r for c in copies if (r := _response(steps, c, starts[c], i, k, width))]
             if found:
                 overshoot, samples = np.median(found, axis=0) if is_own else np.max(found, axis=0)
@@ -130,13 +135,13 @@ class Review:
         self.seeds = range(options.seed, options.seed + min(options.episodes, MOST_EPISODES))
         with ExitStack() as stack:
             stack.enter_context(isolation.standard(threads=1))
-            bench = stack.enter_context(Bench(settings.env, training=False))
+            bench = stack.enter_context(ClosedLoop(settings.env, training=False))
             self.task: Task = bench.task
-            self.widths = dict(zip(self.task.outputs, bench.process.cost.width, strict=True))
+            self.widths = dict(zip(self.task.outputs, bench.simulation.cost.width, strict=True))
             policy = grid.policy(settings)
             makers: dict[str, Any] = {"policy": lambda _: policy}
             if options.baseline:
-                makers["baseline"] = partial(grid.rival(policy).controlling, bench.simulator)
+                makers["baseline"] = partial(grid.rival(policy).controlling, bench)
             self.found = {name: examine(bench, make, self.seeds) for name, make in makers.items()}
 
     def rows(self) -> Iterator[list[Any]]:
@@ -172,3 +177,22 @@ class Review:
                     break
                 if margin < THIN_MARGIN:
                     yield f"The {controller}'s gain margin at {name} is below {THIN_MARGIN}."
+
+
+WORTHWHILE = 0.03  # the share of the PID's cost that a network must save
+
+
+class TaskVerdict(Verdict):
+    def against(self, paired: Paired, baseline: str) -> str:
+        if baseline != PID:
+            return paired.sentence(baseline)
+        gain = paired.difference.value / (abs(paired.baseline) or 1)
+        advice = f"Its cost is {gain:.0%} lower."
+        if paired.outcome != "better" or gain < WORTHWHILE:
+            advice = "Use the PID, which is as good and simpler: export it with policy=pid."
+        return f"{paired.sentence('the tuned PID')} {advice}"
+
+    def reservation(self) -> str:
+        if Task.of(self.env).kind == "fitted":
+            return " This was reached on a model that is fitted to a log, not on the plant itself."
+        return ""

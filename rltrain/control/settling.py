@@ -8,8 +8,9 @@ import numpy as np
 from rltrain.control import scenarios
 from rltrain.control.margins import KICK, motion
 from rltrain.control.scenarios import Scenario
-from rltrain.control.simulation import Simulation
+from rltrain.control.simulation import ClosedLoop, Simulation
 from rltrain.control.task import ONE_UNIT, Task
+from rltrain.policy.base import Controller
 from rltrain.support.errors import BadInput
 
 MOST_CORNERS = 16
@@ -73,3 +74,12 @@ def refuse_out_of_reach(held: Simulation) -> None:
             f"{held.outputs[-1, copy, task.tracked[k]]:.4g} at time {held.t * task.dt:g}. Narrow "
             f"the setpoint, widen the input or lengthen the duration. {ONE_UNIT}"
         )
+
+
+def settled_trials(closed_loop: ClosedLoop, controller: Controller) -> int:
+    """Counts the trials, under heavy loads and changes to the loop, in which the loop settles."""
+    task = closed_loop.task
+    if not closed_loop.simulation.follows_scenarios:
+        return 0
+    load = 1 if task.kind == "fmu" else 3  # an FMU may crash beyond what the file allows
+    return int(is_at_rest(closed_loop.run(controller, trials_of_rest(task, load))).sum())

@@ -159,6 +159,8 @@ class Simulation:
         self.model, self.task, self.measured = model, model.task, model.task.measured
         self.task.check()
         self.environment = model if isinstance(model, GymModel) else None
+        # False where the plant sets its own setpoints and loads, and ends its own episodes.
+        self.follows_scenarios = self.environment is None
         self.actuators = Actuators(self.task, model.is_continuous)
         self.actions = self.actuators.actions
         self.reach: Any = np.inf
@@ -259,16 +261,18 @@ class Simulation:
         return np.abs(np.diff(self.commands, axis=0))[self.is_played].mean(axis=0)
 
 
-class Bench:
+class ClosedLoop:
     def __init__(self, settings: Env, training: bool) -> None:
         self.simulator = Simulator(settings, training)
-        self.process: Simulation = self.simulator.env.unwrapped.process
-        self.task, self.model = self.process.task, self.process.model
-        self.actions = self.process.actions
+        self.simulation: Simulation = self.simulator.env.unwrapped.simulation
+        self.task, self.model = self.simulation.task, self.simulation.model
+        self.actions = self.simulation.actions
+        self.observations = self.simulator.observations
+        self.boundary = self.simulator.boundary
 
     def run(self, controller: Controller, scenario: Scenario) -> Simulation:
         """Returns the process, which holds what happened until the next run."""
-        process, boundary = self.process, self.simulator.boundary
+        process, boundary = self.simulation, self.simulator.boundary
         boundary.seed(0)
         obs = boundary.call(process.begin, scenario)
         controller.reset()

@@ -18,17 +18,10 @@ Entry = Annotated[
     Rule("{at: INDEX}", lambda d: list(d) == ["at"] and type(d["at"]) is int and d["at"] >= 0),
 ]
 Kind = Literal["python", "fmu", "fitted", "gymnasium"]
-KEYS = ("plant", "output", "dt", "duration", "spread")
-SECTIONS = ("states", "inputs", "outputs", "disturbances", "parameters")
 FEWEST_STEPS, MOST_STEPS = 10, 20_000
 ONE_UNIT = "dt, duration, rate and delay must all be in the plant's unit of time."
 MODEL_FILE = "model.json"  # in the folder of a fitted model
 PID = "pid"  # as a baseline or a policy, the one that rltrain has tuned for a task
-NO_PID = "rltrain tunes a PID only for a task file, env=FILE.yaml. Name your own as module:Class."
-
-
-def is_task_file(name: str) -> bool:
-    return name.lower().endswith((".yaml", ".yml"))
 
 
 def ends(value: Any) -> tuple[float, float]:

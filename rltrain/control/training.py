@@ -21,7 +21,7 @@ from rltrain.control import scenarios, settling
 from rltrain.control.apg import APG, Unroller
 from rltrain.control.autotune import design_controller, usual_episodes
 from rltrain.control.controller import ControlLaw
-from rltrain.control.simulation import Bench, Learning
+from rltrain.control.simulation import ClosedLoop, Learning
 from rltrain.policy.normalizer import Normalizer, RunningMoments
 from rltrain.replay.transitions import Steps
 from rltrain.runs import tensor_file
@@ -38,7 +38,7 @@ FIRST_SEED = 2_000_000  # these episodes neither tune the PID nor score anything
 
 class ModelSelection(Schedule):
     def __init__(
-        self, settings: Settings, policy: nn.Module, loop: ControlLaw, bench: Bench
+        self, settings: Settings, policy: nn.Module, loop: ControlLaw, bench: ClosedLoop
     ) -> None:
         super().__init__(settings.hparams, policy)
         self.last_step, self.bench = settings.steps, bench
@@ -66,12 +66,7 @@ class ModelSelection(Schedule):
 
     def _rests(self) -> int:
         """In how many of the trials."""
-        task = self.bench.task
-        if task.kind == "gymnasium":  # it sets its own setpoints and loads
-            return 0
-        load = 1 if task.kind == "fmu" else 3  # an FMU may crash beyond what the file allows
-        held = self.bench.run(self.controller, settling.trials_of_rest(task, load))
-        return int(settling.is_at_rest(held).sum())
+        return settling.settled_trials(self.bench, self.controller)
 
     def _is_fit(self) -> bool:
         return bool(self._rests() >= self.rests and (self._moves() <= self.most_moves).all())
@@ -101,14 +96,14 @@ AUTHORITY_WITH_GRADIENTS, AUTHORITY_WITHOUT = 5.0, 1.0
 
 class TaskParts(NamedTuple):
     settings: Settings
-    bench: Bench
+    bench: ClosedLoop
     loop: ControlLaw
 
     @classmethod
     def open(
         cls, settings: Settings, folder: RunFolder, display: Display, stack: ExitStack
     ) -> "TaskParts":
-        bench = stack.enter_context(Bench(settings.env, training=True))
+        bench = stack.enter_context(ClosedLoop(settings.env, training=True))
         if folder.checkpoint.exists():  # the network has learnt to correct that very PID
             policies = tensor_file.load(folder.checkpoint, "checkpoint")["results"]["policies"]
             return cls(settings, bench, ControlLaw.from_description(policies["latest"]["loop"]))
@@ -136,5 +131,5 @@ class TaskParts(NamedTuple):
                         weights.zero_()
         if isinstance(learner.normalizer, Normalizer):
             memories = np.array(usual_episodes(self.bench, self.loop).memories[1:])
-            RunningMoments(learner.normalizer).observe(memories[self.bench.process.is_played])
+            RunningMoments(learner.normalizer).observe(memories[self.bench.simulation.is_played])
         return ModelSelection(self.settings, learner.policy, self.loop, self.bench)

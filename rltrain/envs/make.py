@@ -10,11 +10,13 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
+from rltrain.config.problems import problem_of
 from rltrain.config.schema import Env
-from rltrain.envs.registry import blaming_input, load
+from rltrain.envs.registry import blaming_input, find_spec, load
 from rltrain.envs.wrappers import ActionRepeat, ApiCheck, ChangeWatch, Rendered, Tap
 from rltrain.support import imports
 from rltrain.support.errors import BadInput
@@ -238,3 +240,47 @@ def _wrapped(env: Any, wrappers: list[Any], key: str) -> Any:
 
 def _as_class(wrapper: str | dict[str, Any]) -> dict[str, Any]:
     return {"_target_": wrapper} if isinstance(wrapper, str) else wrapper
+
+
+class Source:
+    """Finds and builds the environment that the settings name. A problem may subclass it."""
+
+    def __init__(self, settings: Env) -> None:
+        self.settings = settings
+
+    def check(self) -> None:
+        """Refuses what is wrong with the names and the arguments, without building anything."""
+        check(self.settings)
+
+    def find(self) -> EnvSpec:
+        """Imports the environment's module, and returns its spec."""
+        return load(self.settings.id)
+
+    def known_spec(self) -> EnvSpec | None:
+        """Returns the spec for another process, which may not be able to look it up."""
+        return find_spec(self.settings.id)
+
+    def make(self, spec: EnvSpec, training: bool, num_envs: int, extra: dict[str, Any]) -> Any:
+        return make(spec, self.settings, training, num_envs, **extra)
+
+    @property
+    def is_harmless_to_build(self) -> bool:
+        """A registered suite's simulator moves nothing, but the user's own class might."""
+        return ":" not in self.settings.id
+
+    @property
+    def most_scored_at_once(self) -> int:
+        """The largest vector environment that scoring may build."""
+        return self.settings.num_envs
+
+    def signal_names(self) -> list[str] | None:
+        """Returns names for the observation's entries and then the action's, if it has any."""
+        return None
+
+    def reachable(self, env: Any, actions: np.ndarray) -> np.ndarray:
+        """Returns the nearest actions that the actuators of `env` can follow at this step."""
+        return actions
+
+
+def source_of(settings: Env) -> Source:
+    return problem_of(settings).part("source")(settings)

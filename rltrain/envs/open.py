@@ -14,6 +14,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from rltrain.config.schema import Env
 from rltrain.envs.base import Environments, Failures
+from rltrain.envs.make import source_of
 from rltrain.envs.simulator import Simulator
 from rltrain.envs.single import LocalEnv, SubprocessEnv
 from rltrain.envs.sync import SyncEnvs
@@ -22,7 +23,6 @@ from rltrain.support.arrays import derive
 from rltrain.support.errors import BadInput
 
 Warn = Callable[[str], None]
-TASK_COPIES = 100  # rltrain's own batch, which may have any size
 SECOND_INSTANCE = (
     "rltrain: this was a second instance of the environment. If only one can be open, "
     "set eval.episodes=0 and keep env.num_envs=1 and env.subprocess=false."
@@ -52,7 +52,7 @@ def open_for_scoring(
 ) -> Environments:
     """The task as it is scored, in this process. A batch is no larger than the `episodes` need."""
     with ExitStack() as opened:
-        rounds = -(-episodes // (TASK_COPIES if settings.plant else settings.num_envs))
+        rounds = -(-episodes // source_of(settings).most_scored_at_once)
         simulator = Simulator(settings, spec=spec, copies=-(-episodes // rounds), **extra_kwargs)
         opened.callback(simulator.close)
         if simulator.is_batch:

@@ -17,7 +17,6 @@ from rltrain.config.schema import Env
 from rltrain.envs import isolation, make
 from rltrain.envs.isolation import Boundary, Result
 from rltrain.envs.make import attribute, is_batch
-from rltrain.envs.registry import load
 from rltrain.envs.wrappers import ChangeWatch, allow_rendering_without_a_screen
 from rltrain.policy.actions import Actions, is_unbounded
 from rltrain.policy.observations import Observations
@@ -41,29 +40,6 @@ def import_simulator(name: str) -> ModuleType:
     return module
 
 
-def find(settings: Env) -> EnvSpec:
-    return EnvSpec("Task") if settings.plant else load(settings.id)
-
-
-def check(settings: Env) -> None:
-    """Refuses what is wrong with the names and the arguments, without building anything."""
-    if not settings.plant:
-        return make.check(settings)
-    from rltrain.control.models import open  # late, as only a task needs LLVM and SciPy for it
-
-    open.check(settings)
-
-
-def _make(spec: EnvSpec, settings: Env, training: bool, copies: int, extra: dict[str, Any]) -> Any:
-    if not settings.plant:
-        return make.make(spec, settings, training, copies, **extra)
-    from rltrain.control.environment import make_task
-
-    if extra:
-        raise BadInput("A control task cannot be rendered. Add to=FOLDER for its plots.")
-    return make_task(settings, training, copies)
-
-
 class Simulator:
     def __init__(
         self,
@@ -79,17 +55,18 @@ class Simulator:
         `copies` is its size, if it is a batch.
         """
         self.settings, module = settings, settings.id.rpartition(":")[0] or settings.id
+        self.source = make.source_of(settings)
         self.is_scored = not (training and settings.train_wrappers)  # or is just like one that is
         if settings.pixels:
             allow_rendering_without_a_screen()
         self.boundary = boundary = Boundary(_set_by_import.get(module, {}))
         try:
             before = boundary.outside | boundary.own
-            self.spec = spec or boundary.call(find, settings)
+            self.spec = spec or boundary.call(self.source.find)
             _set_by_import.setdefault(module, isolation.changed(before, boundary.own))
             boundary.seed(seed)
             self.env: Any = boundary.call(
-                _make, self.spec, settings, training, copies, extra_kwargs
+                self.source.make, self.spec, training, copies, extra_kwargs
             )
         finally:
             boundary.release()

@@ -24,15 +24,14 @@ from rltrain.control.task import PID
 from rltrain.envs.base import Environments
 from rltrain.envs.isolation import Boundary
 from rltrain.envs.open import open_for_scoring
-from rltrain.envs.simulator import Simulator
-from rltrain.evaluation.paired import Paired, reservation
+from rltrain.evaluation.paired import Paired, verdict_for
 from rltrain.evaluation.rollout import Limit, Score, beyond_bounds, rollout
 from rltrain.policy.actions import Actions
-from rltrain.policy.base import Controller, Readings
+from rltrain.policy.base import Controller, Readings, Target
 from rltrain.policy.policy import Policy
 from rltrain.runs import trust
 from rltrain.runs.folder import RunFolder
-from rltrain.runs.policies import load_for_run, pid_of
+from rltrain.runs.policies import load_for_run
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
 from rltrain.support.imports import check_arguments, locate
@@ -113,14 +112,14 @@ class OwnController:
         return action.ravel()
 
 
-class Rival:
+class NamedController:
     def __init__(
         self, name: str, key: str, policy: Policy, kwargs: Mapping[str, Any] | None = None
     ) -> None:
         """`key` is the setting that gave the name, and `kwargs` are for the user's class."""
         self.found: Law | Policy
         if name == PID:
-            self.found = pid_of(policy)
+            self.found = policy.built_in(name)
         elif not names_code(name):
             self.found = _policy_of(RunFolder.existing(user_path(name)))
         else:
@@ -132,7 +131,7 @@ class Rival:
     def is_law(self) -> bool:
         return isinstance(self.found, Law)
 
-    def controlling(self, simulator: Simulator, copies: int) -> Controller:
+    def controlling(self, simulator: Target, copies: int) -> Controller:
         if isinstance(self.found, Law):
             return OwnController(self.found, copies, simulator.actions, simulator.boundary)
         self.found.refuse_other_spaces(simulator.observations, simulator.actions)
@@ -146,7 +145,7 @@ def _policy_of(folder: RunFolder) -> Policy:
 
 
 def for_a_baseline(
-    rival: Rival, plant: Environments, shares: bool = True
+    rival: NamedController, plant: Environments, shares: bool = True
 ) -> AbstractContextManager[Environments]:
     """The same task as a controller meets it: with the plant's own observation, at every step."""
     is_bare = not plant.settings.pixels and plant.settings.action_repeat == 1
@@ -162,8 +161,8 @@ class Baseline:
     ) -> None:
         assert settings.eval.baseline
         self.name, self.settings, self.scored = settings.eval.baseline, settings.eval, scored
-        self.rival, self.warn = Rival(self.name, "eval.baseline", policy), warn
-        self.reservation = reservation(settings.env)
+        self.rival, self.warn = NamedController(self.name, "eval.baseline", policy), warn
+        self.verdict = verdict_for(settings.env)
         self.task = repr((self.name, scoring(asdict(settings))))
         # A law acts at each of the plant's steps.
         self.repeats = settings.env.action_repeat if self.rival.is_law else 1
@@ -195,8 +194,12 @@ class Baseline:
         verdict = f"The baseline {self.name} scores {self.mean:.5g}."
         if seeds := sorted(policy.keys() & self.returns.keys()):
             paired = Paired.of([policy[s] for s in seeds], [self.returns[s] for s in seeds])
-            verdict = paired.sentence(self.name)
-        return {"name": self.name, "return": self.mean, "verdict": verdict + self.reservation}
+            verdict = self.verdict.against(paired, self.name)
+        return {
+            "name": self.name,
+            "return": self.mean,
+            "verdict": verdict + self.verdict.reservation(),
+        }
 
     def state_dict(self) -> dict[str, Any]:
         return {"task": self.task, "returns": self.returns}

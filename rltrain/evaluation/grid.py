@@ -12,11 +12,11 @@ from gymnasium.envs.registration import EnvSpec
 
 from rltrain.config.commands import EvalCommand
 from rltrain.config.schema import Settings
-from rltrain.envs import checks, isolation, simulator
+from rltrain.envs import checks, isolation
 from rltrain.envs.base import Environments
+from rltrain.envs.make import source_of
 from rltrain.envs.open import in_window, open_for_scoring
-from rltrain.envs.registry import find_spec
-from rltrain.evaluation.baseline import Rival, for_a_baseline
+from rltrain.evaluation.baseline import NamedController, for_a_baseline
 from rltrain.evaluation.rollout import Columns, Limit, Score, columns, figures, rollout
 from rltrain.policy.base import Controller
 from rltrain.policy.policy import Policy
@@ -59,8 +59,8 @@ class Grid:
     def policy(self, settings: Settings) -> Policy:
         return load_for_run(self.policy_file, settings, self.options.policy)
 
-    def rival(self, policy: Policy) -> Rival:
-        return Rival(str(self.options.baseline), "baseline", policy, self.baseline_kwargs)
+    def rival(self, policy: Policy) -> NamedController:
+        return NamedController(str(self.options.baseline), "baseline", policy, self.baseline_kwargs)
 
     def check(self, policy: Policy) -> None:
         """Meets the faults that can be met before a plant is opened."""
@@ -68,7 +68,7 @@ class Grid:
             self.rival(policy)
         for point in self.points:
             with _at(point):
-                simulator.check(point.settings.env)
+                source_of(point.settings.env).check()
 
     def play(
         self, warn: Callable[[str], None], progress: Callable[[int, int], None]
@@ -92,7 +92,7 @@ class Grid:
 
         jobs, points = self.options.jobs, self.points
         shares = min(-(-SHARES_PER_JOB * jobs // len(points)), self.options.episodes)
-        specs = [None if p.settings.env.plant else find_spec(p.settings.env.id) for p in points]
+        specs = [source_of(p.settings.env).known_spec() for p in points]
         workers = min(jobs, shares * len(points))
         earlier = processes.descendants()
         pool = ProcessPoolExecutor(

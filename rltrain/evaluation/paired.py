@@ -6,18 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rltrain.config.problems import problem_of
 from rltrain.config.schema import Env
-from rltrain.control.task import PID, Task
 from rltrain.support.terminal import number
-
-WORTHWHILE = 0.03  # the share of the PID's cost that a network must save
-
-
-def reservation(env: Env) -> str:
-    """What a verdict must add."""
-    if env.plant and Task.of(env).kind == "fitted":
-        return " This was reached on a model that is fitted to a log, not on the plant itself."
-    return ""
 
 
 class Mean(NamedTuple):
@@ -66,15 +57,6 @@ class Paired(NamedTuple):
         return "better" if low > 0 else "worse"
 
     def sentence(self, name: str) -> str:
-        if name != PID:
-            return self._comparison(name)
-        gain = self.difference.value / (abs(self.baseline) or 1)
-        advice = f"Its cost is {gain:.0%} lower."
-        if self.outcome != "better" or gain < WORTHWHILE:
-            advice = "Use the PID, which is as good and simpler: export it with policy=pid."
-        return f"{self._comparison('the tuned PID')} {advice}"
-
-    def _comparison(self, name: str) -> str:
         verdict = {
             "better": f"The policy beats {name}",
             "worse": f"The policy is worse than {name}",
@@ -88,3 +70,21 @@ class Paired(NamedTuple):
             + f". It wins {self.wins:,} of {self.episodes:,} episodes "
             f"({self.wins / self.episodes:.0%})."
         )
+
+
+class Verdict:
+    """Puts a comparison into words. A problem may subclass it."""
+
+    def __init__(self, env: Env) -> None:
+        self.env = env
+
+    def against(self, paired: Paired, baseline: str) -> str:
+        return paired.sentence(baseline)
+
+    def reservation(self) -> str:
+        """Returns what every verdict on this problem must add."""
+        return ""
+
+
+def verdict_for(env: Env) -> Verdict:
+    return problem_of(env).part("verdict")(env)

@@ -49,9 +49,7 @@ def _play_once(
 
     def disturb(actions: np.ndarray) -> np.ndarray:
         noisy = actions + sigma * plant.actions.radius * rng.standard_normal(actions.shape)
-        if plant.settings.plant:  # the log is to hold what a task's actuators really do
-            return plant.simulator.env.unwrapped.process.actuators.reachable(noisy)
-        return noisy
+        return plant.simulator.source.reachable(plant.simulator.env, noisy)
 
     for i, episode in enumerate(rollout(plant, controller, [seed], limit, watch, disturb)):
         if episode and not episode.is_end_seen:  # so its last step is no transition

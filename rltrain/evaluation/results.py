@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from rltrain.config.stored import scoring
 from rltrain.control.task import PID
 from rltrain.evaluation.grid import Grid, Played
-from rltrain.evaluation.paired import Mean, Paired, reservation
+from rltrain.evaluation.paired import Mean, Paired, verdict_for
 from rltrain.evaluation.rollout import beyond_bounds, notices
 from rltrain.policy.policy import Policy
 from rltrain.support import files
@@ -68,12 +68,12 @@ class Findings:
         return [names | row for row in rows]
 
     def verdict(self) -> str:
-        return self._verdict() + reservation(self.points[0].settings.env)
+        return self._verdict() + verdict_for(self.points[0].settings.env).reservation()
 
     def _verdict(self) -> str:
         name = self.options.baseline
         if not self.is_grid and name:
-            return self.paired(0).sentence(name)
+            return verdict_for(self.points[0].settings.env).against(self.paired(0), name)
         if not self.is_grid:
             return (
                 f"The policy's mean return is {_with_interval(Mean.of(self.returns('policy', 0)))}."

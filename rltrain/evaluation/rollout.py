@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rltrain.control.task import Task
 from rltrain.envs.base import Environments, Outcome
 from rltrain.envs.info import numbers
 from rltrain.policy.actions import SATURATED, Actions
@@ -209,9 +208,8 @@ def columns(episode: Episode, plant: Environments) -> Columns:
     for index in plant.observations.plain_entries():
         table[plant.observations.name(index)] = episode.observations[:-1, index].copy()
     table |= {f"action[{i}]": column for i, column in enumerate(episode.actions.T)}
-    if plant.settings.plant:
-        task = Task.of(plant.settings)
-        names = ["step", "time", *task.observation_names(), *task.inputs]
+    if signals := plant.simulator.source.signal_names():
+        names = ["step", "time", *signals]
         if len({*names, "reward", "controller", "seed"}) == len(names) + 3:  # or two would merge
             table = dict(zip(names, table.values(), strict=True))
     return table | {"reward": episode.rewards} | _info_columns(episode)

@@ -22,7 +22,7 @@ from torch import nn
 
 from rltrain.agents.xqc import with_norms_folded
 from rltrain.config.schema import Settings
-from rltrain.control import export_c
+from rltrain.control import export as export_c
 from rltrain.control.controller import TaskPolicy
 from rltrain.export.c_network import Network, literal
 from rltrain.export.check import verify
@@ -129,7 +129,7 @@ def usage_notes(policy: Policy, most_entries: int | None = None) -> list[str]:
 
 def _pid_notes(policy: TaskPolicy, dt: float) -> list[str]:
     """Each loop's main gains, in the plant's units."""
-    loop, pid = policy.loop, policy.loop.pid
+    loop, pid = policy.law, policy.law.pid
     notes = [f"The observation is {', '.join(loop.observation_names)}."]
     for j, name in enumerate(loop.input_names):
         k = int(abs(pid.kp[:, j]).argmax())

@@ -35,7 +35,7 @@ def verify(policy: Policy, play: Player, episodes: int, what: str) -> float:
 
 def _errors_of_a_task(policy: Any, play: Player, episodes: int) -> list[np.ndarray]:
     """The readings wander about the setpoints, and fail once briefly and once for longer."""
-    loop, rng = policy.loop, np.random.default_rng(0)
+    loop, rng = policy.law, np.random.default_rng(0)
     shares = np.cumsum(rng.normal(0, 0.002, (TASK_STEPS, episodes, loop.obs_size)), axis=0)
     shares[TASK_STEPS // 2 :, :, loop.sensors :] += 0.02
     observations = (loop.centre + loop.width * shares).astype(np.float32)

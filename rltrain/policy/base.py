@@ -5,6 +5,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from rltrain.policy.actions import Actions
+from rltrain.policy.observations import Observations
+
 
 class Readings(NamedTuple):
     """An observation from each copy of a plant."""
@@ -24,3 +27,31 @@ class Controller(Protocol):
 
         `applied` is what the plant really got at the step before, if that was something else.
         """
+
+
+class System(Protocol):
+    """What a controller acts on, for one episode in each of its rows."""
+
+    applied: np.ndarray | None  # The last actions were replaced by these, if they were.
+
+    def begin(self) -> Readings:
+        """Starts the episodes, and returns the first observations."""
+
+    def step(self, actions: np.ndarray) -> Readings | None:
+        """Returns the next observations, or None once every episode is over."""
+
+
+def close_loop(system: System, controller: Controller) -> None:
+    """Plays the controller to the episodes' end. Every closed loop outside training runs here."""
+    readings: Readings | None = system.begin()
+    controller.reset()
+    while readings is not None:
+        readings = system.step(controller.act(readings, system.applied))
+
+
+class Target(Protocol):
+    """What a controller must know of an environment or a plant before it can act there."""
+
+    observations: Observations
+    actions: Actions
+    boundary: Any  # The user's own controller is called through this `Boundary`.

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from rltrain.config.problems import NO_BUILT_IN
 from rltrain.config.schema import Env
 from rltrain.policy.actions import Actions, refuse_nan
 from rltrain.policy.base import Readings
@@ -72,6 +73,8 @@ class Usage(NamedTuple):
 class Policy:
     """A `Controller` that runs on the CPU in fp32, whatever it was trained on."""
 
+    DEPLOYMENT = "rltrain.export.deployment:Deployment"  # This class exports it.
+
     def __init__(self, spaces: Spaces, network: nn.Module, settings: dict[str, Any]) -> None:
         """`network` maps inputs to actions in [-1, 1]. `settings` are those that shaped it."""
         self.observations, self.actions, self.history, self.picture = spaces
@@ -90,6 +93,10 @@ class Policy:
     def dt(self) -> float | None:
         """The time from one call to the next in training, in the plant's unit of time."""
         return self.usage.dt if self.usage else None
+
+    def built_in(self, name: str) -> "Policy":
+        """Returns the simpler controller of that name, which a subclass may hold too."""
+        raise BadInput(NO_BUILT_IN)
 
     def constant_entries(self) -> dict[str, float]:
         """The observation's entries that never varied in training, and the value of each."""

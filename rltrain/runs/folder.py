@@ -19,7 +19,9 @@ import psutil
 from filelock import FileLock, Timeout
 
 from rltrain.config import stored, yaml_files
-from rltrain.control.task import PID
+from rltrain.config.problems import (
+    BUILT_IN,
+)
 from rltrain.runs.migrations import FORMATS, upgrade
 from rltrain.support.errors import BadInput, RunFailed
 from rltrain.support.files import replacing, write_text
@@ -146,7 +148,7 @@ class RunFolder:
 
     def saved_policy(self, which: str | int) -> Path:
         """The file that `policy=` names. Raises if there is none."""
-        which = "latest" if which == PID else which  # a task's policy holds its PID
+        which = "latest" if which in BUILT_IN else which  # the policy file holds those too
         file = self.policy(which) if isinstance(which, str) else self.policy_of_step(which)
         if file.exists():
             return file

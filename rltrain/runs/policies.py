@@ -10,9 +10,11 @@ from torch import nn
 
 from rltrain.agents.base import ActorClass, NetworkSpec, agent_class, borrowed_torch_generator
 from rltrain.config.parse import parse_value
+from rltrain.config.problems import (
+    BUILT_IN,
+)
 from rltrain.config.schema import Algo, Network, Settings
 from rltrain.control.controller import ControlLaw, TaskPolicy
-from rltrain.control.task import NO_PID, PID
 from rltrain.policy.actions import Actions
 from rltrain.policy.history import Frames, History
 from rltrain.policy.normalizer import Normalizer, normalized
@@ -78,13 +80,7 @@ def load_for_run(file: Path, settings: Settings, which: str | int = "") -> Polic
         return _given_actor(file, network, located)
 
     policy = _open(file, actor_class)
-    return pid_of(policy) if which == PID else policy
-
-
-def pid_of(policy: Policy) -> Policy:
-    if not isinstance(policy, TaskPolicy):
-        raise BadInput(NO_PID)
-    return policy.as_pid()
+    return policy.built_in(str(which)) if which in BUILT_IN else policy
 
 
 def _given_actor(file: Path, network: Network, actor: ActorClass | None) -> ActorClass | None:

@@ -23,12 +23,16 @@ from pathlib import Path
 from typing import Any
 
 import rltrain
-from rltrain.control.task import is_task_file
+from rltrain.config.parse import parse_value
+from rltrain.config.problems import (
+    problem_of,
+)
+from rltrain.config.schema import Env
 from rltrain.envs.registry import CALLER
 from rltrain.runs.folder import RunFolder
 from rltrain.support import imports
 from rltrain.support.errors import BadInput
-from rltrain.support.files import replacing, user_path, writing
+from rltrain.support.files import replacing, writing
 from rltrain.support.imports import search_current_folder
 from rltrain.support.terminal import command
 
@@ -213,10 +217,9 @@ def _is_here(module: str) -> bool:
 
 def _copies(folder: RunFolder, from_the_start: bool) -> dict[str, Path]:
     """By the name of the module."""
-    task = str(folder.read_config()["env"]["id"])
-    home = user_path(task).parent.resolve()
-    if is_task_file(task) and not home.is_relative_to(folder.path.resolve()):
-        imports.search(home)
+    for path in problem_of(parse_value(Env, folder.read_config()["env"], "env")).module_folders():
+        if not path.resolve().is_relative_to(folder.path.resolve()):
+            imports.search(path)
     files = copies_of(folder, from_the_start)
     named = (file for file in files if all(map(str.isidentifier, file.stem.split("."))))
     return {file.stem: file for file in sorted(named, key=lambda f: f.stem) if file.stem != CALLER}

@@ -11,8 +11,7 @@ from typing import Protocol
 
 from rltrain.config.algorithms import ALGORITHMS, UNUSED_BY_APG
 from rltrain.config.names import method_name
-from rltrain.config.schema import Settings
-from rltrain.control.task import SECTIONS
+from rltrain.config.schema import TASK_SECTIONS, Settings
 from rltrain.runs import provenance
 from rltrain.runs.folder import RunFolder, Summary
 from rltrain.runs.provenance import git, versions
@@ -93,7 +92,7 @@ class RunTerminal(Terminal):
                 values = {k: v for k, v in values.items() if f"{group}.{k}" not in UNUSED_BY_APG}
             if values.get("actor") and values.get("critic"):  # the built-in networks are not used
                 values |= dict.fromkeys(("hidden", "activation", "layer_norm", "critic_layer_norm"))
-            values |= {key: ",".join(values[key]) or None for key in SECTIONS if key in values}
+            values |= {key: ",".join(values[key]) or None for key in TASK_SECTIONS if key in values}
             if shown := [f"{k}={v}" for k, v in values.items() if v not in (None, [], {})]:
                 say(f"  {group:8}" + " ".join(shown))
         say(f"  folder  {summary['folder']}")

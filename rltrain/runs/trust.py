@@ -13,8 +13,11 @@ from pkgutil import resolve_name
 import gymnasium as gym
 
 from rltrain.config.names import code_names
+from rltrain.config.problems import (
+    Problem,
+    problem_of,
+)
 from rltrain.config.schema import Settings
-from rltrain.control.task import Task
 from rltrain.envs.simulator import import_simulator
 from rltrain.runs import tensor_file
 from rltrain.runs.folder import RunFolder
@@ -49,8 +52,8 @@ def check(
     typed = {argument.lstrip("+").partition("=")[0] for argument in arguments}
     if "env" in typed:  # a task file names these
         typed |= {"env.plant", "env.output"}
-    if settings.env.plant and "env.plant" in keys:
-        _check_task(Task.of(settings.env), folder, "env.plant" in typed)
+    if "env.plant" in keys:
+        _check_places(problem_of(settings.env), folder, "env.plant" in typed)
     for key in keys:
         kind, argument = EXPECTED[key]
         if typed & {key, f"{key}._target_", f"{key}.id"}:
@@ -71,15 +74,16 @@ def check_playing(
     check(folder, settings, arguments, (*PLANT, *actor_key(policy_file)))
 
 
-def _check_task(task: Task, folder: RunFolder, is_typed: bool) -> None:
-    """An FMU is code too, and so is whatever can be imported from the task file's folder."""
-    places = (task.folder, task.path) if task.kind == "fmu" else (task.folder,)
+def _check_places(problem: Problem, folder: RunFolder, is_typed: bool) -> None:
+    """A binary is code too, and so is whatever can be imported from the problem's folders."""
+    places = [*problem.module_folders(), *problem.binaries()]
     if not is_typed and any(p.resolve().is_relative_to(folder.path.resolve()) for p in places):
         raise BadInput(
             f"{folder.config} would run a plant that lies in the run's own folder. If you trust "
-            f"it, name it yourself by adding:\n{command(f'env.plant={task.plant}')}"
+            f"it, name it yourself by adding:\n{command(f'env.plant={problem.env.plant}')}"
         )
-    imports.search(task.folder)
+    for path in problem.module_folders():
+        imports.search(path)
 
 
 def actor_key(policy_file: Path) -> tuple[str, ...]:

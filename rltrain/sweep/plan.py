@@ -8,22 +8,19 @@ import zlib
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from contextlib import closing
-from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from omegaconf import DictConfig, OmegaConf
 
-from rltrain.config import auto, overrides
-from rltrain.config.auto import automatic_keys
-from rltrain.config.checks import validate
+from rltrain.config import overrides
+from rltrain.config.checks import continuation, validate
 from rltrain.config.compose import Composer
 from rltrain.config.interpolation import resolving, values_of
 from rltrain.config.schema import Settings
-from rltrain.config.stored import OPERATIONAL, differences, experiment
-from rltrain.control.task import Task
 from rltrain.envs import simulator
+from rltrain.envs.make import source_of
 from rltrain.logs.open import open_log
 from rltrain.runs.folder import RunFolder, safe_name
 from rltrain.support.errors import BadInput
@@ -90,7 +87,6 @@ class Planned(NamedTuple):
     name: str
     overrides: list[str]
     settings: Settings
-    automatic: list[tuple[str, str]]  # the keys that were given as `auto`
     preset: Preset
 
 
@@ -114,7 +110,7 @@ def grid(composer: Composer, arguments: Sequence[str]) -> list[Planned]:
                 raise BadInput(f"The sweep has the run {twice} twice. Remove the repeated value.")
             seen.add(repr(settings))
             name = _name(varied, taken=planned)
-            planned[name.lower()] = Planned(name, job, settings, automatic_keys(values), preset)
+            planned[name.lower()] = Planned(name, job, settings, preset)
     check_sources([run.settings for run in planned.values()])
     return list(planned.values())
 
@@ -154,9 +150,9 @@ def check_sources(runs: Sequence[Settings]) -> None:
     for data in {repr(run.data): run.data for run in runs if run.data.path}.values():
         open_log(data)
     for env in {repr(run.env): run.env for run in runs if run.env.exists}.values():
-        simulator.check(env)
-        # A registered suite's simulator, or a task's model, so building it moves nothing.
-        if Task.of(env).kind != "gymnasium" if env.plant else ":" not in env.id:
+        source = source_of(env)
+        source.check()
+        if source.is_harmless_to_build:
             simulator.Simulator(env).close()
 
 
@@ -181,45 +177,32 @@ def place(planned: Sequence[Planned], out: Path) -> list[Planned]:
         for folder in map(RunFolder, sorted(out.iterdir()))
         if folder.holds_run()
     }
-    spare = defaultdict(list)
+    spare = defaultdict(list)  # by seed, which spares a large sweep most of the comparisons
     for name in sorted(held.keys() - {run.name for run in planned}):
-        spare[_apart_from_gamma(held[name])].append(name)
+        spare[held[name]["seed"]].append(name)
     placed = []
     for run in planned:
-        wanted = asdict(run.settings)
-        if run.name in held:  # what `auto` came to must stay, also if `steps` has been raised
-            for section, key in run.automatic:
-                wanted[section][key] = held[run.name][section][key]
-            run = run._replace(settings=validate(wanted))
         if run.name not in held:
-            run = _in_a_spare_folder(run, spare[_apart_from_gamma(wanted)], held)
-        elif changes := _conflicts(held[run.name], wanted):
+            placed.append(_in_a_spare_folder(run, spare[run.settings.seed], held))
+            continue
+        settings, conflicts = continuation(held[run.name], run.settings, may_extend=True)
+        if conflicts:
             raise BadInput(
-                f"{out / run.name} holds a run with other settings ({'; '.join(changes)}). "
+                f"{out / run.name} holds a run with other settings ({'; '.join(conflicts)}). "
                 "Choose another out=, or sweep over the old and the new values."
             )
-        placed.append(run)
+        placed.append(run._replace(settings=settings))
     return placed
 
 
-def _apart_from_gamma(config: dict[str, Any]) -> str:
-    return experiment(config | {"hparams": config["hparams"] | {"gamma": None}})
-
-
 def _in_a_spare_folder(run: Planned, names: list[str], held: dict[str, Any]) -> Planned:
-    """`names` are the folders whose runs differ from this one in gamma at most."""
+    """Gives the run the first of these folders that holds it, and takes that off the list."""
     for name in names:
-        was_swept = "gamma-" in name  # and so it did not come from `auto`
-        settings = run.settings if was_swept else auto.as_in(held[name], run.settings)
-        if settings.hparams.gamma == held[name]["hparams"]["gamma"]:
+        settings, conflicts = continuation(held[name], run.settings)
+        if not conflicts:
             names.remove(name)
             return run._replace(name=name, settings=settings)
     return run
-
-
-def _conflicts(held: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
-    """More steps are no conflict: they extend the run."""
-    return differences(held | {"steps": max(held["steps"], wanted["steps"])}, wanted, OPERATIONAL)
 
 
 def is_done(run: Planned, out: Path) -> bool:

@@ -18,13 +18,12 @@ from hydra.core.override_parser.types import Transformer
 from omegaconf import DictConfig
 
 from rltrain.config import overrides
-from rltrain.config.auto import automatic_keys
-from rltrain.config.checks import validate
+from rltrain.config.checks import continuation, validate
 from rltrain.config.compose import Composer
 from rltrain.config.interpolation import resolve
 from rltrain.config.parse import parse_value
 from rltrain.config.schema import Count
-from rltrain.config.stored import OPERATIONAL, differences, dotted, scoring
+from rltrain.config.stored import differences, dotted, scoring
 from rltrain.runs import evaluations
 from rltrain.runs.folder import RunFolder
 from rltrain.support.errors import BadInput, missing_extra
@@ -134,7 +133,6 @@ class Study:
         self.presets = [preset_of(composer, composed) for composed in configs]
         tried = [resolve(composed) for composed in configs]
         self.settings, *others = map(validate, tried)
-        self.automatic = tuple(f"{section}.{key}" for section, key in automatic_keys(tried[0]))
         tasks = [scoring(asdict(settings)) for settings in (self.settings, *others)]
         self.unlike = [change for task in tasks for change in differences(tasks[0], task)]
         if not self.settings.eval.episodes:
@@ -162,8 +160,9 @@ class Study:
             raise BadInput(
                 f"{out} holds a study with other hydra.sweeper.seeds. Choose another out=."
             )
-        free = (*OPERATIONAL, *self.keys, *self.automatic)
-        changes = differences(held[0].read_config(), asdict(self.settings), free) if held else []
+        changes: list[str] = []
+        if held:
+            _, changes = continuation(held[0].read_config(), self.settings, free=self.keys)
         if changes:
             raise BadInput(
                 f"{out} holds a study with other settings ({'; '.join(changes)}). "

@@ -1,20 +1,17 @@
 """Trains one run from composed settings, in a folder that is named or new."""
 
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from rltrain.config.auto import automatic_keys
-from rltrain.config.checks import validate
+from rltrain.config.checks import continuation, validate
 from rltrain.config.compose import IGNORED_IN_A_RUN, Composer
 from rltrain.config.interpolation import resolve
 from rltrain.config.overrides import Request
+from rltrain.config.problems import problem_of
 from rltrain.config.schema import Settings
-from rltrain.config.stored import OPERATIONAL, differences
 from rltrain.runs.folder import RunFolder, Summary, new_folder
 from rltrain.runs.status import RunTerminal
 from rltrain.support import startup
@@ -37,7 +34,7 @@ def train_one(
     composer: Composer, config: DictConfig, request: Request, may_extend: bool = False
 ) -> Summary:
     """`may_extend` lets more steps extend a run, which `rltrain resume` may not be able to."""
-    settings = validate(values := resolve(config))
+    settings = validate(resolve(config))
     for override in config.hydra.overrides.hydra:
         if not override.lstrip("+").startswith("hydra.searchpath"):
             raise BadInput(f"{override} does nothing in a single run. Use out=FOLDER, or add -m.")
@@ -46,11 +43,10 @@ def train_one(
         raise BadInput("jobs= sets how many runs of a sweep go at a time. Add -m, or drop it.")
     preset = composer.describe_preset(config)
     if out := request.out or settings.out:
-        if may_extend and (longer := _extended(RunFolder(user_path(out)), settings, values)):
+        if may_extend and (longer := _extended(RunFolder(user_path(out)), settings)):
             return train_in(longer, user_path(out), resume=True)
         return train_in(settings, user_path(out), preset=preset)
-    name = Path(settings.env.id).stem if settings.env.plant else settings.env.id.rpartition(":")[2]
-    folder = new_folder(f"{settings.algo.name}_{name}")
+    folder = new_folder(f"{settings.algo.name}_{problem_of(settings.env).label}")
     try:
         return train_in(settings, folder, preset=preset)
     finally:
@@ -58,12 +54,10 @@ def train_one(
             folder.rmdir()  # if it is still empty
 
 
-def _extended(folder: RunFolder, settings: Settings, values: dict[str, Any]) -> Settings | None:
-    """The settings to go on with, if they are the folder's run with more steps."""
-    if not folder.holds_run() or (stored := folder.read_config())["steps"] >= settings.steps:
+def _extended(folder: RunFolder, settings: Settings) -> Settings | None:
+    """Returns the settings to go on with, if they are the folder's run with more steps."""
+    if not folder.holds_run():
         return None
-    wanted = asdict(settings)
-    for section, key in automatic_keys(values):  # these keep the numbers that the run began with
-        if wanted[section] and stored[section]:
-            wanted[section][key] = stored[section].get(key)
-    return None if differences(stored, wanted, (*OPERATIONAL, "steps")) else validate(wanted)
+    stored = folder.read_config()
+    longer, conflicts = continuation(stored, settings, may_extend=True)
+    return longer if settings.steps > stored["steps"] and not conflicts else None

@@ -5,7 +5,6 @@ Which of the user's code a run rests on, and whether that has changed under it.
 Saves a run's whole state, and brings a run back to it.
 """
 
-import hashlib
 import inspect
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,9 +14,9 @@ from typing import Any, Protocol
 import torch
 
 from rltrain.config.names import code_names
+from rltrain.config.problems import problem_of
 from rltrain.config.schema import Settings
 from rltrain.config.stored import CHANGEABLE, HARMLESS, differences, scoring
-from rltrain.control.task import MODEL_FILE, Task
 from rltrain.envs.registry import CALLER, find_spec
 from rltrain.runs import provenance, tensor_file
 from rltrain.runs.folder import RunFolder
@@ -136,8 +135,8 @@ def of(run: Run) -> dict[str, bytes]:
 
 
 def changed(folder: RunFolder, settings: Settings) -> list[str]:
-    if settings.env.plant:
-        imports.search(Task.of(settings.env).folder)
+    for path in problem_of(settings.env).module_folders():
+        imports.search(path)
     return provenance.changed(folder, _given(settings))
 
 
@@ -153,15 +152,11 @@ def refuse_changed(folder: RunFolder, settings: Settings) -> None:
 
 def _given(settings: Settings) -> dict[str, bytes]:
     """What is no module: a model's checksum, or a class from a script that is edited freely."""
-    if settings.env.plant and (task := Task.of(settings.env)).kind in ("fmu", "fitted"):
-        file = task.path / MODEL_FILE if task.kind == "fitted" else task.path
-        with suppress(OSError):  # opening the plant will say that it is missing
-            return {"the plant": f"# {hashlib.sha256(file.read_bytes()).hexdigest()}".encode()}
     if settings.env.id.startswith(f"{CALLER}:"):
         with suppress(OSError, TypeError):  # as in a notebook, whose classes have no source
             creator = find_spec(settings.env.id).entry_point
             return {CALLER: inspect.getsource(creator).encode()} if callable(creator) else {}
-    return {}
+    return problem_of(settings.env).checksums()
 
 
 def refuse_fixed(saved: State, settings: Settings) -> None:
@@ -191,7 +186,7 @@ def refuse_idle(saved: State, run: Run) -> None:
 def record(saved: State, run: Run, display: Display) -> None:
     wanted = asdict(run.settings)
     edited = [f"the code of {module}" for module in changed(run.folder, run.settings)]
-    for change in differences(saved, wanted, apart_from=("out", "jobs")) + edited:
+    for change in differences(saved, wanted, apart_from=("out", "jobs", "auto")) + edited:
         display.say(f"Changed {change}")
     if run.steps:
         harmless = HARMLESS

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from psutil import Process
 
-from rltrain.config import auto
+from rltrain.config.checks import continuation
 from rltrain.config.schema import Settings
 from rltrain.config.stored import OPERATIONAL, differences
 from rltrain.runs import tensor_file
@@ -121,8 +121,9 @@ def train(
         stack.callback(display.close)
         stack.enter_context(folder.claimed())
         stored = folder.read_config() if folder.holds_run() else None
-        settings = auto.as_in(stored, settings) if stored else settings
-        state = stored and _checkpoint(stored, settings, folder, resume)
+        if stored and not resume:
+            settings = _continuing(stored, settings, folder)
+        state = stored and _checkpoint(stored, settings, folder)
         # config.yaml may have been edited, but the checkpoint knows what the run has done.
         saved = state["settings"] if state else stored
         is_finished = folder.read_summary().get("status") == "finished"
@@ -189,13 +190,19 @@ def _take_turn(
             run.sinks.close(ending.summary)
 
 
-def _checkpoint(stored: State, settings: Settings, folder: RunFolder, resume: bool) -> State | None:
-    """Raises if the folder's run cannot go on with these settings."""
-    if not resume and (changed := differences(stored, asdict(settings), apart_from=OPERATIONAL)):
+def _continuing(stored: State, settings: Settings, folder: RunFolder) -> Settings:
+    """Returns the settings with which a repeated command goes on with the folder's run."""
+    settings, conflicts = continuation(stored, settings)
+    if conflicts:
         raise BadInput(
-            f"{folder.path} holds a run with other settings ({'; '.join(changed)}). "
+            f"{folder.path} holds a run with other settings ({'; '.join(conflicts)}). "
             "Choose another out=, or change that run with rltrain resume."
         )
+    return settings
+
+
+def _checkpoint(stored: State, settings: Settings, folder: RunFolder) -> State | None:
+    """Returns None for a run that has none yet, and raises if the run has lost it."""
     if folder.checkpoint.exists():
         return tensor_file.load(folder.checkpoint, "checkpoint")
     if summary := folder.read_summary():

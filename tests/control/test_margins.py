@@ -4,7 +4,7 @@ import pytest
 from task_plants import LAG, PI, bench, write
 
 from rltrain.control.review import examine
-from rltrain.evaluation.baseline import Rival
+from rltrain.evaluation.baseline import NamedController
 
 
 @pytest.mark.parametrize(("kp", "ki", "delay"), [(1.0, 0.12, 2), (2.0, 0.15, 1)])
@@ -12,8 +12,8 @@ def test_the_review_of_a_linear_loop_agrees_with_python_control(kp, ki, delay):
     dt, inputs = 0.5, {"u": {"min": -20, "max": 20, "delay": delay}}
     changes = {"dt": dt, "duration": 80, "states": {"x": 0, "y": 0}, "inputs": inputs}
     with bench(write(**LAG | changes, plant="task_plants:lags")) as opened:
-        law = Rival("task_plants:PI", "baseline", None, {"kp": kp, "ki": ki})
-        found = examine(opened, lambda n: law.controlling(opened.simulator, n), range(2)).figures
+        law = NamedController("task_plants:PI", "baseline", None, {"kp": kp, "ki": ki})
+        found = examine(opened, lambda n: law.controlling(opened, n), range(2)).figures
 
     z = control.tf([1, 0], [1], dt)
     plant = control.tf([1], [3, 4, 1]).sample(dt) / z ** round(delay / dt)
@@ -32,8 +32,10 @@ def test_proportional_control_shows_its_offset_and_a_loop_that_hunts_has_no_marg
     inputs = {"u": {"min": -20, "max": 20, "delay": 1}}
     with bench(write(**LAG | {"inputs": inputs}, plant="task_plants:SCIPY_LAG")) as opened:
         mild, wild = (
-            examine(opened, lambda n, law=law: law.controlling(opened.simulator, n), range(2))
-            for law in (Rival("task_plants:PI", "", None, {"kp": k, "ki": 0}) for k in (1, 4))
+            examine(opened, lambda n, law=law: law.controlling(opened, n), range(2))
+            for law in (
+                NamedController("task_plants:PI", "", None, {"kp": k, "ki": 0}) for k in (1, 4)
+            )
         )
     assert mild.figures["y", "offset"] == pytest.approx(1 / (1 + 2 * PI().kp), rel=1e-3)
     assert (wild.figures["u", "gain_margin"], wild.figures["u", "delay_margin"]) == (1, 0)

@@ -92,8 +92,8 @@ def test_an_output_function_and_a_rate_limit_apply():
 def test_the_jacobians_of_a_hanging_pendulum_are_those_of_linear_theory():
     changes = {"dt": 0.5, "duration": 20, "states": {"y": 0, "speed": 0}}
     with bench(write(**LAG | changes, plant="task_plants:pendulum")) as opened:
-        opened.process.begin(scenarios.steady(opened.task, 1, 1))
-        opened.process.step(np.array([[1e-3]]))
+        opened.simulation.begin(scenarios.steady(opened.task, 1, 1))
+        opened.simulation.step(np.array([[1e-3]]))
         found = opened.model.jacobians([0.5], np.array([1e-5]))[0, 0].T
     step = expm(0.5 * np.array([[0, 1, 0], [-1, 0, 1], [0, 0, 0]]))
     assert found == pytest.approx(step[[0, 1, 0]], abs=1e-4)

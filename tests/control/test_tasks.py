@@ -117,7 +117,7 @@ def test_c_and_onnx_act_as_python_does_in_service(cli, heater, which):
     subprocess.run(["cc", *strict, "heater.c", "-o", "heater.so", "-lm"], check=True)
     code, state = ctypes.CDLL(Path("heater.so").absolute()), ctypes.create_string_buffer(999)
     model, policy = onnxruntime.InferenceSession("heater.onnx"), rltrain.load_policy(heater)
-    policy = policy.as_pid() if which == "pid" else policy
+    policy = policy.built_in("pid") if which == "pid" else policy
     action, memory = np.float32([37]), np.zeros((1, policy.service.size), np.float32)
     policy.reset(action=action)
     code.heater_take_over(state, action.ctypes)
@@ -183,7 +183,7 @@ def test_training_that_goes_wrong_leaves_the_pid_and_says_to_use_it(cli):
     result = cli(write(), *QUICK, "hparams.actor_lr=100", "out=run")
     assert "Use the PID" in result.out
     policy = rltrain.load_policy("run")
-    assert policy([45, 46]) == policy.as_pid()([45, 46])
+    assert policy([45, 46]) == policy.built_in("pid")([45, 46])
 
 
 UNSTABLE = {
@@ -211,7 +211,7 @@ def test_an_unstable_plant_is_held_at_less_cost_than_by_its_pid(name, quick_tuni
         rltrain.train([task, "steps=100", "eval.episodes=0", "out=run"])
     policy, costs = rltrain.load_policy("run"), []
     with bench(task) as opened:
-        for controller in (policy.as_pid(), policy):
+        for controller in (policy.built_in("pid"), policy):
             process = opened.run(controller, scenarios.drawn(opened.model, range(50)))
             costs.append(process.costs().mean())
     assert process.lost is None and costs[1] < 0.97 * costs[0]

@@ -9,7 +9,7 @@ from rltrain.export.c_network import Network, literal
 
 
 def constants(policy: TaskPolicy) -> dict[str, list[float]]:
-    loop = policy.loop
+    loop = policy.law
     arrays = {
         **{f"reading_{k}": getattr(loop, k) for k in ("centre", "width", "lowest", "highest")},
         **{k: getattr(loop.pid, k) for k in ("smoothing", "band", "rest", "tracking")},
@@ -22,7 +22,7 @@ def constants(policy: TaskPolicy) -> dict[str, list[float]]:
 
 def costs(policy: TaskPolicy, network: Network) -> tuple[int, int, int]:
     """The bytes of state and of stack, and the multiplications."""
-    loop, pid = policy.loop, policy.loop.pid
+    loop, pid = policy.law, policy.law.pid
     past, inputs = (0, 0) if policy.is_pid else (sum(loop.widths[5:7]), loop.size)
     state = 3 + 2 * loop.action_size + loop.obs_size + loop.sensors + past
     own = 3 * loop.obs_size - 2 * loop.sensors + 2 * loop.action_size
