@@ -94,6 +94,13 @@ class Task:
         return kind_of(self.plant, any(o.at is not None for o in self.outputs.values()))
 
     @property
+    def reservation(self) -> str:
+        """The sentence, with a space before it, that a verdict must add for this plant, or ""."""
+        if self.kind == "fitted":
+            return " This was reached on a model that is fitted to a log, not on the plant itself."
+        return ""
+
+    @property
     def folder(self) -> Path:
         """The plant's module or file is looked for here."""
         return user_path(self.file).parent
