@@ -8,6 +8,7 @@ place and read no tensor on the host, and whatever differs between updates goes 
 When the agent learns, and which of its policies is evaluated and saved.
 """
 
+from rltrain.support.state import Stateful
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -30,39 +31,25 @@ from rltrain.replay.transitions import Steps
 from rltrain.support.errors import BadInput
 
 
-class Schedule:
-    """After warm-up, `updates_per_step` updates every `update_every` steps."""
+class Selection(Stateful):
+    """Picks the policy that is evaluated and saved. This one always picks the live policy."""
 
-    def __init__(self, hparams: Hparams, policy: nn.Module) -> None:
-        self.hparams, self.policy = hparams, policy
-        self.owed = 0  # updates that are due and have not been made
+    DELAY = ""  # A message adds this to the steps that come before the first update.
 
-    def observe(self, steps: Steps | None, before: int, total: int) -> None:
-        """The run's steps have gone from `before` to `total`. From a log, none is played."""
-        self.owed += self._earned(total) - self._earned(before)
+    def __init__(self, policy: nn.Module) -> None:
+        self.policy = policy
 
-    def _earned(self, total: int) -> int:
-        h = self.hparams
-        return max(total - h.warmup_steps, 0) // h.update_every * h.updates_per_step
+    def observe(self, steps: Steps | None, before: int, total: int, earned: int) -> int:
+        """Sees the run go from step `before` to `total`. Returns the updates to make now.
 
-    def progress(self, step: int, last_step: int) -> float:
-        """The share of the steps after warm-up that came before this one."""
-        warmup = self.hparams.warmup_steps
-        return max(min(step, last_step) - 1 - warmup, 0) / max(last_step - warmup, 1)
+        Those steps have `earned` some updates, which a selection may hold back while it judges
+        the policy. `steps` is None in a run that plays no environment.
+        """
+        return earned
 
     def weights(self) -> dict[str, Tensor]:
-        """Those to evaluate and save."""
+        """Returns the weights of the policy that is picked."""
         return self.policy.state_dict()
-
-    def first_update(self) -> str:
-        """When the first update comes, in the user's terms."""
-        return "hparams.warmup_steps plus hparams.update_every"
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"owed": self.owed}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.owed = state["owed"]
 
 
 Metrics = dict[str, Tensor]
@@ -83,8 +70,8 @@ class NetworkSpec(NamedTuple):
 
     @classmethod
     def of(cls, spaces: Spaces, algo: Any, network: Network) -> "NetworkSpec":
-        history = spaces.history
-        return cls(history.size, spaces.actions.size, algo, network, spaces.picture, history.hidden)
+        memory = spaces.memory
+        return cls(memory.size, spaces.actions.size, algo, network, spaces.picture, memory.hidden)
 
 
 class Footprint(NamedTuple):
@@ -230,9 +217,9 @@ class Agent(nn.Module, ABC):
         """The network that acts in training. Without added noise, it gives a distribution."""
         return self.policy()
 
-    def schedule(self, policy: nn.Module) -> Schedule:
-        """When to update, and which weights of `policy` to evaluate."""
-        return Schedule(self.hparams, policy)
+    def selection(self, policy: nn.Module) -> Selection:
+        """Returns what picks the weights of `policy` that are evaluated and saved."""
+        return Selection(policy)
 
     @classmethod
     @abstractmethod

@@ -23,7 +23,7 @@ from rltrain.agents.base import (
     Metrics,
     NetworkSpec,
     Phase,
-    Schedule,
+    Selection,
     smooth,
 )
 from rltrain.agents.networks import MLP, Critics
@@ -93,75 +93,76 @@ class EncodedActor(nn.Module):
         return self.actor(obs, self.zs(obs))
 
 
-class PolicyCheckpoints(Schedule):
+class PolicyCheckpoints(Selection):
     """Holds the policy still, judges it by its worst episode, then makes the updates held back."""
 
-    LONGEST = 10_000  # an endless episode is judged in stretches of this many steps
+    LONGEST = 10_000  # An endless episode is judged in stretches of this many steps.
+    DELAY = " plus a whole episode"
+    SAVED = (
+        "held_back",
+        "released",
+        "episodes",
+        "episodes_needed",
+        "worst",
+        "best",
+        "stretch_start",
+        "champion",
+    )
 
-    def __init__(self, hparams: Hparams, policy: nn.Module, algo: TD7Algo) -> None:
-        super().__init__(hparams, policy)
+    def __init__(self, policy: nn.Module, algo: TD7Algo, warmup_steps: int) -> None:
+        super().__init__(policy)
         self.algo = algo
-        self.held_back = self.released = 0  # updates
-        self.episodes, self.episodes_needed = 0, 1
-        self.worst, self.best = math.inf, -math.inf
+        self.warmup_steps = warmup_steps
+        self.held_back = 0  # This and the next count updates.
+        self.released = 0
+        self.episodes = 0
+        self.episodes_needed = 1
+        self.worst = math.inf
+        self.best = -math.inf
         self.stretch_start = 0.0
-        self.champion: dict[str, Tensor] | None = None  # the weights that were judged best
+        self.champion: dict[str, Tensor] | None = None  # These weights were judged best.
 
-    def observe(self, steps: Steps | None, before: int, total: int) -> None:
-        self.held_back += self._earned(total) - self._earned(before)
-        if not (steps and steps.valid[0]):  # the episode is skipped
+    def observe(self, steps: Steps | None, before: int, total: int, earned: int) -> int:
+        self.held_back += earned
+        if not (steps and steps.valid[0]):  # The episode is skipped.
             self.stretch_start = 0.0
-            return
-        has_ended, length, so_far = len(steps.ended), int(steps.length[0]), float(steps.total[0])
+            return 0
+        has_ended = len(steps.ended) > 0
+        length = int(steps.length[0])
         if not has_ended and length % self.LONGEST:
-            return
+            return 0
+        so_far = float(steps.total[0])
         score = so_far - self.stretch_start
         self.stretch_start = 0.0 if has_ended else so_far
         # An episode begun in warm-up says little about the policy, so it trains but is not judged.
-        if total - min(length, self.LONGEST) < self.hparams.warmup_steps:
+        if total - min(length, self.LONGEST) < self.warmup_steps:
             return self._release()
-        self.episodes, self.worst = self.episodes + 1, min(self.worst, score)
+        self.episodes += 1
+        self.worst = min(self.worst, score)
         if self.worst < self.best:
-            self._release()
-        elif self.episodes >= self.episodes_needed:
-            self.best = self.worst
-            self.champion = {k: v.cpu().clone() for k, v in self.policy.state_dict().items()}
-            self._release()
+            return self._release()
+        if self.episodes < self.episodes_needed:
+            return 0
+        self.best = self.worst
+        self.champion = {k: v.cpu().clone() for k, v in self.policy.state_dict().items()}
+        return self._release()
 
-    def _release(self) -> None:
+    def _release(self) -> int:
         if self.released <= self.algo.checkpoint_after < self.released + self.held_back:
             self.episodes_needed = self.algo.checkpoint_episodes
             # The paper multiplies, which would raise the bar for a negative score.
             reset = self.algo.checkpoint_reset
             self.best *= reset if self.best > 0 else 2 - reset
-        self.owed += self.held_back
-        self.released += self.held_back
-        self.held_back, self.episodes, self.worst = 0, 0, math.inf
+        updates = self.held_back
+        self.released += updates
+        self.held_back = 0
+        self.episodes = 0
+        self.worst = math.inf
+        return updates
 
     def weights(self) -> dict[str, Tensor]:
         return self.champion or super().weights()
 
-    def first_update(self) -> str:
-        return f"{super().first_update()} plus a whole episode"
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {
-            "held_back": self.held_back,
-            "released": self.released,
-            "episodes": self.episodes,
-            "episodes_needed": self.episodes_needed,
-            "worst": self.worst,
-            "best": self.best,
-            "stretch_start": self.stretch_start,
-            "champion": self.champion,
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.held_back, self.released = state["held_back"], state["released"]
-        self.episodes, self.episodes_needed = state["episodes"], state["episodes_needed"]
-        self.worst, self.best = state["worst"], state["best"]
-        self.stretch_start, self.champion = state["stretch_start"], copy.deepcopy(state["champion"])
 
 
 @dataclass(frozen=True)
@@ -267,10 +268,10 @@ class TD7(Agent):
     def policy(self) -> nn.Module:
         return EncodedActor(self.fixed_encoder.network.zs, self.actor)
 
-    def schedule(self, policy: nn.Module) -> Schedule:
+    def selection(self, policy: nn.Module) -> Selection:
         if self.algo.policy_checkpoints:
-            return PolicyCheckpoints(self.hparams, policy, self.algo)
-        return super().schedule(policy)
+            return PolicyCheckpoints(policy, self.algo, self.hparams.warmup_steps)
+        return super().selection(policy)
 
     @classmethod
     def blank_policy(cls, spec: NetworkSpec, actor_class: ActorClass | None = None) -> nn.Module:

@@ -209,8 +209,12 @@ class TaskPolicy(Policy):
 
     def __init__(self, spaces: Spaces, network: nn.Module, settings: dict[str, Any]) -> None:
         super().__init__(spaces, network, settings)
-        assert isinstance(spaces.history, ControlLaw)
-        self.law = spaces.history
+        assert isinstance(spaces.memory, ControlLaw)
+        self.law = spaces.memory
+
+    @staticmethod
+    def load_memory(state: dict[str, Any]) -> ControlLaw:
+        return ControlLaw.from_description(state["loop"])
 
     @property
     def service(self) -> Service:
@@ -225,7 +229,7 @@ class TaskPolicy(Policy):
     def built_in(self, name: str) -> "TaskPolicy":
         """The tuned PID that it corrects."""
         pid = copy.copy(self)
-        pid.history = pid.law = self.law.without_network()
+        pid.memory = pid.law = self.law.without_network()
         pid.reset()
         return pid
 

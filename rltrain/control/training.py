@@ -1,135 +1,156 @@
-"""Wires what only a control task has: its bench, its tuned PID, and a start from that PID.
+"""Wires a task's run: it starts from a tuned PID, and keeps the best controller that it has tried.
 
-A task's run keeps the best controller that it has tried, and the first is the PID itself.
-
-So training that goes wrong, by a gradient that explodes or a critic that errs, costs only time.
-A lower cost is not enough: a controller must also come to rest without an offset as often as the
-PID does, and move the inputs no more than a few times as much.
+The first controller tried is the PID itself. So training that goes wrong, by a gradient that
+explodes or a critic that errs, costs only time.
 """
 
-from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rltrain.agents.base import NetworkSpec, Schedule, borrowed_torch_generator
+from rltrain.agents.base import NetworkSpec, Selection, borrowed_torch_generator
 from rltrain.config.algorithms import ALGORITHMS
 from rltrain.config.schema import Settings
 from rltrain.control import scenarios, settling
 from rltrain.control.apg import APG, Unroller
 from rltrain.control.autotune import design_controller, usual_episodes
-from rltrain.control.controller import ControlLaw
+from rltrain.control.controller import ControlLaw, TaskPolicy
 from rltrain.control.simulation import ClosedLoop, Learning
+from rltrain.policy.history import Memory
 from rltrain.policy.normalizer import Normalizer, RunningMoments
+from rltrain.policy.policy import Spaces
 from rltrain.replay.transitions import Steps
 from rltrain.runs import tensor_file
-from rltrain.runs.folder import RunFolder
-from rltrain.runs.status import Display
 from rltrain.support.arrays import derive
+from rltrain.training.build import Training, Wiring
 from rltrain.training.device import Hardware
-from rltrain.training.learner import Learner
+from rltrain.training.learner import Updater
 
-TRIALS = 20  # in a run
-MOST_MOVES = 2.75  # times the PID's
-FIRST_SEED = 2_000_000  # these episodes neither tune the PID nor score anything
+# The authority is the network's largest correction, in standard deviations of the PID's commands.
+# An agent that explores gets less, since its noise and its errors grow with its authority.
+AUTHORITY_WITH_GRADIENTS = 5.0
+AUTHORITY_WITHOUT = 1.0
+
+TRIALS = 20  # A run tries its policy this often. Each trial costs a few batches of episodes.
+FAST_EPISODES = 128  # A trial has this many where the plant is compiled, so that they are cheap.
+SLOW_EPISODES = 24
+MOVE_EPISODES = 32  # The inputs' mean moves vary less than the cost, so fewer episodes do.
+MOST_MOVES = 2.75  # A kept controller may move each input this many times as much as the PID.
+FIRST_SEED = 2_000_000  # The episodes from this seed on neither tune the PID nor score anything.
 
 
-class ModelSelection(Schedule):
+class TaskWiring(Wiring):
+    POLICY = TaskPolicy
+    OBSERVES_MOMENTS = False  # The PID's own episodes set the normaliser, once.
+
+    def spaces(self) -> Spaces:
+        """The control law takes the place of the history. A new run tunes its PID here."""
+        spaces = super().spaces()
+        self.closed_loop = self.stack.enter_context(ClosedLoop(self.settings.env, training=True))
+        self.law = self._tuned_law() if self.is_new else self._stored_law()
+        return spaces._replace(memory=self.law)
+
+    def _tuned_law(self) -> ControlLaw:
+        env = self.settings.env
+        self.display.say(f"Tuning a PID for {env.id}")
+        unrolls = ALGORITHMS[self.settings.algo.name].unrolls
+        authority = AUTHORITY_WITH_GRADIENTS if unrolls else AUTHORITY_WITHOUT
+        return design_controller(self.closed_loop, authority, env.history, self.display.warn)
+
+    def _stored_law(self) -> ControlLaw:
+        """A resumed run's network has learnt to correct that very PID."""
+        policies = tensor_file.load(self.folder.checkpoint, "checkpoint")["results"]["policies"]
+        return TaskPolicy.load_memory(policies["latest"])
+
+    def training(
+        self, spec: NetworkSpec, spaces: Spaces, memory: Memory, hardware: Hardware
+    ) -> Training:
+        settings = self.settings
+        if not ALGORITHMS[settings.algo.name].unrolls:
+            return super().training(spec, spaces, memory, hardware)
+        with borrowed_torch_generator(derive(settings.seed, "weights")):
+            agent = APG(spec, settings.hparams)
+        normalizer = Normalizer(spec.obs_size) if settings.network.normalize_obs else nn.Identity()
+        warn = self.display.warn
+        return Training(
+            Unroller(agent, normalizer, self.law, self.closed_loop, settings, hardware, warn)
+        )
+
+    def selection(self, updater: Updater) -> Selection:
+        self._start_from_pid(updater)
+        return ModelSelection(self.settings, updater.policy, self.law, self.closed_loop)
+
+    @torch.no_grad()
+    def _start_from_pid(self, updater: Updater) -> None:
+        """Sets the correction to zero, and scales the network's inputs by the PID's episodes."""
+        for name, network in updater.agent.named_modules():
+            if "actor" in name and hasattr(network, "linears"):  # This finds its target too.
+                for weights in network.linears[-1].parameters():
+                    weights.zero_()
+        if isinstance(updater.normalizer, Normalizer):
+            memories = np.array(usual_episodes(self.closed_loop, self.law).memories[1:])
+            is_played = self.closed_loop.simulation.is_played
+            RunningMoments(updater.normalizer).observe(memories[is_played])
+
+
+class ModelSelection(Selection):
+    """Keeps the weights with the lowest cost on fixed validation episodes.
+
+    A lower cost is not enough: the controller must also settle without an offset as often as the
+    PID does, and move the inputs no more than a few times as much.
+    """
+
     def __init__(
-        self, settings: Settings, policy: nn.Module, loop: ControlLaw, bench: ClosedLoop
+        self, settings: Settings, policy: nn.Module, law: ControlLaw, closed_loop: ClosedLoop
     ) -> None:
-        super().__init__(settings.hparams, policy)
-        self.last_step, self.bench = settings.steps, bench
-        self.controller = Learning(loop, self._correction, bench.actions)
-        seeds = range(FIRST_SEED, FIRST_SEED + (128 if bench.model.is_fast else 24))
-        self.scenario = scenarios.drawn(bench.model, seeds, bench.task.spread)
-        self.kept, self.merit = self._copy(), self._try()
-        self.most_moves, self.rests = MOST_MOVES * self._moves(), self._rests()
+        super().__init__(policy)
+        self.last_step = settings.steps
+        self.closed_loop = closed_loop
+        self.controller = Learning(law, self._correction, closed_loop.actions)
+        model = closed_loop.model
+        seeds = range(FIRST_SEED, FIRST_SEED + (FAST_EPISODES if model.is_fast else SLOW_EPISODES))
+        self.randomised = scenarios.drawn(model, seeds, closed_loop.task.spread)
+        self.nominal = scenarios.drawn(model, seeds[:MOVE_EPISODES])
+        # The correction is still zero, so these are the PID's figures.
+        self.kept = self._snapshot()
+        self.kept_cost = self._cost()
+        self.most_moves = MOST_MOVES * self._moves()
+        self.fewest_settled = settling.settled_trials(closed_loop, self.controller)
+
+    def observe(self, steps: Steps | None, before: int, total: int, earned: int) -> int:
+        if total * TRIALS // self.last_step > before * TRIALS // self.last_step:
+            cost = self._cost()
+            if cost < self.kept_cost and self._is_well_behaved():
+                self.kept = self._snapshot()
+                self.kept_cost = cost
+        return earned
+
+    def weights(self) -> dict[str, Tensor]:
+        return self.kept
+
+    def _is_well_behaved(self) -> bool:
+        settled = settling.settled_trials(self.closed_loop, self.controller)
+        return settled >= self.fewest_settled and bool((self._moves() <= self.most_moves).all())
+
+    def _cost(self) -> float:
+        return float(self.closed_loop.run(self.controller, self.randomised).merits().mean())
+
+    def _moves(self) -> np.ndarray:
+        return self.closed_loop.run(self.controller, self.nominal).moves()
 
     @torch.no_grad()
     def _correction(self, memory: np.ndarray) -> np.ndarray:
         device = next(self.policy.parameters()).device
         return np.nan_to_num(self.policy(torch.from_numpy(memory).to(device)).cpu().numpy())
 
-    def _copy(self) -> dict[str, Tensor]:
+    def _snapshot(self) -> dict[str, Tensor]:
         return {name: tensor.clone() for name, tensor in self.policy.state_dict().items()}
 
-    def _try(self) -> float:
-        return float(self.bench.run(self.controller, self.scenario).merits().mean())
-
-    def _moves(self) -> np.ndarray:
-        """Of each input, in episodes like those that are scored."""
-        scenario = scenarios.drawn(self.bench.model, self.scenario.draws.seeds[:32])
-        return self.bench.run(self.controller, scenario).moves()
-
-    def _rests(self) -> int:
-        """In how many of the trials."""
-        return settling.settled_trials(self.bench, self.controller)
-
-    def _is_fit(self) -> bool:
-        return bool(self._rests() >= self.rests and (self._moves() <= self.most_moves).all())
-
-    def observe(self, steps: Steps | None, before: int, total: int) -> None:
-        super().observe(steps, before, total)
-        is_due = total * TRIALS // self.last_step > before * TRIALS // self.last_step
-        if is_due and (merit := self._try()) < self.merit and self._is_fit():
-            self.kept, self.merit = self._copy(), merit
-
-    def weights(self) -> dict[str, Tensor]:
-        return self.kept
-
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"kept": self.kept, "merit": self.merit}
+        return {"kept": self.kept, "merit": self.kept_cost}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
         self.kept = {name: tensor.clone() for name, tensor in state["kept"].items()}
-        self.merit = state["merit"]
-
-
-# The largest correction, in standard deviations of the PID's commands. An agent that explores gets
-# less, since its noise and its errors grow with it.
-AUTHORITY_WITH_GRADIENTS, AUTHORITY_WITHOUT = 5.0, 1.0
-
-
-class TaskParts(NamedTuple):
-    settings: Settings
-    bench: ClosedLoop
-    loop: ControlLaw
-
-    @classmethod
-    def open(
-        cls, settings: Settings, folder: RunFolder, display: Display, stack: ExitStack
-    ) -> "TaskParts":
-        bench = stack.enter_context(ClosedLoop(settings.env, training=True))
-        if folder.checkpoint.exists():  # the network has learnt to correct that very PID
-            policies = tensor_file.load(folder.checkpoint, "checkpoint")["results"]["policies"]
-            return cls(settings, bench, ControlLaw.from_description(policies["latest"]["loop"]))
-        display.say(f"Tuning a PID for {settings.env.id}")
-        unrolls = ALGORITHMS[settings.algo.name].unrolls
-        authority = AUTHORITY_WITH_GRADIENTS if unrolls else AUTHORITY_WITHOUT
-        return cls(
-            settings, bench, design_controller(bench, authority, settings.env.history, display.warn)
-        )
-
-    def unroller(self, spec: NetworkSpec, hardware: Hardware, display: Display) -> Unroller:
-        settings = self.settings
-        with borrowed_torch_generator(derive(settings.seed, "weights")):
-            agent = APG(spec, settings.hparams)
-        normalizes = settings.network.normalize_obs
-        normalizer = Normalizer(spec.obs_size) if normalizes else nn.Identity()
-        return Unroller(agent, normalizer, self.loop, self.bench, settings, hardware, display.warn)
-
-    def start_from_pid(self, learner: Learner | Unroller) -> ModelSelection:
-        """The correction starts at zero, and its inputs are scaled as the PID's episodes are."""
-        with torch.no_grad():
-            for name, network in learner.agent.named_modules():
-                if "actor" in name and hasattr(network, "linears"):  # its target too
-                    for weights in network.linears[-1].parameters():
-                        weights.zero_()
-        if isinstance(learner.normalizer, Normalizer):
-            memories = np.array(usual_episodes(self.bench, self.loop).memories[1:])
-            RunningMoments(learner.normalizer).observe(memories[self.bench.simulation.is_played])
-        return ModelSelection(self.settings, learner.policy, self.loop, self.bench)
+        self.kept_cost = state["merit"]

@@ -165,7 +165,7 @@ def export(policy: Policy, to: Path, settings: Settings) -> Written:
     header = to.with_suffix(".h")
     _refuse_other_actors(policy)
     files.refuse_to_overwrite([to, header])
-    history, actions, prefix = policy.history, policy.actions, _prefix(to.stem)
+    history, actions, prefix = policy.memory, policy.actions, _prefix(to.stem)
     task = policy if isinstance(policy, TaskPolicy) else None
     actor = nn.Identity() if task and task.is_pid else with_norms_folded(policy.network)
     network = Network(actor, history.size)

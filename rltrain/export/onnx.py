@@ -121,7 +121,7 @@ def _model(policy: Policy) -> bytes:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     module: Any = _Deployed
     inputs, results = {"observation": input_shape(policy)}, ["action"]
-    if policy.history.length:
+    if policy.memory.length:
         module = _DeployedTask if isinstance(policy, TaskPolicy) else _DeployedWithHistory
         inputs["state"] = (state_size(policy),)
         results.append("next_state")

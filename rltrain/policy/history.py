@@ -8,11 +8,40 @@ Before an episode began, nothing changed and each action was in the middle of it
 An input holds all that is needed to make the next one, so it is also the only state.
 """
 
+from typing import Protocol
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rltrain.support.arrays import Array, library_of
+
+
+class Memory(Protocol):
+    """What carries state from one step to the next: the history, or a controller's own state.
+
+    The network's input is the whole state, so a memory itself never changes.
+    """
+
+    @property
+    def size(self) -> int:
+        """The size of the network's input."""
+
+    @property
+    def hidden(self) -> int:
+        """The number of entries at the input's end that only the critics see."""
+
+    @property
+    def length(self) -> int:
+        """The number of past steps that the input holds."""
+
+    def start(self, obs: Array) -> Array:
+        """Returns the input at an episode's first observation."""
+
+    def command(self, inputs: Array, action: Array) -> Array:
+        """Returns what the environment gets for the network's action, scaled to [-1, 1]."""
+
+    def advance(self, before: Array, action: Array, obs: Array) -> Array:
+        """Returns the input after the network's `action` has led to `obs`."""
 
 
 class History(NamedTuple):
@@ -43,7 +72,7 @@ class History(NamedTuple):
         return library.concatenate([obs, blank], axis=-1)
 
     def command(self, inputs: Array, action: Array) -> Array:
-        """What the plant gets for the network's action. Only a task's `Loop` changes it."""
+        """The environment gets the network's action as it is."""
         return action
 
     def advance(self, before: Array, action: Array, obs: Array) -> Array:
@@ -93,13 +122,17 @@ class Frames(History):
 class Privileged(NamedTuple):
     """Training's input under env.critic_only: the policy's input, and then the critics' entries."""
 
-    history: History
+    history: Memory
     shown: np.ndarray  # places in the plant's observation, as the next are
     private: np.ndarray
 
     @property
     def hidden(self) -> int:
         return len(self.private)
+
+    @property
+    def length(self) -> int:
+        return self.history.length
 
     @property
     def size(self) -> int:

@@ -3,6 +3,7 @@
 What a policy sees and what it does, be it known from an environment or from a log.
 """
 
+from rltrain.policy.history import Memory
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ from rltrain.support.errors import BadInput, RunFailed
 class Spaces(NamedTuple):
     observations: Observations
     actions: Actions
-    history: Any  # a `History`, or a task's `Loop`
+    memory: Memory
     picture: Picture | None = None  # for an algorithm that sees one
 
     @classmethod
@@ -44,13 +45,19 @@ class Spaces(NamedTuple):
         )
         return cls(observations, actions, history, picture)
 
+    @property
+    def history(self) -> History:
+        """The memory, for code that only ever meets a plain history."""
+        assert isinstance(self.memory, History)
+        return self.memory
+
     def for_training(self, whole: Observations) -> "Spaces":
         """With the rest of the plant's `whole` observation, which only the critics see."""
         if whole.size == self.observations.size:
             return self
         shown: Any = whole.places_of(self.observations)
         private = np.setdiff1d(np.arange(whole.size), shown)
-        return self._replace(history=Privileged(self.history, shown, private))
+        return self._replace(memory=Privileged(self.memory, shown, private))
 
 
 ONE_AT_A_TIME = "Give the policy one observation, as the environment returns it, and no batch."
@@ -77,12 +84,26 @@ class Policy:
 
     def __init__(self, spaces: Spaces, network: nn.Module, settings: dict[str, Any]) -> None:
         """`network` maps inputs to actions in [-1, 1]. `settings` are those that shaped it."""
-        self.observations, self.actions, self.history, self.picture = spaces
+        self.observations, self.actions, self.memory, self.picture = spaces
         self.network, self.settings = network.requires_grad_(False).eval(), settings
         self.step = 0
         self.places: np.ndarray | None = None  # of its entries, in a plant that shows more
         self.usage: Usage | None = None  # unknown for an old file that has left its run's folder
         self.reset()
+
+    @staticmethod
+    def load_memory(state: dict[str, Any]) -> Memory:
+        """Returns the memory that a policy file describes."""
+        kind = Frames if state["picture"] else History
+        observations = Observations.from_description(state["observations"])
+        actions = Actions.from_description(state["actions"])
+        return kind(state["history"], observations.size, actions.size)
+
+    @property
+    def history(self) -> History:
+        """The memory, for code that only ever meets a plain history."""
+        assert isinstance(self.memory, History)
+        return self.memory
 
     @property
     def action_repeat(self) -> int | None:
@@ -133,12 +154,12 @@ class Policy:
     def act(self, readings: Readings, applied: np.ndarray | None = None) -> np.ndarray:
         if readings.flat.shape[1] > self.observations.size:
             readings = readings._replace(flat=readings.flat[:, self.places])
-        if self.last is None or not self.history.length:
-            inputs = self.history.start(readings.flat)
+        if self.last is None or not self.memory.length:
+            inputs = self.memory.start(readings.flat)
         else:
             self._refuse_other_rows(len(self.last[0]), readings)
             action = self.last[1] if applied is None else self.actions.unscale(applied)
-            inputs = self.history.advance(self.last[0], action, readings.flat)
+            inputs = self.memory.advance(self.last[0], action, readings.flat)
         refuse_nan(outputs := self.outputs(inputs))
         self.last = inputs, outputs
         return self.actions.scale(outputs)
@@ -197,7 +218,7 @@ class Policy:
         return {
             "step": self.step,
             "settings": self.settings,
-            "history": self.history.length,
+            "history": self.memory.length,
             "loop": None,
             "picture": self.picture and self.picture._asdict(),
             "usage": self.usage and self.usage._asdict(),

@@ -1,5 +1,6 @@
 """Makes a policy, and opens a saved one."""
 
+from pkgutil import resolve_name
 from collections.abc import Callable
 from dataclasses import asdict
 from os import PathLike
@@ -27,9 +28,11 @@ from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
 from rltrain.support.imports import locate
 
+WITH_CONTROL_LAW = "rltrain.control.controller:TaskPolicy"  # It opens a file that has a "loop".
+
 
 def blank_policy(
-    spaces: Spaces, algo: Algo, network: Network, actor_class: ActorClass | None = None
+    spaces: Spaces, algo: Algo, network: Network, actor_class: ActorClass | None = None, kind: type[Policy] = Policy
 ) -> Policy:
     """One to load weights into."""
     spec = NetworkSpec.of(spaces, algo, network)
@@ -37,7 +40,6 @@ def blank_policy(
         actor = agent_class(algo.name).blank_policy(spec, actor_class)
     normalizer = Normalizer(spec.obs_size) if network.normalize_obs else nn.Identity()
     settings = {"algo": asdict(algo), "network": asdict(network)}
-    kind = TaskPolicy if isinstance(spaces.history, ControlLaw) else Policy
     return kind(spaces, normalized(normalizer, actor), settings)
 
 
@@ -102,11 +104,9 @@ def _open(file: Path, actor_class: Callable[[Network], ActorClass | None]) -> Po
     observations = Observations.from_description(state["observations"])
     actions = Actions.from_description(state["actions"])
     picture = Picture(**state["picture"]) if state["picture"] else None
-    sizes = state["history"], observations.size, actions.size
-    history: Any = (Frames if picture else History)(*sizes)
-    if state["loop"]:
-        history = ControlLaw.from_description(state["loop"])
-    policy = blank_policy(Spaces(observations, actions, history, picture), algo, network, actor)
+    kind = resolve_name(WITH_CONTROL_LAW) if state["loop"] else Policy
+    spaces = Spaces(observations, actions, kind.load_memory(state), picture)
+    policy = blank_policy(spaces, algo, network, actor, kind)
     policy.usage = Usage(**state["usage"]) if state["usage"] else None
     try:
         policy.load_state_dict(state)

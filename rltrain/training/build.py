@@ -1,5 +1,11 @@
 """The only wiring: makes a run's parts and hands each the parts and the settings that it needs."""
 
+from rltrain.config.problems import problem_of
+from rltrain.agents.base import Selection
+from rltrain.policy.history import Memory
+from rltrain.policy.policy import Spaces
+from rltrain.training.learner import Updater
+from rltrain.training.run import Schedule
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -36,7 +42,7 @@ from rltrain.runs.trackers import Tracker
 from rltrain.support.arrays import derive
 from rltrain.support.errors import BadInput
 from rltrain.training import offline_data
-from rltrain.training.collector import Collector, Episodes, Offline
+from rltrain.training.collector import Collector, Episodes
 from rltrain.training.device import Hardware, choose
 from rltrain.training.diagnostics import Diagnostics, Warnings, setup_faults
 from rltrain.training.environments import Plants, open_plants, spaces_of
@@ -48,9 +54,6 @@ from rltrain.training.noise import make_exploration
 from rltrain.training.reward_scale import AutoRewardScale, BoundedRewardScale, RewardScale
 from rltrain.training.run import Run
 
-if TYPE_CHECKING:
-    from rltrain.control.apg import Unroller
-
 
 class Slot(NamedTuple):
     """A run's place among those that a sweep has going on this machine."""
@@ -60,88 +63,163 @@ class Slot(NamedTuple):
     sweep: str | None = None  # its name, under which trackers group the runs
 
 
+class Training(NamedTuple):
+    """The parts that train the policy. An updater that needs no transitions is the only one."""
+
+    updater: Updater
+    replay: Replay | None = None
+    collector: Collector | None = None
+    logged: Logged | None = None
+
+
 def make_run(
     settings: Settings, folder: RunFolder, display: Display, stack: ExitStack, slot: Slot
 ) -> Run:
-    """`stack` closes what is opened."""
-    # Plants come first: a process that has started CUDA cannot safely fork.
-    is_new, plants = not folder.checkpoint.exists(), None
-    if settings.env.exists:
-        plants = open_plants(settings, stack, display.warn, is_new)
-    plant, faults = (plants.training, plants.warnings) if plants else (None, {})
-    settings = _with_gamma(settings, plants)
-    log = None
-    if settings.data.path:
-        log = open_log(settings.data, plant.observations if plant else None)
-    spaces = spaces_of(plant, settings) if plant else offline_data.spaces_of(log, settings.env)
-    task = None
-    if settings.env.plant:
-        from rltrain.control.training import TaskParts  # late, as it needs SciPy
+    """Builds a run at step 0. `stack` closes what is opened."""
+    wiring = problem_of(settings.env).part("wiring")
+    return wiring(settings, folder, display, stack, slot).run()
 
-        task = TaskParts.open(settings, folder, display, stack)
-        spaces = spaces._replace(history=task.loop)
-    hardware = choose(settings, slot.number)
-    stack.enter_context(hardware.in_use())
-    hparams, device, once = settings.hparams, hardware.device, Warnings(display.warn)
-    trained = spaces.for_training(plant.observations) if plant else spaces
-    spec = NetworkSpec.of(trained, settings.algo, settings.network)
-    logged, replay, monitor = None, None, Monitor()
-    collector: Collector | Offline = Offline()
-    learner: Learner | Unroller
-    if task and ALGORITHMS[settings.algo.name].unrolls:
-        learner = task.unroller(spec, hardware, display)
-    else:
-        rows = _capacity(settings), log.estimated_rows if log else 0
-        check_memory(spec, *rows, settings, device, slot.claims, faults.get("picture", ""))
-        logged = offline_data.load(log, settings, spaces, device, display.say) if log else None
-        faults |= offline_data.faults(settings, logged, spaces.history) if logged else ()
+
+class Wiring:
+    """Builds one run. A problem may subclass it, and replace the three methods after `run`."""
+
+    POLICY = Policy
+    OBSERVES_MOMENTS = True  # The normaliser follows the observations that are collected.
+
+    def __init__(
+        self, settings: Settings, folder: RunFolder, display: Display, stack: ExitStack, slot: Slot
+    ) -> None:
+        self.folder = folder
+        self.display = display
+        self.stack = stack
+        self.slot = slot
+        self.is_new = not folder.checkpoint.exists()
+        self.monitor = Monitor()
+        self.once = Warnings(display.warn)
+        # Environments come first: a process that has started CUDA cannot safely fork.
+        self.plants = None
+        if settings.env.exists:
+            self.plants = open_plants(settings, stack, display.warn, self.is_new)
+        self.envs = self.plants.training if self.plants else None
+        self.faults = self.plants.warnings if self.plants else {}
+        self.settings = _with_gamma(settings, self.plants)
+        self.log = None
+        if settings.data.path:
+            self.log = open_log(settings.data, self.envs.observations if self.envs else None)
+
+    def run(self) -> Run:
+        settings = self.settings
+        spaces = self.spaces()
+        hardware = choose(settings, self.slot.number)
+        self.stack.enter_context(hardware.in_use())
+        trained = spaces.for_training(self.envs.observations) if self.envs else spaces
+        spec = NetworkSpec.of(trained, settings.algo, settings.network)
+        updater, replay, collector, logged = self.training(spec, spaces, trained.memory, hardware)
+        policy = blank_policy(spaces, settings.algo, settings.network, kind=self.POLICY)
+        # q/bias needs a critic that sees what the policy sees, in the episodes that are scored.
+        value = updater.value if isinstance(updater, Learner) and not spec.critic_only else None
+        evaluator, baseline = make_judges(settings, self.plants, policy, value, self.display)
+        faults = dict(setup_faults(settings, self.envs, hardware)) | self.faults
+        return Run(
+            settings=settings,
+            folder=self.folder,
+            hardware=hardware,
+            replay=replay,
+            learner=updater,
+            collector=collector,
+            logged=logged,
+            schedule=Schedule(settings.hparams, self.selection(updater)),
+            policy=policy,
+            plants=self.plants,
+            evaluator=evaluator,
+            baseline=baseline,
+            film=self._video if settings.eval.video else None,
+            results=Results(self.folder, settings.checkpoint.keep_policies),
+            monitor=self.monitor,
+            clock=Clock(),
+            sinks=make_sinks(settings, self.folder, self.slot, self.display),
+            status=Status(self.folder, self.display, hardware.describe()),
+            diagnostics=Diagnostics(
+                settings.hparams, settings.network, self.envs, spaces, replay, faults, self.once
+            ),
+        )
+
+    def spaces(self) -> Spaces:
+        """Returns what the policy sees and does."""
+        if self.envs:
+            return spaces_of(self.envs, self.settings)
+        return offline_data.spaces_of(self.log, self.settings.env)
+
+    def training(
+        self, spec: NetworkSpec, spaces: Spaces, memory: Memory, hardware: Hardware
+    ) -> Training:
+        """Builds a learner on replay. `memory` makes its inputs, the critics' entries included."""
+        settings = self.settings
+        device = hardware.device
+        logged_rows = self.log.estimated_rows if self.log else 0
+        hint = self.faults.get("picture", "")
+        check_memory(spec, _capacity(settings), logged_rows, settings, device, self.slot.claims, hint)
+        logged = None
+        if self.log:
+            logged = offline_data.load(self.log, settings, spaces, device, self.display.say)
+            self.faults |= offline_data.faults(settings, logged, spaces.history)
         replay = make_replay(settings, spec, device, logged)
-        learner = make_learner(settings, spec, replay, hardware, display)
-        stack.callback(learner.close)
-        if is_new and learner.users_code and (untrained := learner.users_code.untrained()):
-            raise BadInput(untrained)
+        learner = make_learner(settings, spec, replay, hardware, self.display)
+        self.stack.callback(learner.close)
+        if self.is_new and learner.users_code:
+            untrained = learner.users_code.untrained()
+            if untrained:
+                raise BadInput(untrained)
         if logged and ALGORITHMS[settings.algo.name].offline:
-            offline_data.standardize(
-                learner.normalizer, logged.store, spaces.history, settings.data
-            )
-        elif plants:
-            collector = make_collector(settings, plants, trained.history, learner, monitor, once)
-    collector.largest_reward = logged.largest_reward if logged else 0.0
-    policy = blank_policy(spaces, settings.algo, settings.network)
-    # q/bias needs a critic that sees what the policy sees, in the episodes that are scored.
-    value = learner.value if isinstance(learner, Learner) and not spec.critic_only else None
-    evaluator, baseline = make_judges(settings, plants, policy, value, display)
-    return Run(
-        settings=settings,
-        folder=folder,
-        hardware=hardware,
-        replay=replay,
-        learner=learner,
-        collector=collector,
-        logged=logged,
-        schedule=task.start_from_pid(learner) if task else learner.schedule(),  # type: ignore[union-attr]
-        policy=policy,
-        plants=plants,
-        evaluator=evaluator,
-        baseline=baseline,
-        film=(lambda: video.gif(settings, folder.policy("latest")))
-        if settings.eval.video
-        else None,
-        results=Results(folder, settings.checkpoint.keep_policies),
-        monitor=monitor,
-        clock=Clock(),
-        sinks=make_sinks(settings, folder, slot, display),
-        status=Status(folder, display, hardware.describe()),
-        diagnostics=Diagnostics(
-            hparams,
-            settings.network,
-            plant,
-            spaces,
-            replay,
-            dict(setup_faults(settings, plant, hardware)) | faults,
-            once,
-        ),
-    )
+            offline_data.standardize(learner.normalizer, logged.store, spaces.history, settings.data)
+            return Training(learner, replay, logged=logged)
+        collector = self._collector(memory, learner)
+        collector.largest_reward = logged.largest_reward if logged else 0.0
+        return Training(learner, replay, collector, logged)
+
+    def selection(self, updater: Updater) -> Selection:
+        """Returns what picks the policy to keep."""
+        return updater.agent.selection(updater.policy)
+
+    def _video(self) -> bytes:
+        return video.gif(self.settings, self.folder.policy("latest"))
+
+    def _collector(self, memory: Memory, learner: Learner) -> Collector:
+        settings = self.settings
+        plants = self.plants
+        assert plants
+        seed, hparams, plant = settings.seed, settings.hparams, plants.training
+        writer: Writer = NStep(hparams.n_step, hparams.gamma)
+        if ALGORITHMS[settings.algo.name].sees_pictures:
+            writer = Linked(hparams.gamma)
+        if settings.replay.name == "her":
+            assert isinstance(memory, History)
+            goals = Goals(plant.simulator, memory.changes_of, self.once, self.once.refuse)
+            repeats = settings.replay.goals
+            writer = Hindsight(goals, repeats, hparams.gamma, plant.size, derive(seed, "her", 0))
+        normalizer, scale, moments = learner.normalizer, learner.reward_scale, None
+        if isinstance(normalizer, Normalizer) and self.OBSERVES_MOMENTS:
+            moments = RunningMoments(normalizer, is_frozen=bool(settings.init_from))
+        no_rerun = None if settings.checkpoint.replay_episode else "checkpoint.replay_episode is false"
+        shape, noise_seed = (plant.size, plant.actions.size), derive(seed, "noise", 0)
+        noise = make_exploration(
+            settings.noise, shape, noise_seed, plant.time_limit, is_machine=not plants.repeats
+        )
+        return Collector(
+            plant=plant,
+            episodes=Episodes(plant, partial(derive, seed, "episode")),
+            memory=memory,
+            act=learner.act,
+            noise=noise,
+            writer=writer,
+            replay=learner.replay,
+            moments=moments,
+            observe_rewards=scale.observe if scale else None,
+            monitor=self.monitor,
+            warmup_steps=hparams.warmup_steps,
+            starts_trained=bool(settings.init_from) or problem_of(settings.env).starts_trained,
+            no_rerun=no_rerun if plants.repeats else "the plant does not repeat itself",
+        )
 
 
 def make_judges(
@@ -203,47 +281,6 @@ def make_reward_scale(agent: Agent, device: torch.device, display: Display) -> R
     if isinstance(setting := hparams.reward_scale, str):
         return AutoRewardScale(discount, device, display.say)
     return RewardScale(setting, device) if setting != 1 else None
-
-
-def make_collector(
-    settings: Settings,
-    plants: Plants,
-    history: History,
-    learner: Learner,
-    monitor: Monitor,
-    once: Warnings,
-) -> Collector:
-    seed, hparams, plant = settings.seed, settings.hparams, plants.training
-    writer: Writer = NStep(hparams.n_step, hparams.gamma)
-    if ALGORITHMS[settings.algo.name].sees_pictures:
-        writer = Linked(hparams.gamma)
-    if settings.replay.name == "her":
-        goals = Goals(plant.simulator, history.changes_of, once, once.refuse)
-        repeats = settings.replay.goals
-        writer = Hindsight(goals, repeats, hparams.gamma, plant.size, derive(seed, "her", 0))
-    normalizer, scale, moments = learner.normalizer, learner.reward_scale, None
-    if isinstance(normalizer, Normalizer) and not settings.env.plant:
-        moments = RunningMoments(normalizer, is_frozen=bool(settings.init_from))
-    no_rerun = None if settings.checkpoint.replay_episode else "checkpoint.replay_episode is false"
-    shape, noise_seed = (plant.size, plant.actions.size), derive(seed, "noise", 0)
-    noise = make_exploration(
-        settings.noise, shape, noise_seed, plant.time_limit, is_machine=not plants.repeats
-    )
-    return Collector(
-        plant=plant,
-        episodes=Episodes(plant, partial(derive, seed, "episode")),
-        history=history,
-        act=learner.act,
-        noise=noise,
-        writer=writer,
-        replay=learner.replay,
-        moments=moments,
-        observe_rewards=scale.observe if scale else None,
-        monitor=monitor,
-        warmup_steps=hparams.warmup_steps,
-        starts_trained=bool(settings.init_from or settings.env.plant),
-        no_rerun=no_rerun if plants.repeats else "the plant does not repeat itself",
-    )
 
 
 def _with_gamma(settings: Settings, plants: Plants | None) -> Settings:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from rltrain.envs.base import Environments, Outcome
-from rltrain.policy.history import History
+from rltrain.policy.history import Memory
 from rltrain.policy.normalizer import RunningMoments
 from rltrain.replay.buffer import Replay
 from rltrain.replay.n_step import Writer
@@ -157,7 +157,7 @@ def _tape_as_state(tape: Tape) -> dict[str, Any]:
 class Collector:
     plant: Environments
     episodes: Episodes
-    history: History
+    memory: Memory
     act: Callable[[Array], Array]  # from the policy's inputs to the actor's outputs
     noise: Exploration
     writer: Writer
@@ -182,9 +182,9 @@ class Collector:
         if len(self.episodes.due):
             self._begin_episodes()
         self.chosen = actions, noise_free = self.chosen or self._choose()
-        in_units = self.plant.actions.scale(self.history.command(self.inputs, actions))
+        in_units = self.plant.actions.scale(self.memory.command(self.inputs, actions))
         outcome = self.plant.step(in_units)
-        next_inputs = self.history.advance(self.inputs, actions, outcome.obs)
+        next_inputs = self.memory.advance(self.inputs, actions, outcome.obs)
         over, *_ = after = self.episodes.after(outcome)
         results = outcome.reward, next_inputs, outcome.terminated, outcome.valid
         names = self.plant.settings.keep_info
@@ -204,7 +204,7 @@ class Collector:
 
     def _begin_episodes(self) -> None:
         due = self.episodes.due
-        first = self.history.start(self.episodes.begin())
+        first = self.memory.start(self.episodes.begin())
         self.inputs = first if len(due) == self.plant.size else with_rows(self.inputs, due, first)
 
     def _choose(self) -> tuple[Array, Array | None]:
@@ -266,20 +266,3 @@ class Collector:
             self.give_up(copies)
 
 
-class Offline:
-    """Nothing is played, so a step only earns an update."""
-
-    skipped, chosen, sigma = 0, None, 0.0
-    new_episodes: tuple[str, ...] = ()
-
-    def __init__(self) -> None:
-        self.steps, self.largest_reward = 0, 0.0
-
-    def collect(self) -> None:
-        self.steps += 1
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"steps": self.steps}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps = state["steps"]

@@ -3,6 +3,8 @@
 Sums the update's metrics on the device, so that they are read only when they are logged.
 """
 
+from typing import Protocol
+from rltrain.compiler.capture import Backend
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rltrain.agents.base import Agent, Metrics, Phase, Schedule
+from rltrain.agents.base import Agent, Metrics, Phase
 from rltrain.agents.networks import Arithmetic
 from rltrain.agents.optimizer import deaf_to_rounding
 from rltrain.agents.traceable import UsersCode
@@ -82,6 +84,36 @@ DIVERGED = (
 FORESEEN = 2_000  # updates, whose phases are recorded before the first step
 
 
+class Updater(Protocol):
+    """What updates a policy: a `Learner` from replay, or APG through a task's model."""
+
+    agent: Any
+    normalizer: nn.Module
+    policy: Any  # This is the live network, behind the normaliser.
+    updates: int
+    seconds_per_update: float
+    backends: list[Backend]  # The first is in use. Without any, updates run eagerly.
+
+    @property
+    def backend(self) -> str: ...
+
+    def prepare(self, updates: int, obs: np.ndarray | None) -> None:
+        """Compiles what the next `updates` need, and acting on inputs like `obs`."""
+
+    def update(self, progress: float, sigma: float) -> None:
+        """`progress` runs from 0 to 1, and sets the learning rates. `sigma` is the noise's."""
+
+    def take_means(self) -> dict[str, float]:
+        """Returns each metric's mean since the last call."""
+
+    def check_finite(self) -> None:
+        """Raises if training has diverged."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
 class Learner:
     def __init__(
         self,
@@ -112,9 +144,6 @@ class Learner:
     def backend(self) -> str:
         """The name of the one in use. Eager updates run through torch too."""
         return self.backends[0].name if self.backends else "torch"
-
-    def schedule(self) -> Schedule:
-        return self.agent.schedule(self.policy)
 
     def prepare(self, updates: int, obs: np.ndarray | None) -> None:
         """Records what the next `updates` need, which would otherwise stall a moving plant.

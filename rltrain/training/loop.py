@@ -72,7 +72,7 @@ LONGEST_UNSAVED = 600  # seconds; a slow simulator may take hours for checkpoint
 
 def is_due(run: Run, task: str, every: int) -> bool:
     """Every so many steps (never, for 0), and once more at the end."""
-    last, steps = run.done_at[task], run.collector.steps
+    last, steps = run.done_at[task], run.steps
     return steps > last and (run.is_over() or (every > 0 and steps // every > last // every))
 
 
@@ -87,7 +87,7 @@ def note_next_task(run: Run) -> None:
 
 
 def is_quiet(run: Run) -> bool:
-    return run.collector.steps < run.next_task and not _is_long_unsaved(run)
+    return run.steps < run.next_task and not _is_long_unsaved(run)
 
 
 def needs_evaluating(run: Run) -> bool:
@@ -120,7 +120,8 @@ def interact(run: Run, interrupted: Callable[[], bool]) -> bool:
         if run.baseline and not run.baseline.returns:
             score_baseline(run, interrupted)
         elif schedule.owed and run.can_update():
-            learner.update(schedule.progress(run.steps, settings.steps), collector.sigma)
+            sigma = collector.sigma if collector else 0.0
+            learner.update(schedule.progress(run.steps, settings.steps), sigma)
             schedule.owed -= 1
         elif is_quiet(run):
             run.step()
@@ -145,5 +146,5 @@ def _finish(run: Run) -> None:
     if not run.learner.updates and run.steps >= run.settings.steps:
         raise RunFailed(
             "the run has made no updates, so its policy is untrained. Resume it with steps= "
-            f"above {run.schedule.first_update()}."
+            f"above hparams.warmup_steps plus hparams.update_every{run.schedule.selection.DELAY}."
         )

@@ -5,6 +5,7 @@ Which of the user's code a run rests on, and whether that has changed under it.
 Saves a run's whole state, and brings a run back to it.
 """
 
+from rltrain.training.learner import Learner
 import inspect
 from collections.abc import Iterator
 from contextlib import suppress
@@ -41,6 +42,7 @@ def save(run: Run) -> None:
     state = {
         key: part.state_dict() if part is not None else None for key, part in _parts(run).items()
     }
+    state["collector"] = state["collector"] or {"steps": run.steps}
     tensor_file.save(run.folder.checkpoint, "checkpoint", state | _facts(run))
     run.checkpoint_step, run.saved_seconds = run.steps, run.clock.seconds
 
@@ -92,6 +94,7 @@ def restore(run: Run, state: State) -> None:
                 torch.Generator(run.hardware.device).manual_seed(seed).get_state()
             )
     run.done_at, run.skipped_evaluations = state["done_at"], state["skipped_evaluations"]
+    run.steps = done
     run.status.changes = state["changes"]
     run.checkpoint_step = run.done_at["checkpoint"]
     for key, part in _parts(run).items():
@@ -101,11 +104,13 @@ def restore(run: Run, state: State) -> None:
 
 def inexactness(run: Run, state: State) -> Iterator[str]:
     """A warning for each way in which the restored run may differ from an unbroken one."""
-    for reason in sorted(run.collector.new_episodes):
+    new_episodes = run.collector.new_episodes if run.collector else []
+    for reason in sorted(new_episodes):
         yield f"The resume is not exact: {reason}. A new episode starts; all else is kept."
-    if run.plants and not run.plants.repeats and not run.collector.new_episodes:
+    if run.plants and not run.plants.repeats and not new_episodes:
         yield "The resume is not exact: the plant does not repeat itself. All else is kept."
-    if run.learner.users_code and run.learner.users_code.fault:
+    users_code = run.learner.users_code if isinstance(run.learner, Learner) else None
+    if users_code and users_code.fault:
         yield (
             "The resume may not be exact: of your code's state, only the numbers, tensors and "
             "optimisers that an agent keeps on self are saved."

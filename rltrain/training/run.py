@@ -1,12 +1,16 @@
 """A run's parts, its step, and the figures that it reports."""
 
+from typing import Any
+from rltrain.config.schema import Hparams
+from rltrain.replay.transitions import Steps
+from rltrain.training.learner import Updater
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rltrain.agents.base import Schedule
+from rltrain.agents.base import Selection
 from rltrain.config.schema import Settings
 from rltrain.config.stored import OPERATIONAL, dotted
 from rltrain.evaluation.baseline import Baseline
@@ -16,7 +20,7 @@ from rltrain.replay.buffer import Replay
 from rltrain.runs.folder import RunFolder, Summary
 from rltrain.runs.sinks import Sink
 from rltrain.runs.status import Status
-from rltrain.training.collector import Collector, Offline
+from rltrain.training.collector import Collector
 from rltrain.training.device import Hardware
 from rltrain.training.diagnostics import Diagnostics
 from rltrain.training.environments import Plants
@@ -24,8 +28,35 @@ from rltrain.training.evaluation import Evaluator, Results
 from rltrain.training.learner import Learner
 from rltrain.training.metrics import Clock, Monitor
 
-if TYPE_CHECKING:
-    from rltrain.control.apg import Unroller
+
+class Schedule:
+    """Counts the updates that are due: `updates_per_step` every `update_every` steps after warm-up."""
+
+    def __init__(self, hparams: Hparams, selection: Selection) -> None:
+        self.hparams = hparams
+        self.selection = selection
+        self.owed = 0  # These updates are due and have not been made.
+
+    def observe(self, steps: Steps | None, before: int, total: int) -> None:
+        """Sees the run go from step `before` to `total`."""
+        earned = self._earned(total) - self._earned(before)
+        self.owed += self.selection.observe(steps, before, total, earned)
+
+    def _earned(self, total: int) -> int:
+        h = self.hparams
+        return max(total - h.warmup_steps, 0) // h.update_every * h.updates_per_step
+
+    def progress(self, step: int, last_step: int) -> float:
+        """Returns the share of the steps after warm-up that came before this one."""
+        warmup = self.hparams.warmup_steps
+        return max(min(step, last_step) - 1 - warmup, 0) / max(last_step - warmup, 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"owed": self.owed} | self.selection.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.owed = state["owed"]
+        self.selection.load_state_dict(state)
 
 
 @dataclass
@@ -35,8 +66,8 @@ class Run:
     hardware: Hardware
     # The parts that train.
     replay: Replay | None
-    learner: "Learner | Unroller"
-    collector: Collector | Offline
+    learner: Updater
+    collector: Collector | None  # None where no environment is played, so a step only earns an update
     logged: Logged | None
     schedule: Schedule
     # The parts that judge and keep the policy.
@@ -60,10 +91,17 @@ class Run:
     saved_seconds: float = 0.0
     next_task: int = 0  # no task falls due before this step
     skipped_evaluations: int = 0  # episodes that failed, and gave way to those of later seeds
+    steps: int = 0
 
     @property
-    def steps(self) -> int:
-        return self.collector.steps
+    def skipped_episodes(self) -> int:
+        return self.collector.skipped if self.collector else 0
+
+    @property
+    def largest_reward(self) -> float:
+        if self.collector:
+            return self.collector.largest_reward
+        return self.logged.largest_reward if self.logged else 0.0
 
     def open(self) -> None:
         """Brings the folder's files in line with the state, be it new or loaded."""
@@ -84,8 +122,8 @@ class Run:
         """Compiles before the plant moves, and outside the time that the speed is taken from."""
         hparams, obs = self.settings.hparams, None
         steps_left = self.settings.steps - max(self.steps, hparams.warmup_steps)
-        if isinstance(self.collector, Collector):
-            shape = self.settings.env.num_envs, self.collector.history.size
+        if self.collector:
+            shape = self.settings.env.num_envs, self.collector.memory.size
             obs = np.random.default_rng(0).random(shape, np.float32)
         with self.clock.left_out():
             if not self.is_over():
@@ -102,31 +140,34 @@ class Run:
 
     def collector_to_interrupt(self) -> Collector | None:
         """If evaluation may leave the plant elsewhere, training's episode cannot go on after it."""
-        if self.plants and self.plants.may_be_one_machine and isinstance(self.collector, Collector):
+        if self.plants and self.plants.may_be_one_machine:
             return self.collector
         return None
 
     def step(self) -> None:
-        before, steps = self.steps, None
-        if played := self.collector.collect():
-            steps, outcome = played
-        self.schedule.observe(steps, before, total=self.steps)
-        if steps:
+        before = self.steps
+        if self.collector:
+            steps, outcome = self.collector.collect()
+            self.steps = self.collector.steps
+            self.schedule.observe(steps, before, self.steps)
             self.diagnostics.observe(steps, outcome)
+        else:
+            self.steps += 1
+            self.schedule.observe(None, before, self.steps)
         self.clock.tick(self.steps - before, timed=before >= self.settings.hparams.warmup_steps)
         self.status.show_if_due(self.figures)
 
     def write_metrics(self) -> None:
         means = self.learner.take_means() | self.monitor.take_means() | self.clock.take_means()
-        if self.collector.skipped:
-            means["train/skipped_episodes"] = self.collector.skipped
+        if self.skipped_episodes:
+            means["train/skipped_episodes"] = self.skipped_episodes
         if (gap := self._action_gap()) is not None:
             means["data/action_gap"] = self.results.action_gap = gap
         self.sinks.scalars(self.steps, means)
         self.diagnostics.check(
-            self.steps, means, self.monitor.recent_return, self.collector.largest_reward
+            self.steps, means, self.monitor.recent_return, self.largest_reward
         )
-        if self.monitor.recent_return is None and isinstance(self.collector, Collector):
+        if self.monitor.recent_return is None and self.collector:
             self.diagnostics.no_episode_has_ended(
                 self.steps // self.settings.env.num_envs, self.is_over()
             )
@@ -140,9 +181,9 @@ class Run:
 
     def refresh_policy(self) -> None:
         self.learner.check_finite()  # a diverged run must not replace a good file
-        weights = dict(self.schedule.weights())
+        weights = dict(self.schedule.selection.weights())
         for name in weights.keys() & {"normalizer.mean", "normalizer.std"}:
-            weights[name] = weights[name][: self.policy.history.size]  # the rest is the critics'
+            weights[name] = weights[name][: self.policy.memory.size]  # the rest is the critics'
         self.policy.load_state_dict({"step": self.steps, "weights": weights})
         self.policy.usage = self._usage()
 
@@ -171,7 +212,7 @@ class Run:
             "steps": self.steps,
             "target_steps": self.settings.steps,
             "updates": self.learner.updates,
-            "skipped_episodes": self.collector.skipped,
+            "skipped_episodes": self.skipped_episodes,
             "skipped_evaluation_episodes": self.skipped_evaluations,
             "eval_return": self.results.last_return,
             "best_eval_return": self.results.best_return,

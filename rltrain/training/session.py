@@ -80,7 +80,7 @@ class Ending:
 
     def _step_of(self, error: BaseException) -> int:
         """A step that fails is not counted, but it is the one to name."""
-        if is_from_simulator(error) and self.run.collector.chosen:
+        if is_from_simulator(error) and self.run.collector and self.run.collector.chosen:
             return self.run.steps + self.run.settings.env.num_envs
         return self.run.steps
 

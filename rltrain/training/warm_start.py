@@ -78,7 +78,7 @@ def _take_policy(run: Run, weights: dict[str, Tensor]) -> None:
     normalizer = run.learner.normalizer
     before = copy.deepcopy(normalizer)
     if isinstance(normalizer, Normalizer):  # the entries for the critics alone are learnt anew
-        more = 0, len(normalizer.mean) - run.policy.history.size
+        more = 0, len(normalizer.mean) - run.policy.memory.size
         weights = weights | {
             "normalizer.mean": pad(weights["normalizer.mean"], more),
             "normalizer.std": pad(weights["normalizer.std"], more, value=IGNORED_STD),

@@ -1,5 +1,6 @@
 """TD7's policy checkpoints, on hand-made episodes."""
 
+from rltrain.training.run import Schedule
 import torch
 from helpers import one_step, settings
 
@@ -12,7 +13,7 @@ def play(scores, *overrides):
         settings("algo=td7", "hparams.warmup_steps=0", *overrides),
         torch.nn.Linear(1, 1),
     )
-    schedule, history = PolicyCheckpoints(chosen.hparams, network, chosen.algo), []
+    schedule, history = Schedule(chosen.hparams, PolicyCheckpoints(network, chosen.algo, chosen.hparams.warmup_steps)), []
     for episode, score in enumerate(scores):
         network.bias.data.fill_(episode)
         for t in (1, 2):
@@ -20,7 +21,7 @@ def play(scores, *overrides):
             total = 2 * episode + t
             step = one_step(ends="terminated" if t == 2 else None, total=score, length=t)
             schedule.observe(step, total - 1, total)
-        history.append((schedule.owed, int(schedule.weights()["bias"])))
+        history.append((schedule.owed, int(schedule.selection.weights()["bias"])))
         schedule.owed = 0
     return history
 
