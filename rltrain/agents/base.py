@@ -8,7 +8,6 @@ place and read no tensor on the host, and whatever differs between updates goes 
 When the agent learns, and which of its policies is evaluated and saved.
 """
 
-from rltrain.support.state import Stateful
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -29,6 +28,7 @@ from rltrain.policy.policy import Spaces
 from rltrain.replay.store import Batch
 from rltrain.replay.transitions import Steps
 from rltrain.support.errors import BadInput
+from rltrain.support.state import Stateful
 
 
 class Selection(Stateful):

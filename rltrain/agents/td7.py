@@ -8,10 +8,8 @@ TD7's policy checkpoints.
 TD7's encoder, and the actor and critic that read its embeddings zs and zsa.
 """
 
-import copy
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +26,7 @@ from rltrain.agents.base import (
 )
 from rltrain.agents.networks import MLP, Critics
 from rltrain.agents.optimizer import TargetNetwork
-from rltrain.config.schema import Hparams, Network, TD7Algo
+from rltrain.config.schema import Network, TD7Algo
 from rltrain.replay.store import Batch
 from rltrain.replay.transitions import Steps
 
@@ -162,7 +160,6 @@ class PolicyCheckpoints(Selection):
 
     def weights(self) -> dict[str, Tensor]:
         return self.champion or super().weights()
-
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ Before an episode began, nothing changed and each action was in the middle of it
 An input holds all that is needed to make the next one, so it is also the only state.
 """
 
-from typing import Protocol
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 

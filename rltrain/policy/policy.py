@@ -3,7 +3,6 @@
 What a policy sees and what it does, be it known from an environment or from a log.
 """
 
-from rltrain.policy.history import Memory
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from rltrain.config.problems import NO_BUILT_IN
 from rltrain.config.schema import Env
 from rltrain.policy.actions import Actions, refuse_nan
 from rltrain.policy.base import Readings
-from rltrain.policy.history import Frames, History, Privileged
+from rltrain.policy.history import Frames, History, Memory, Privileged
 from rltrain.policy.normalizer import Normalizer
 from rltrain.policy.observations import Observations
 from rltrain.policy.pictures import Picture, shrunk

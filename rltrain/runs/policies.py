@@ -1,11 +1,10 @@
 """Makes a policy, and opens a saved one."""
 
-from pkgutil import resolve_name
 from collections.abc import Callable
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from pkgutil import resolve_name
 
 from torch import nn
 
@@ -15,9 +14,7 @@ from rltrain.config.problems import (
     BUILT_IN,
 )
 from rltrain.config.schema import Algo, Network, Settings
-from rltrain.control.controller import ControlLaw, TaskPolicy
 from rltrain.policy.actions import Actions
-from rltrain.policy.history import Frames, History
 from rltrain.policy.normalizer import Normalizer, normalized
 from rltrain.policy.observations import Observations
 from rltrain.policy.pictures import Picture
@@ -32,7 +29,11 @@ WITH_CONTROL_LAW = "rltrain.control.controller:TaskPolicy"  # It opens a file th
 
 
 def blank_policy(
-    spaces: Spaces, algo: Algo, network: Network, actor_class: ActorClass | None = None, kind: type[Policy] = Policy
+    spaces: Spaces,
+    algo: Algo,
+    network: Network,
+    actor_class: ActorClass | None = None,
+    kind: type[Policy] = Policy,
 ) -> Policy:
     """One to load weights into."""
     spec = NetworkSpec.of(spaces, algo, network)

@@ -1,33 +1,28 @@
 """The only wiring: makes a run's parts and hands each the parts and the settings that it needs."""
 
-from rltrain.config.problems import problem_of
-from rltrain.agents.base import Selection
-from rltrain.policy.history import Memory
-from rltrain.policy.policy import Spaces
-from rltrain.training.learner import Updater
-from rltrain.training.run import Schedule
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from rltrain.agents import custom
-from rltrain.agents.base import Agent, ErrorLoss, NetworkSpec, borrowed_torch_generator
+from rltrain.agents.base import Agent, ErrorLoss, NetworkSpec, Selection, borrowed_torch_generator
 from rltrain.agents.traceable import UsersCode
 from rltrain.config import auto
 from rltrain.config.algorithms import ALGORITHMS
+from rltrain.config.problems import problem_of
 from rltrain.config.schema import Settings
 from rltrain.envs import checks
 from rltrain.evaluation import video
 from rltrain.evaluation.baseline import Baseline
 from rltrain.logs.logged import Logged
 from rltrain.logs.open import longest_episode, open_log
-from rltrain.policy.history import History
+from rltrain.policy.history import History, Memory
 from rltrain.policy.normalizer import Normalizer, RunningMoments
-from rltrain.policy.policy import Policy
+from rltrain.policy.policy import Policy, Spaces
 from rltrain.replay.buffer import Mixed, Replay, capacity, keeps_successor
 from rltrain.replay.frames import FrameStore
 from rltrain.replay.her import Goals
@@ -47,12 +42,12 @@ from rltrain.training.device import Hardware, choose
 from rltrain.training.diagnostics import Diagnostics, Warnings, setup_faults
 from rltrain.training.environments import Plants, open_plants, spaces_of
 from rltrain.training.evaluation import Evaluator, Results, Value
-from rltrain.training.learner import Learner
+from rltrain.training.learner import Learner, Updater
 from rltrain.training.memory import check_memory
 from rltrain.training.metrics import Clock, Monitor
 from rltrain.training.noise import make_exploration
 from rltrain.training.reward_scale import AutoRewardScale, BoundedRewardScale, RewardScale
-from rltrain.training.run import Run
+from rltrain.training.run import Run, Schedule
 
 
 class Slot(NamedTuple):
@@ -158,7 +153,9 @@ class Wiring:
         device = hardware.device
         logged_rows = self.log.estimated_rows if self.log else 0
         hint = self.faults.get("picture", "")
-        check_memory(spec, _capacity(settings), logged_rows, settings, device, self.slot.claims, hint)
+        check_memory(
+            spec, _capacity(settings), logged_rows, settings, device, self.slot.claims, hint
+        )
         logged = None
         if self.log:
             logged = offline_data.load(self.log, settings, spaces, device, self.display.say)
@@ -171,7 +168,9 @@ class Wiring:
             if untrained:
                 raise BadInput(untrained)
         if logged and ALGORITHMS[settings.algo.name].offline:
-            offline_data.standardize(learner.normalizer, logged.store, spaces.history, settings.data)
+            offline_data.standardize(
+                learner.normalizer, logged.store, spaces.history, settings.data
+            )
             return Training(learner, replay, logged=logged)
         collector = self._collector(memory, learner)
         collector.largest_reward = logged.largest_reward if logged else 0.0
@@ -200,7 +199,9 @@ class Wiring:
         normalizer, scale, moments = learner.normalizer, learner.reward_scale, None
         if isinstance(normalizer, Normalizer) and self.OBSERVES_MOMENTS:
             moments = RunningMoments(normalizer, is_frozen=bool(settings.init_from))
-        no_rerun = None if settings.checkpoint.replay_episode else "checkpoint.replay_episode is false"
+        no_rerun = (
+            None if settings.checkpoint.replay_episode else "checkpoint.replay_episode is false"
+        )
         shape, noise_seed = (plant.size, plant.actions.size), derive(seed, "noise", 0)
         noise = make_exploration(
             settings.noise, shape, noise_seed, plant.time_limit, is_machine=not plants.repeats

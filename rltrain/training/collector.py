@@ -264,5 +264,3 @@ class Collector:
         for reason, copies in self.episodes.restore(state["episodes"], self.no_rerun).items():
             self.new_episodes.append(reason)
             self.give_up(copies)
-
-

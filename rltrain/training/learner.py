@@ -3,14 +3,12 @@
 Sums the update's metrics on the device, so that they are read only when they are logged.
 """
 
-from typing import Protocol
-from rltrain.compiler.capture import Backend
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -20,7 +18,7 @@ from rltrain.agents.base import Agent, Metrics, Phase
 from rltrain.agents.networks import Arithmetic
 from rltrain.agents.optimizer import deaf_to_rounding
 from rltrain.agents.traceable import UsersCode
-from rltrain.compiler.capture import CaptureFailed, Effects, Inference, capture
+from rltrain.compiler.capture import Backend, CaptureFailed, Effects, Inference, capture
 from rltrain.compiler.program import Function
 from rltrain.policy.actions import refuse_nan
 from rltrain.policy.normalizer import normalized

@@ -5,7 +5,6 @@ Which of the user's code a run rests on, and whether that has changed under it.
 Saves a run's whole state, and brings a run back to it.
 """
 
-from rltrain.training.learner import Learner
 import inspect
 from collections.abc import Iterator
 from contextlib import suppress
@@ -26,6 +25,7 @@ from rltrain.runs.tensor_file import State
 from rltrain.support import imports
 from rltrain.support.arrays import derive
 from rltrain.support.errors import BadInput
+from rltrain.training.learner import Learner
 from rltrain.training.run import Run
 
 

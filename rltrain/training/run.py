@@ -1,22 +1,19 @@
 """A run's parts, its step, and the figures that it reports."""
 
-from typing import Any
-from rltrain.config.schema import Hparams
-from rltrain.replay.transitions import Steps
-from rltrain.training.learner import Updater
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 from rltrain.agents.base import Selection
-from rltrain.config.schema import Settings
+from rltrain.config.schema import Hparams, Settings
 from rltrain.config.stored import OPERATIONAL, dotted
 from rltrain.evaluation.baseline import Baseline
 from rltrain.logs.logged import Logged
 from rltrain.policy.policy import Policy, Usage
 from rltrain.replay.buffer import Replay
+from rltrain.replay.transitions import Steps
 from rltrain.runs.folder import RunFolder, Summary
 from rltrain.runs.sinks import Sink
 from rltrain.runs.status import Status
@@ -25,12 +22,12 @@ from rltrain.training.device import Hardware
 from rltrain.training.diagnostics import Diagnostics
 from rltrain.training.environments import Plants
 from rltrain.training.evaluation import Evaluator, Results
-from rltrain.training.learner import Learner
+from rltrain.training.learner import Updater
 from rltrain.training.metrics import Clock, Monitor
 
 
 class Schedule:
-    """Counts the updates that are due: `updates_per_step` every `update_every` steps after warm-up."""
+    """Counts the updates that are due: after warm-up, a round every `update_every` steps."""
 
     def __init__(self, hparams: Hparams, selection: Selection) -> None:
         self.hparams = hparams
@@ -67,7 +64,9 @@ class Run:
     # The parts that train.
     replay: Replay | None
     learner: Updater
-    collector: Collector | None  # None where no environment is played, so a step only earns an update
+    collector: (
+        Collector | None
+    )  # None where no environment is played, so a step only earns an update
     logged: Logged | None
     schedule: Schedule
     # The parts that judge and keep the policy.
@@ -164,9 +163,7 @@ class Run:
         if (gap := self._action_gap()) is not None:
             means["data/action_gap"] = self.results.action_gap = gap
         self.sinks.scalars(self.steps, means)
-        self.diagnostics.check(
-            self.steps, means, self.monitor.recent_return, self.largest_reward
-        )
+        self.diagnostics.check(self.steps, means, self.monitor.recent_return, self.largest_reward)
         if self.monitor.recent_return is None and self.collector:
             self.diagnostics.no_episode_has_ended(
                 self.steps // self.settings.env.num_envs, self.is_over()

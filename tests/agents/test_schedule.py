@@ -1,10 +1,10 @@
 """TD7's policy checkpoints, on hand-made episodes."""
 
-from rltrain.training.run import Schedule
 import torch
 from helpers import one_step, settings
 
 from rltrain.agents.td7 import PolicyCheckpoints
+from rltrain.training.run import Schedule
 
 
 def play(scores, *overrides):
@@ -13,7 +13,12 @@ def play(scores, *overrides):
         settings("algo=td7", "hparams.warmup_steps=0", *overrides),
         torch.nn.Linear(1, 1),
     )
-    schedule, history = Schedule(chosen.hparams, PolicyCheckpoints(network, chosen.algo, chosen.hparams.warmup_steps)), []
+    schedule, history = (
+        Schedule(
+            chosen.hparams, PolicyCheckpoints(network, chosen.algo, chosen.hparams.warmup_steps)
+        ),
+        [],
+    )
     for episode, score in enumerate(scores):
         network.bias.data.fill_(episode)
         for t in (1, 2):
