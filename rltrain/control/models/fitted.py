@@ -1,15 +1,23 @@
-"""A plant that `rltrain fit` has made from a log. In training, each copy is one of its members.
+"""The model that `rltrain fit` makes from a log: its equations, its file, and its use as a plant.
 
-The model that `rltrain fit` makes, and its file. Its signals are standardised.
+The model is a discrete state-space model with dead times and a network of one hidden layer:
 
-    x[t + 1] = x[t] + L z + V tanh(W z),   z = (x[t], u[t - delay] + load, 1),   y = x[:outputs]
+    z[t]     = (x[t], u[t - delay] + load, 1)
+    x[t + 1] = x[t] + L z[t] + V tanh(W z[t])
+    y[t]     = the first entries of x[t], one for each output
 
-A linear model has no rows in W.
+u and y are standardised by the log's mean and standard deviation. A delay may be a fraction of a
+sample, and the load is an unmeasured, slow offset on each input. A linear model has no rows in W.
+L and V give the state's change, so weights near zero describe a state that stays where it is.
+
+A fit is an ensemble of such models. In training, each episode draws one of them.
 """
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,52 +29,65 @@ from rltrain.control.task import MODEL_FILE, Task, ends
 from rltrain.support.errors import BadInput, suggest
 
 FORMAT = 1
-LARGEST = 1e3  # a state is kept within this, so that an unstable model stays finite
+LARGEST_STATE = 1e3  # States are clipped far outside the log, so an unstable model stays finite.
+EXTRAPOLATION = 0.1  # A setpoint may lie outside the log's range by this share of that range.
+ARRAYS = ("states", "centre", "scale", "lowest", "highest", "noise", "loads")  # They are in a Fit.
 
 
 class StateSpace(NamedTuple):
-    """Its arrays may have a first axis, with a model for each copy."""
+    """The weights of one model. With a further first axis, the arrays hold a whole ensemble."""
 
     linear: np.ndarray  # L
     hidden: np.ndarray  # W
     mixing: np.ndarray  # V
-    delays: np.ndarray  # of each input, in samples
+    delays: np.ndarray  # Each input's dead time is in samples.
 
     @property
     def order(self) -> int:
         return self.linear.shape[-2]
 
+    def changes(self, z: np.ndarray, tanh: Callable[[Any], np.ndarray]) -> list[np.ndarray]:
+        """Returns the terms that a step adds to x: L z and, if there is a network, V tanh(W z).
+
+        `z` holds numbers or the compiler's symbols, and `tanh` is the function that suits them.
+        """
+        terms = [z @ self.linear.mT]
+        if self.hidden.size:
+            terms.append(tanh(z @ self.hidden.mT) @ self.mixing.mT)
+        return terms
+
     def flat(self) -> np.ndarray:
+        """Returns all weights, and then the delays, as one vector."""
         return np.concatenate([array.ravel() for array in self])
 
     def like(self, flat: np.ndarray) -> "StateSpace":
-        """With these numbers, which may be a row for each copy."""
-        parts = np.split(flat, np.cumsum([array.size for array in self])[:-1], axis=-1)
-        return StateSpace(
-            *(p.reshape(*flat.shape[:-1], *a.shape) for p, a in zip(parts, self, strict=True))
-        )
+        """Returns a model of this shape from a flat vector, or an ensemble from rows of them."""
+        edges = np.cumsum([array.size for array in self])[:-1]
+        parts = np.split(flat, edges, axis=-1)
+        shapes = [(*flat.shape[:-1], *array.shape) for array in self]
+        return StateSpace._make(map(np.reshape, parts, shapes))
 
 
 class Fit(NamedTuple):
-    """All in the plant's units, but for the members and their states."""
+    """The content of model.json. All but the ensemble and its states is in the plant's units."""
 
-    members: list[StateSpace]  # which the log supports about equally, the best first
-    states: np.ndarray  # some that the log went through, as [member, sample, state]
+    ensemble: list[StateSpace]  # The log supports these models about equally. The best is first.
+    states: np.ndarray  # Episodes start from these states of the log, as [model, sample, state].
     dt: float
     inputs: list[str]
     outputs: list[str]
-    centre: np.ndarray  # of each input and then each output, as are the next three
+    centre: np.ndarray  # This array and the next three cover the inputs and then the outputs.
     scale: np.ndarray
     lowest: np.ndarray
     highest: np.ndarray
-    noise: np.ndarray  # each sensor's standard deviation
-    loads: np.ndarray  # and that of the slow load on each input
+    noise: np.ndarray  # This is the standard deviation of each sensor's noise.
+    loads: np.ndarray  # This is the standard deviation of the load on each input.
 
     def text(self) -> str:
-        values = self._asdict() | {"members": [member._asdict() for member in self.members]}
-        return json.dumps(
-            {"rltrain": "model", "format": FORMAT} | values, default=np.ndarray.tolist
-        )
+        values = self._asdict()
+        members = [model._asdict() for model in values.pop("ensemble")]
+        header = {"rltrain": "model", "format": FORMAT, "members": members}
+        return json.dumps(header | values, default=np.ndarray.tolist)
 
     @classmethod
     def read(cls, folder: Path) -> "Fit":
@@ -79,91 +100,114 @@ class Fit(NamedTuple):
         try:
             values: dict[str, Any] = json.loads(file.read_bytes())
             refuse_later(values["format"], FORMAT, file)
-            members = [_member(**member) for member in values["members"]]
-            arrays = {key: np.array(values[key], float) for key in ("states", *cls._fields[5:])}
-            names = {key: list(values[key]) for key in ("inputs", "outputs")}
-            return cls(members=members, dt=float(values["dt"]), **names, **arrays)  # type: ignore[arg-type]
+            return cls(
+                ensemble=[_stored_model(**member) for member in values["members"]],
+                dt=float(values["dt"]),
+                inputs=list(values["inputs"]),
+                outputs=list(values["outputs"]),
+                **{key: np.array(values[key], float) for key in ARRAYS},
+            )
         except (KeyError, TypeError, ValueError) as error:
             raise BadInput(f"{file} is damaged ({error!r}). Fit the model again.") from None
 
 
-def _member(linear: Any, hidden: Any, mixing: Any, delays: Any) -> StateSpace:
-    hidden = np.reshape(hidden, (len(hidden), len(linear[0])))
-    return StateSpace(*(np.array(a, float) for a in (linear, hidden, mixing, delays)))
-
-
-BEYOND = 0.1  # the share of the log's range by which a setpoint may lie outside it
-
-
 class Fitted(StateModel):
+    """A fit as a task's plant. A simulation's one constant is its model's index in the ensemble."""
+
     is_continuous = False
 
     def __init__(self, task: Task) -> None:
-        self.fit = fit = Fit.read(task.path)
+        fit = Fit.read(task.path)
+        _refuse_other_signals(task, fit)
         super().__init__(_completed(task, fit))
+        self.fit = fit
         drives = [*task.inputs, *task.disturbances]
-        self.order = [drives.index(name) for name in fit.inputs]
+        self.drive_order = [drives.index(name) for name in fit.inputs]
         self.inputs = [fit.inputs.index(name) for name in task.inputs]
         self.outputs = [fit.outputs.index(name) for name in task.outputs]
-        self.members = fit.members[0].like(np.array([member.flat() for member in fit.members]))
+        self.ensemble = fit.ensemble[0].like(np.array([model.flat() for model in fit.ensemble]))
         self.centre, self.output_centre = np.split(fit.centre, [len(drives)])
         self.scale, self.output_scale = np.split(fit.scale, [len(drives)])
 
-    def _members(self, draws: Draws) -> np.ndarray:
-        return draws.seeds % len(self.fit.members) * draws.is_varied
+    def _drawn_models(self, draws: Draws) -> np.ndarray:
+        """Returns each simulation's index in the ensemble. Outside training it is the best's."""
+        return draws.seeds % len(self.fit.ensemble) * draws.is_varied
 
     def delays(self, draws: Draws) -> np.ndarray:
-        return self.members.delays[self._members(draws)][:, self.inputs]
+        return self.ensemble.delays[self._drawn_models(draws)][:, self.inputs]
 
     def loads(self) -> np.ndarray:
-        return math.sqrt(3) * self.fit.loads[self.inputs]  # a uniform draw of the same variance
+        # A uniform draw within this bound has the variance of the fitted loads.
+        return math.sqrt(3) * self.fit.loads[self.inputs]
 
     def first(self, draws: Draws) -> tuple[np.ndarray, np.ndarray]:
-        members, states = self._members(draws), self.fit.states
-        return states[members, draws.seeds % states.shape[1]], members[:, None]
+        models = self._drawn_models(draws)
+        samples = draws.seeds % self.fit.states.shape[1]
+        return self.fit.states[models, samples], models[:, None]
 
     def following(
         self, time: Any, span: float, x: np.ndarray, drive: np.ndarray, constants: np.ndarray
     ) -> np.ndarray:
-        u = (drive[:, self.order] - self.centre) / self.scale
-        z, rows = np.concatenate([x, u, np.ones((len(x), 1))], axis=1), np.arange(len(x))
-        # Every member on every row is quicker than sorting the rows by member.
-        change = z @ self.members.linear.mT
-        if self.members.hidden.size:
-            hidden = np.tanh((z @ self.members.hidden.mT)[constants[:, 0], rows])
-            change += hidden @ self.members.mixing.mT
-        return (x + change[constants[:, 0], rows]).clip(-LARGEST, LARGEST)
+        u = (drive[:, self.drive_order] - self.centre) / self.scale
+        z = np.concatenate([x, u, np.ones((len(x), 1))], axis=1)
+        # Applying every model to every row, and then picking, is quicker than sorting the rows.
+        drawn = (constants[:, 0], np.arange(len(x)))
+        changes = self.ensemble.changes(z, lambda sums: np.tanh(sums[drawn]))
+        return (x + reduce(np.add, changes)[drawn]).clip(-LARGEST_STATE, LARGEST_STATE)
 
     def measure(
         self, time: Any, x: np.ndarray, drive: np.ndarray, constants: np.ndarray
     ) -> np.ndarray:
-        return (
-            self.output_centre[self.outputs] + self.output_scale[self.outputs] * x[:, self.outputs]
-        )
+        outputs = self.outputs
+        return self.output_centre[outputs] + self.output_scale[outputs] * x[:, outputs]
+
+
+def _stored_model(linear: Any, hidden: Any, mixing: Any, delays: Any) -> StateSpace:
+    return StateSpace(
+        linear=np.array(linear, float),
+        # JSON keeps no width for a matrix without rows.
+        hidden=np.array(hidden, float).reshape(len(hidden), len(linear[0])),
+        mixing=np.array(mixing, float),
+        delays=np.array(delays, float),
+    )
+
+
+def _refuse_other_signals(task: Task, fit: Fit) -> None:
+    drives = [*task.inputs, *task.disturbances]
+    for name in drives:
+        if name not in fit.inputs:
+            raise BadInput(f"the model has no input {name}. {suggest(name, fit.inputs)}")
+    for name in task.outputs:
+        if name not in fit.outputs:
+            raise BadInput(f"the model has no output {name}. {suggest(name, fit.outputs)}")
+    for name in fit.inputs:
+        if name not in drives:
+            raise BadInput(
+                f"the model has the input {name} too. List it under inputs or disturbances."
+            )
 
 
 def _completed(task: Task, fit: Fit) -> Task:
-    drives = [*task.inputs, *task.disturbances]
-    for names, known, kind in (
-        (drives, fit.inputs, "input"),
-        (task.outputs, fit.outputs, "output"),
-    ):
-        for name in (name for name in names if name not in known):
-            raise BadInput(f"the model has no {kind} {name}. {suggest(name, known)}")
-    for name in (name for name in fit.inputs if name not in drives):
-        raise BadInput(f"the model has the input {name} too. List it under inputs or disturbances.")
+    """Returns the task with the fit's dt and sensor noise, wherever the task gives none."""
     if task.dt and not math.isclose(task.dt, fit.dt, rel_tol=0.01):
         raise BadInput(f"the model has dt={fit.dt:g}. Remove dt, or fit it with dt={task.dt:g}.")
     outputs = {}
     for name, output in task.outputs.items():
-        i = fit.outputs.index(name)
-        low, high = fit.lowest[len(drives) + i], fit.highest[len(drives) + i]
-        for value in () if output.setpoint is None else ends(output.setpoint):
-            if not low - BEYOND * (high - low) <= value <= high + BEYOND * (high - low):
-                raise BadInput(
-                    f"the setpoint {value:g} lies outside what the log covers: {name} went from "
-                    f"{low:.4g} to {high:.4g}. Narrow it, or log the plant there and fit again."
-                )
-        noise = float(fit.noise[i]) if output.noise is None else output.noise
+        if output.setpoint is not None:
+            _refuse_extrapolation(fit, name, output.setpoint)
+        noise = float(fit.noise[fit.outputs.index(name)]) if output.noise is None else output.noise
         outputs[name] = replace(output, noise=noise)
     return replace(task, dt=task.dt or fit.dt, outputs=outputs)
+
+
+def _refuse_extrapolation(fit: Fit, name: str, setpoint: Any) -> None:
+    place = len(fit.inputs) + fit.outputs.index(name)
+    low = fit.lowest[place]
+    high = fit.highest[place]
+    margin = EXTRAPOLATION * (high - low)
+    for value in ends(setpoint):
+        if not low - margin <= value <= high + margin:
+            raise BadInput(
+                f"the setpoint {value:g} lies outside what the log covers: {name} went from "
+                f"{low:.4g} to {high:.4g}. Narrow it, or log the plant there and fit again."
+            )

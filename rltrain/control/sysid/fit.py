@@ -97,7 +97,7 @@ def identify(
     rows = np.linspace(0, len(best.states) - 1, STATES).astype(int)
     rows = np.random.default_rng(0).permutation(rows)
     fit = Fit(
-        members=[member.model for member in members],
+        ensemble=[member.model for member in members],
         states=np.array([member.states[rows] for member in members]),
         dt=dt,
         inputs=inputs,
@@ -165,7 +165,7 @@ def step_responses(fit: Fit, record_length: int) -> np.ndarray:
     steps = (np.vstack([0 * level, np.tile(level, (LONGEST, 1))]) for level in levels)
     windows = Windows.of([Record(u, np.zeros((len(u), outputs)), 1) for u in steps], LONGEST)
     found = []
-    for member, states in zip(fit.members, fit.states, strict=True):
+    for member, states in zip(fit.ensemble, fit.states, strict=True):
         runs = Simulation(member, np.tile(states.mean(axis=0), (inputs + 1, 1)), windows).outputs
         found.append(np.moveaxis(runs[1:] - runs[0], 0, -1))
     curves = np.array(found) / STEP * fit.scale[inputs:, None] / fit.scale[:inputs]
@@ -215,7 +215,7 @@ def check(folder: Path) -> None:
 
 
 def description(found: Identified, test: Comparison | None) -> list[str]:
-    fit, best = found.fit, found.fit.members[0]
+    fit, best = found.fit, found.fit.ensemble[0]
     kind = f"with a nonlinear part of {len(best.hidden)} units" if len(best.hidden) else "linear"
     lines = [f"The model is of order {best.order}, {kind}, at dt={fit.dt:g}."]
     for name, delay, load in zip(fit.inputs, best.delays, fit.loads, strict=True):

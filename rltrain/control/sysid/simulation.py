@@ -12,7 +12,7 @@ from scipy.linalg.lapack import dtbtrs
 
 from rltrain.compiler.scalar.kernel import Kernel
 from rltrain.compiler.scalar.symbols import apply, maximum, minimum, where
-from rltrain.control.models.fitted import LARGEST, StateSpace
+from rltrain.control.models.fitted import LARGEST_STATE, StateSpace
 from rltrain.control.sysid.data import Record
 
 LONGEST_DELAY = 200  # samples
@@ -114,7 +114,7 @@ def _recurrence(order: int, inputs: int, units: int) -> Kernel:
             + linear @ z
             + mixing @ np.array([apply("tanh", v) for v in hidden @ z], object)
         )
-        kept = (minimum(maximum(value, -LARGEST), LARGEST) for value in x)
+        kept = (minimum(maximum(value, -LARGEST_STATE), LARGEST_STATE) for value in x)
         return [where(is_last, *pair) for pair in zip(restart, kept, strict=True)]
 
     return Kernel(following, width, "scan", len(layout.flat()))
