@@ -1,4 +1,13 @@
-"""Records a function of fixed shapes with a backend, and checks the recording against it."""
+"""Compiles a function of fixed shapes with a backend, and checks the result against the function.
+
+Both run once from the same state. A backend that rounds as torch does must agree element by
+element. For any other backend, each tensor that the function changes must satisfy
+
+    |compiled - eager| <= TOLERANCE |eager - before| + ROUNDING |eager| + NEGLIGIBLE
+
+in the Euclidean norm. The error is measured against the change because an update moves a weight
+by so little that even a wrong update would leave the weight nearly right.
+"""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -11,21 +20,28 @@ from torch import Tensor, nn
 
 from rltrain.compiler.program import Function
 
+# Other rounding can tip a ReLU over its kink, or a draw to the next transition. That is rare, and
+# gone in the next batch, whereas a wrong graph is wrong in each of this many batches.
 ATTEMPTS = 4
-TOLERANCE = 0.01  # of the change that the function makes
+TOLERANCE = 0.01  # a share of the change: far more than rounding, and less than a missing term
+ROUNDING = 1e-6  # a share of the value: about 8 units in float32's last place
 NEGLIGIBLE = 1e-5  # what rounding may leave of terms that should cancel
 
 
 class Backend(NamedTuple):
+    """A way to turn a function into a compiled graph that has the same effects.
+
+    `record` gets the function, the generators that it draws from, and whether it is opaque. An
+    opaque function may use operators that write where they do not say, so their order is kept.
+    """
+
     name: str
-    # It gets the function, the generators that this draws from, and whether it is opaque: whether
-    # it may use operators that write where they do not say, so that their order must be kept.
     record: Callable[[Function, Sequence[torch.Generator], bool], Function]
     rounds_like_torch: bool = True
 
 
 class CaptureFailed(Exception):
-    """The function cannot be recorded, or its recording has another effect."""
+    """The function cannot be compiled, or its compiled graph has another effect."""
 
 
 class Effects(NamedTuple):
@@ -36,8 +52,11 @@ class Effects(NamedTuple):
     generators: list[torch.Generator]
 
     def snapshot(self) -> dict[Any, Any]:
-        others = [t.clone() for t in self.tensors] + [g.get_state() for g in self.generators]
-        return copy.deepcopy(dict(self.module.state_dict())) | dict(enumerate(others))
+        """Returns a copy of the module's state by name, and of everything else by number."""
+        named = copy.deepcopy(dict(self.module.state_dict()))
+        tensors = [tensor.clone() for tensor in self.tensors]
+        states = [generator.get_state() for generator in self.generators]
+        return named | dict(enumerate(tensors + states))
 
     def restore(self, snapshot: dict[Any, Any]) -> None:
         named = {key: value for key, value in snapshot.items() if isinstance(key, str)}
@@ -49,14 +68,12 @@ class Effects(NamedTuple):
 
 
 def capture(function: Function, effects: Effects, backend: Backend, opaque: bool) -> Function:
-    """A faster function with the same effects. Capturing itself leaves them as they were."""
+    """Returns a faster function with the same effects. Capturing itself changes nothing."""
     start = effects.snapshot()
     try:
         function()  # its first call may make constants, which must not be taken for scratch
         with _as_capture_failure():
             recorded = backend.record(function, effects.generators, opaque)
-        # Other rounding can tip a ReLU over its kink, or a draw to the next row. That is rare, and
-        # gone in the next batch, whereas a wrong recording is wrong every time.
         attempts = 1 if backend.rounds_like_torch else ATTEMPTS
         if not any(_agrees(recorded, function, effects, backend) for _ in range(attempts)):
             raise CaptureFailed("a recorded update differs from the eager one")
@@ -66,6 +83,7 @@ def capture(function: Function, effects: Effects, backend: Backend, opaque: bool
 
 
 def _agrees(recorded: Function, function: Function, effects: Effects, backend: Backend) -> bool:
+    """Whether the compiled graph and the function take the present state to the same new one."""
     before = effects.snapshot()
     function()
     expected = effects.snapshot()
@@ -81,38 +99,40 @@ def _close(actual: Any, expected: Any, before: Any, backend: Backend) -> bool:
         return repr(actual) == repr(expected)
     if backend.rounds_like_torch or not actual.is_floating_point():
         return torch.allclose(actual, expected, rtol=1e-4, atol=1e-6, equal_nan=True)
-    if not expected.isfinite().all():  # it has diverged, which the recording must show too
+    if not expected.isfinite().all():  # a divergence must show in the compiled graph too
         return not actual.isfinite().all()
-    error, change, size = (
-        x.double().norm() for x in (actual - expected, expected - before, expected)
-    )
-    return bool(error <= TOLERANCE * change + 1e-6 * size + NEGLIGIBLE)
+    error = (actual - expected).double().norm()
+    change = (expected - before).double().norm()
+    size = expected.double().norm()
+    return bool(error <= TOLERANCE * change + ROUNDING * size + NEGLIGIBLE)
 
 
 class Inference:
-    """A network from host array to host array. On a GPU, both transfers are in the recording."""
+    """A compiled network between NumPy arrays. On a GPU, both transfers are in the graph."""
 
     @torch.no_grad()
     def __init__(
         self, network: Callable[[Tensor], Tensor], example: Tensor, backend: Backend
     ) -> None:
         expected = network(example).cpu()
-        inputs, outputs = example.cpu(), torch.empty_like(expected)
+        inputs = example.cpu()
+        outputs = torch.empty_like(expected)
         self.stream = torch.cuda.current_stream() if example.is_cuda else None
         if self.stream:
-            inputs, outputs = inputs.pin_memory(), outputs.pin_memory()
-        self.inputs, self.outputs = inputs.numpy(), outputs.numpy()
+            inputs = inputs.pin_memory()
+            outputs = outputs.pin_memory()
+        self.inputs = inputs.numpy()
+        self.outputs = outputs.numpy()
 
         def run() -> None:
             outputs.copy_(network(inputs.to(example.device, non_blocking=True)), non_blocking=True)
 
         with _as_capture_failure():
             self.run = backend.record(run, [], True)
-        outputs.fill_(torch.nan)
-        margin = 1e-6 if backend.rounds_like_torch else TOLERANCE  # actions lie in [-1, 1]
-        if not np.allclose(
-            self(self.inputs), expected.numpy(), rtol=1e-4, atol=margin, equal_nan=True
-        ):
+        outputs.fill_(torch.nan)  # so that a graph that writes nothing fails the check
+        actual = self(self.inputs)
+        margin = ROUNDING if backend.rounds_like_torch else TOLERANCE  # actions lie in [-1, 1]
+        if not np.allclose(actual, expected.numpy(), rtol=1e-4, atol=margin, equal_nan=True):
             raise CaptureFailed("a recorded action differs from the eager one")
 
     def __call__(self, x: np.ndarray) -> np.ndarray:

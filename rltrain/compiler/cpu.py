@@ -1,11 +1,13 @@
-"""What this CPU can do, and a setting of the C library that matters on it."""
+"""Tells what this CPU can do, and tunes the C library's allocator for updates that run on it."""
 
 import ctypes
 import os
 import platform
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-SMALLEST = 5e-324
+# These are glibc's numbers for two settings of `mallopt`.
+M_TRIM_THRESHOLD = -1  # how much freed memory the heap may keep
+M_MMAP_THRESHOLD = -3  # the size from which a block is mapped and unmapped on its own
+SMALLEST_DENORMAL = 5e-324
 
 
 def keep_freed_memory() -> None:
@@ -21,8 +23,8 @@ def keep_freed_memory() -> None:
 
 
 def is_flushing_denormals() -> bool:
-    """Whether this thread takes the very smallest numbers for zero."""
-    return SMALLEST / 1.0 == 0.0
+    """Whether this thread treats denormals, the floats nearest to zero, as zero."""
+    return SMALLEST_DENORMAL / 1.0 == 0.0
 
 
 def usable_cores() -> int:
@@ -30,6 +32,7 @@ def usable_cores() -> int:
 
 
 def has_bf16() -> bool:
+    """Whether the CPU has instructions for products in bfloat16."""
     from llvmlite import binding  # late, as LLVM is large
 
     return binding.get_host_cpu_features().get("avx512bf16", False)

@@ -1,4 +1,4 @@
-"""Run by scripts/gpu-check."""
+"""Tests that need a GPU. scripts/gpu-check runs them."""
 
 import numpy as np
 import pytest

@@ -7,12 +7,11 @@ import pytest
 import torch
 from torch.nn import functional
 
-from rltrain.compiler.backends.native import cpus, runner
-from rltrain.compiler.backends.native.backend import Native, plan
+from rltrain.compiler.backends.native import backend, cpus
+from rltrain.compiler.backends.native.backend import Native
 from rltrain.compiler.backends.native.formulas import FORMULAS
 from rltrain.compiler.backends.native.scratch import Scratch
 from rltrain.compiler.program import Op
-from rltrain.compiler.trace import trace
 
 aten = torch.ops.aten
 GUARD = 256  # bytes of 0xFF on each side. As floats they are NaN, so reading them shows too
@@ -22,9 +21,16 @@ CPUS = [cpus.this_cpu(), *LESSER.get(cpus.this_cpu(), []), cpus.NEON]
 
 
 class Guarded(Scratch):
+    """Scratch memory with a guard on each side of every block. It also notes the kernels."""
+
     def __init__(self):
         super().__init__()
         self.blocks = []
+        self.kernels = []
+
+    def place(self, kernels, buffers):
+        self.kernels = kernels
+        return super().place(kernels, buffers)
 
     def fenced(self, size):
         self.blocks.append(torch.full((size + 2 * GUARD,), 255, dtype=torch.uint8))
@@ -41,9 +47,11 @@ class Guarded(Scratch):
 
 
 def compiled(function, *inputs, cpu=None, threads=1):
-    """What `function` returns when compiled, and the operators that were left to torch."""
-    memory, native = Guarded(), Native(threads, cpu)
-    native.scratch, inputs = memory, [memory.tensor(x) for x in inputs]
+    """Returns the results of `function` when compiled, and the operators left to torch."""
+    memory = Guarded()
+    native = Native(threads, cpu)
+    native.scratch = memory
+    inputs = [memory.tensor(x) for x in inputs]
     outputs = [memory.tensor(y.detach()) for y in function(*inputs)]
 
     def in_place():
@@ -51,7 +59,7 @@ def compiled(function, *inputs, cpu=None, threads=1):
             output.copy_(y.detach())
 
     run = native.record(in_place)
-    left = [k.head.operator for k in plan(trace(in_place), Scratch())[0] if isinstance(k.head, Op)]
+    left = [kernel.head.operator for kernel in memory.kernels if isinstance(kernel.head, Op)]
     for output in outputs:
         output.fill_(1)
     run()
@@ -59,25 +67,8 @@ def compiled(function, *inputs, cpu=None, threads=1):
     return outputs, left
 
 
-SPECIAL = [
-    0.0,
-    -0.0,
-    1e-30,
-    -1e-6,
-    0.3,
-    -1,
-    1,
-    2,
-    9,
-    -20,
-    87,
-    89,
-    -104,
-    3e30,
-    math.inf,
-    -math.inf,
-    math.nan,
-]
+SPECIAL = [0.0, -0.0, 1e-30, -1e-6, 0.3, -1, 1, 2, 9, -20, 87, 89, -104, 3e30]
+SPECIAL += [math.inf, -math.inf, math.nan]
 ELEMENT_WISE = {
     "clone": lambda a, b: a.clone(),
     "_to_copy": lambda a, b: a.bfloat16(),
@@ -114,7 +105,8 @@ def whole(x):
 @pytest.mark.parametrize("name", FORMULAS)
 def test_each_formula_equals_torch_also_on_nan_and_infinity(name):
     def plain(a, b):
-        return getattr(aten, name)(*[a, b][: 2 if name in TWO.split() else 1])
+        operator = getattr(aten, name)
+        return operator(a, b) if name in TWO.split() else operator(a)
 
     operator = ELEMENT_WISE.get(name, plain)
     rng = torch.Generator().manual_seed(0)
@@ -150,7 +142,8 @@ STEPS = [
 
 
 def normed(x, weight, bias, mean, variance, training):
-    mean, variance = mean.clone(), variance.exp()
+    mean = mean.clone()
+    variance = variance.exp()
     return functional.batch_norm(x, mean, variance, weight, bias, training, 0.3), mean, variance
 
 
@@ -167,7 +160,8 @@ WHOLE = {
 @pytest.mark.parametrize("name", WHOLE)
 def test_norms_and_arrays_of_many_axes_are_compiled_whole(name):
     def function(x, v):
-        x, rows = x.detach().requires_grad_(), v.detach().clone()
+        x = x.detach().requires_grad_()
+        rows = v.detach().clone()
         leaves = [x, *(row.detach().requires_grad_() for row in rows[:2])]
         results = WHOLE[name](x, [*leaves[1:], *rows[2:]])
         loss = (results[0] * results[0].detach().tanh()).sum()
@@ -181,13 +175,16 @@ def test_norms_and_arrays_of_many_axes_are_compiled_whole(name):
 
 
 def random_case(seed):
-    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    """Returns a random chain of four steps with its gradients, and inputs of random sizes."""
+    rng = random.Random(seed)
+    generator = torch.Generator().manual_seed(seed)
     rows, columns, inner = (rng.choice([1, 2, 3, 7, 16, 17, 33, 64, 70, 131]) for _ in range(3))
     columns = rng.choice([columns, columns, rows])  # a square invites mixing up the axes
     steps = [(rng.choice(STEPS), rng.randrange(i + 2)) for i in range(4)]
 
     def function(x, y, w):
-        values = leaves = [t.detach().requires_grad_() for t in (y, x)]
+        leaves = [t.detach().requires_grad_() for t in (y, x)]
+        values = leaves
         w = w.detach().requires_grad_()
         for step, other in steps:
             values = [*values, step(values[-1], values[other], w)]
@@ -195,11 +192,8 @@ def random_case(seed):
         return [values[-1], *torch.autograd.grad(loss, [*leaves, w], materialize_grads=True)]
 
     x, y = torch.randn(2, rows, columns, generator=generator)
-    return function, (
-        x,
-        y,
-        torch.randn(columns, inner, generator=generator) / max(columns, inner) ** 0.5,
-    )
+    w = torch.randn(columns, inner, generator=generator) / max(columns, inner) ** 0.5
+    return function, (x, y, w)
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -212,8 +206,8 @@ def test_random_programs_and_their_gradients_equal_torch(seed):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_bits_are_the_same_for_any_number_of_threads(seed, monkeypatch):
-    monkeypatch.setattr(runner, "SMALLEST_SHARED", 1)
-    monkeypatch.setattr(runner, "SMALLEST_PART", 1)
+    monkeypatch.setattr(backend, "SMALLEST_SHARED", 1)
+    monkeypatch.setattr(backend, "SMALLEST_PART", 1)
     function, inputs = random_case(seed)
     one, *others = (compiled(function, *inputs, threads=n)[0] for n in (1, 2, 5))
     for other in others:
@@ -245,10 +239,12 @@ def test_a_reduction_passes_on_nan_and_infinity_from_any_place(how, bad):
 
 def test_searching_and_scattering_equal_torch():
     rng = torch.Generator().manual_seed(0)
-    weights, indices = torch.randint(3, (5, 21), generator=rng).float(), torch.tensor([4, 0, 4, 20])
+    weights = torch.randint(3, (5, 21), generator=rng).float()
+    indices = torch.tensor([4, 0, 4, 20])
 
     def lookups(weights, indices):
-        sums, values = weights.cumsum(1), weights[0, :4] - torch.arange(4)
+        sums = weights.cumsum(1)
+        values = weights[0, :4] - torch.arange(4)
         return [
             torch.searchsorted(sums, weights * 11),
             torch.searchsorted(sums[0], weights * 11),
@@ -266,7 +262,9 @@ def test_searching_and_scattering_equal_torch():
     [(lambda x, i: x.index_select(0, i), 10**12), (lambda x, i: x.long() // i, 0)],
 )
 def test_a_bad_index_or_divisor_raises_and_does_not_crash(operator, bad):
-    x, i, result = torch.ones(3), torch.tensor([1, 2, 1]), torch.zeros(3)
+    x = torch.ones(3)
+    i = torch.tensor([1, 2, 1])
+    result = torch.zeros(3)
     run = Native(1).record(lambda: result.copy_(operator(x, i)))
     i[1] = bad
     with pytest.raises(IndexError):

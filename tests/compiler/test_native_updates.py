@@ -13,7 +13,7 @@ from rltrain.agents.base import Phase
 from rltrain.agents.networks import ACTIVATIONS
 from rltrain.agents.td3 import TD3
 from rltrain.compiler import cpu
-from rltrain.compiler.backends.native import backend, formulas, jit, runner
+from rltrain.compiler.backends.native import backend, formulas, jit
 from rltrain.compiler.backends.native.scratch import Scratch
 from rltrain.compiler.backends.native.statements import Product
 from rltrain.compiler.program import Op
@@ -29,76 +29,96 @@ VARIANTS = [
 ]
 
 
-def kernels(learner):
+@pytest.fixture
+def plans(monkeypatch):
+    """The kernels of each function that the native backend compiles during the test."""
+    seen = []
+    place = Scratch.place
+
+    def noting_place(self, kernels, buffers):
+        seen.append(kernels)
+        return place(self, kernels, buffers)
+
+    monkeypatch.setattr(Scratch, "place", noting_place)
+    return seen
+
+
+def planned_kernels(learner):
+    """Returns the kernels of an update with an actor's step, without generating their code."""
     with learner.arithmetic:
         learner._update(Phase(actor=True, targets=True))
         program = trace(lambda: learner._update(Phase(actor=True, targets=True)))
-    return backend.plan(program, Scratch())[0]
+    kernels, _ = backend.plan(program, Scratch())
+    return kernels
+
+
+def left_to_torch(kernels):
+    return [kernel.head for kernel in kernels if isinstance(kernel.head, Op)]
+
+
+def assert_follows_eager(overrides, atol):
+    native = filled_learner(*overrides, "graphs=true")
+    eager = filled_learner(*overrides, "graphs=false")
+    for _ in range(7):
+        native.update()
+        eager.update()
+    assert native.backend == "native"
+    ours = native.effects().snapshot()
+    torch.testing.assert_close(ours, eager.effects().snapshot(), rtol=1e-3, atol=atol)
+
+
+def assert_only_draws_are_left(plans, most):
+    """Torch's operators must be few, and must all come before the compiled kernels."""
+    assert plans
+    for kernels in plans:
+        left = left_to_torch(kernels)
+        assert len(left) <= most
+        assert not left_to_torch(kernels[len(left) :])
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_compiled_updates_follow_the_eager_ones_with_nothing_but_draws_left_to_torch(variant):
-    native, eager = (filled_learner(*variant.split(), f"graphs={on}") for on in (True, False))
-    for learner in [native, eager] * 7:
-        learner.update()
-    assert native.backend == "native"
-    ours, theirs = (learner.effects().snapshot() for learner in (native, eager))
-    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=2e-5)
-    is_torch = [isinstance(kernel.head, Op) for kernel in kernels(native)]
-    assert sum(is_torch) <= 2 and is_torch == sorted(is_torch, reverse=True)
+def test_compiled_updates_follow_the_eager_ones_with_only_draws_left_to_torch(variant, plans):
+    assert_follows_eager(variant.split(), atol=2e-5)
+    assert_only_draws_are_left(plans, most=2)
 
 
 @pytest.mark.parametrize("algo", ["sac", "xqc"])
-def test_the_sac_family_is_compiled_but_for_its_draws(algo):
-    native, eager = (filled_learner(f"algo={algo}", f"graphs={on}") for on in (True, False))
-    for learner in [native, eager] * 7:
-        learner.update()
-    ours, theirs = (learner.effects().snapshot() for learner in (native, eager))
-    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
-    is_torch = [isinstance(kernel.head, Op) for kernel in kernels(native)]
-    assert native.backend == "native" and sum(is_torch) == sum(is_torch[:3])
+def test_the_sac_family_is_compiled_but_for_its_draws(algo, plans):
+    assert_follows_eager([f"algo={algo}"], atol=1e-4)
+    assert_only_draws_are_left(plans, most=3)
 
 
 def test_adam_and_the_target_average_share_one_pass_and_gradients_are_not_zeroed():
     learner = filled_learner()
     size = len(learner.agent.critic_optimizer.vector)
-    sweeps = [
-        s for kernel in kernels(learner) for s in kernel.sweeps if s and s[0].shape[0] == size
-    ]
-    assert [len(sweep) for sweep in sweeps] == [4]  # two moments, the weights and their target
+    sweeps = [sweep for kernel in planned_kernels(learner) for sweep in kernel.sweeps if sweep]
+    lengths = [len(sweep) for sweep in sweeps if sweep[0].shape[0] == size]
+    assert lengths == [4]  # two moments, the weights and their target
 
 
 def test_input_gradients_that_nothing_reads_are_not_computed():
     """A TD7 critic's second layer reads 16 features and two embeddings of 40."""
-    heads = [
-        kernel.head
-        for kernel in kernels(
-            filled_learner("algo=td7", "algo.embedding=40", "hparams.batch_size=11")
-        )
-    ]
-    widths = {
-        head.target.shape[1]
-        for head in heads
-        if isinstance(head, Product) and head.a.shape[0] == 11
-    }
+    learner = filled_learner("algo=td7", "algo.embedding=40", "hparams.batch_size=11")
+    products = [k.head for k in planned_kernels(learner) if isinstance(k.head, Product)]
+    widths = {product.target.shape[1] for product in products if product.a.shape[0] == 11}
     assert max(widths) == 16 + 40  # the actor's step needs zsa's gradient, but nothing needs zs's
 
 
-def test_a_loss_with_an_unknown_operator_is_right_and_mostly_compiled(monkeypatch):
+def test_a_loss_with_an_unknown_operator_is_right_and_mostly_compiled(monkeypatch, plans):
     monkeypatch.setattr(TD3, "critic_loss", lambda self, batch, error: error.cosh().log().mean())
-    native, eager = filled_learner(), filled_learner("graphs=false")
-    for learner in [native, eager] * 4:
-        learner.update()
+    native = filled_learner()
+    eager = filled_learner("graphs=false")
+    for _ in range(4):
+        native.update()
+        eager.update()
     torch.testing.assert_close(native.agent.state_dict(), eager.agent.state_dict())
-    left = [
-        kernel.head.operator.__name__ for kernel in kernels(native) if isinstance(kernel.head, Op)
-    ]
+    left = [op.operator.__name__ for op in left_to_torch(max(plans, key=len))]
     assert native.backend == "native" and left[2:] == ["cosh.default", "sinh.default"]
 
 
 def test_threads_change_no_bit_of_a_run_and_end_with_it(monkeypatch, tmp_path):
-    monkeypatch.setattr(runner, "SMALLEST_SHARED", 1)
-    monkeypatch.setattr(runner, "SMALLEST_PART", 1)
+    monkeypatch.setattr(backend, "SMALLEST_SHARED", 1)
+    monkeypatch.setattr(backend, "SMALLEST_PART", 1)
     monkeypatch.setattr(cpu, "usable_cores", lambda: 8)
     before = set(threading.enumerate())
     native = ("replay=lap", "backend=auto")
@@ -106,7 +126,12 @@ def test_threads_change_no_bit_of_a_run_and_end_with_it(monkeypatch, tmp_path):
     train("several", *native, "threads=3", stop_at=77)
     assert train("several", *native, "threads=2")["warnings"] == []
     assert outcome(tmp_path / "one") == outcome(tmp_path / "several")
-    wait_for(lambda: (gc.collect(), set(threading.enumerate()) <= before)[1])
+
+    def helpers_have_ended():
+        gc.collect()
+        return set(threading.enumerate()) <= before
+
+    wait_for(helpers_have_ended)
 
 
 def refuse_memory(monkeypatch):

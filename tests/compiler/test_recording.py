@@ -1,4 +1,4 @@
-"""Recorded updates. All that a CUDA graph relies on is checked here, without a GPU."""
+"""Traced updates. All that a CUDA graph relies on is checked here, without a GPU."""
 
 import random
 
@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from rltrain.agents.base import Phase
 from rltrain.compiler.backends import torch as torch_backend
 from rltrain.compiler.capture import Backend, CaptureFailed, Effects, capture
-from rltrain.compiler.passes import assign_lanes, dependencies, reuse_scratch
+from rltrain.compiler.program import assign_lanes, dependencies, reuse_scratch
 from rltrain.compiler.trace import trace
 from rltrain.training import device
 
@@ -38,10 +38,8 @@ def identical(a, b):
 
 @each_variant
 def test_a_recording_is_bit_identical_to_the_eager_update(variant, capfd):
-    recorded, eager = (
-        filled_learner(*variant, "backend=torch"),
-        filled_learner(*variant, "graphs=false"),
-    )
+    recorded = filled_learner(*variant, "backend=torch")
+    eager = filled_learner(*variant, "graphs=false")
     for _ in range(8):
         recorded.update()
         eager.update()
@@ -70,8 +68,11 @@ def test_any_order_that_the_lanes_allow_gives_the_same_update(variant):
         queues = [[i for i, (lane, _) in enumerate(plan) if lane == n] for n in range(8)]
         rng.shuffle(queues)
         done = []
-        while ready := [q for q in queues if q and set(plan[q[0]][1]) <= set(done)]:
-            done.append(ready[0].pop(0))
+        finished = set()
+        while any(queues):
+            ready = next(q for q in queues if q and finished.issuperset(plan[q[0]][1]))
+            done.append(ready.pop(0))
+            finished.add(done[-1])
         assert done != sorted(done) == list(range(len(steps)))
         with learner.arithmetic, torch.inference_mode():
             for i in done:
@@ -118,7 +119,8 @@ def test_recording_refuses_a_host_read():
 
 
 def test_a_program_is_plain_data_that_passes_read_and_rewrite():
-    x, y = torch.ones(4), torch.zeros(2, 4)
+    x = torch.ones(4)
+    y = torch.zeros(2, 4)
     program = trace(lambda: (y[0].copy_(x.exp().sin().cos()), y[1].add_(x)))
     names = [op.operator.overloadpacket.__name__ for op in program.ops]
     assert names == ["exp", "sin", "cos", "copy_", "add_"]

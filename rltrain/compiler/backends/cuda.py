@@ -14,15 +14,16 @@ from typing import Any
 import torch
 
 from rltrain.compiler.backends.torch import Call, bind
-from rltrain.compiler.passes import assign_lanes
-from rltrain.compiler.program import Function
+from rltrain.compiler.program import Function, assign_lanes
 from rltrain.compiler.trace import trace
 
+# Each lane is a CUDA stream. More lanes let more branches of an update overlap, such as its
+# critics, their targets and their weights' gradients, but add waits between streams.
 LANES = 8
 
 
 @dataclass
-class _Recording:
+class _CompiledGraph:
     graph: torch.cuda.CUDAGraph
     calls: Sequence[Call]  # they own the scratch memory, of which the graph has only addresses
 
@@ -31,10 +32,11 @@ class _Recording:
 
 
 def record(function: Function, generators: Sequence[torch.Generator], opaque: bool) -> Function:
-    """The caller must keep the tensors that an opaque function uses.
+    """Returns the function as a CUDA graph. An opaque function is captured on a single stream.
 
-    The recording does not keep `function`, which may be a method of the recording's owner. That
-    cycle would leave the graph to the garbage collector.
+    The caller must keep alive the tensors that an opaque function uses. The result does not keep
+    `function`, which may be a method of the result's owner: that cycle would leave the graph to
+    the garbage collector.
     """
     main, *lanes = _streams(torch.cuda.current_device())
     calls: Sequence[Call] = ()
@@ -57,12 +59,12 @@ def record(function: Function, generators: Sequence[torch.Generator], opaque: bo
                 function()
     finally:
         torch.cuda.current_stream().wait_stream(main)
-    return _Recording(graph, calls)
+    return _CompiledGraph(graph, calls)
 
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """Garbage may hold an earlier graph, and destroying one during a capture ruins that capture."""
+    """Pauses the garbage collector, since freeing an earlier graph would ruin a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -76,6 +78,7 @@ def _no_collection() -> Iterator[None]:
 def _run(
     calls: Sequence[Call], plan: Sequence[tuple[int, list[int]]], lanes: list[torch.cuda.Stream]
 ) -> None:
+    """Launches each call on its lane's stream, after the calls that it waits for."""
     main = torch.cuda.current_stream()
     done: list[Any] = []  # an event for each call
     for lane in lanes:
@@ -91,7 +94,10 @@ def _run(
 
 
 def _refuse_host_reads(function: Function) -> None:
-    """Here they are harmless. A capture that fails half-way leaves torch's generators unusable."""
+    """Raises if the function reads a tensor on the host.
+
+    Such a read would also stop the capture, but half-way, which leaves torch's generators unusable.
+    """
     with warnings.catch_warnings(action="ignore"):
         torch.cuda.set_sync_debug_mode("error")
     try:

@@ -12,50 +12,52 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rltrain.compiler.passes import reuse_scratch
-from rltrain.compiler.program import Function, Program, View, substitute
+from rltrain.compiler.program import Function, Program, View, reuse_scratch, substitute
 from rltrain.compiler.trace import trace
 
 Call = Callable[[], Any]
-FEW = 8  # operators
+# Inference mode makes each operator a little quicker, but entering it takes longer than it saves
+# on a program with no more operators than this.
+FEW = 8
 COPIES = (torch.ops.aten._to_copy, torch.ops.aten.clone)
 PLACEMENT = ("dtype", "layout", "device", "pin_memory")  # an `out` tensor says all this
 
 
 def record(function: Function, generators: Sequence[torch.Generator], opaque: bool) -> Function:
+    """Returns a function that replays the traced operators in their order."""
     run = on_first_call(reuse_scratch(trace(function)))
     run()
     return run
 
 
 def on_first_call(program: Program) -> Function:
-    """Runs the program. Binding runs it too, so that waits until its inputs are ready."""
+    """Returns a function that runs the program.
+
+    Binding runs the program too, so it waits for the first call, when the inputs are ready.
+    """
     calls: list[Call] = []
 
     def run() -> None:
-        with torch.inference_mode():
-            for call in calls:
-                call()
-        if not calls:
-            calls.extend(bind(program))
-
-    def run_few() -> None:
-        """Entering inference mode would take longer than it saves."""
         for call in calls:
             call()
         if not calls:
             calls.extend(_bind_all(program))
 
-    return run if len(program.ops) > FEW else run_few
+    def run_in_inference_mode() -> None:
+        with torch.inference_mode():
+            run()
+
+    return run_in_inference_mode if len(program.ops) > FEW else run
 
 
 @torch.inference_mode()
 def bind(program: Program) -> list[Call]:
+    """Returns a call for each operator, to be run in inference mode."""
     return _bind_all(program)
 
 
 def _bind_all(program: Program) -> list[Call]:
-    """Allocates the scratch buffers and returns a call for each operator. It runs each once."""
+    """Allocates the scratch buffers, runs each operator once, and returns a call for each."""
 
     @cache
     def memory(number: int) -> torch.UntypedStorage:
@@ -67,53 +69,66 @@ def _bind_all(program: Program) -> list[Call]:
         empty = torch.empty(0, dtype=view.dtype, device=storage.device)
         return empty.set_(storage, view.offset, view.shape, view.strides)
 
-    return [
-        _bind(op.operator, *substitute((op.args, op.kwargs, op.results), View, tensor))
-        for op in program.ops
-    ]
+    calls = []
+    for op in program.ops:
+        args, kwargs, results = substitute((op.args, op.kwargs, op.results), View, tensor)
+        calls.append(_bind(op.operator, args, kwargs, results))
+    return calls
 
 
-def _bind(op: Any, args: list[Any], kwargs: dict[str, Any], new: list[Any]) -> Call:
-    """Runs the call once, and returns the quickest way to run it again."""
-    *shortcuts, surest = _spellings(op, args, kwargs, new)
+def _bind(op: Any, args: list[Any], kwargs: dict[str, Any], results: list[Any]) -> Call:
+    """Runs the operator once, and returns the quickest way to run it again."""
+    *shortcuts, surest = _spellings(op, args, kwargs, results)
     for call in shortcuts:
-        with suppress(TypeError):  # it does not take these arguments
+        with suppress(TypeError):  # this spelling does not take these arguments
             call()
             return call
     surest()
     return surest
 
 
-def _spellings(op: Any, args: list[Any], kwargs: dict[str, Any], new: list[Any]) -> Iterator[Call]:
-    """A tensor's methods and torch's functions cost half as much to call as an operator."""
+def _spellings(
+    op: Any, args: list[Any], kwargs: dict[str, Any], results: list[Any]
+) -> Iterator[Call]:
+    """Yields the ways to call the operator, the quickest first. The last one always works.
+
+    A tensor's methods and torch's functions cost half as much to call as an operator.
+    """
     name = op.overloadpacket.__name__
-    if not new:
-        if method := getattr(args[0], name, None):
+    if not results:  # the operator works in place
+        method = getattr(args[0], name, None)
+        if method:
             yield partial(method, *args[1:], **kwargs)
         yield partial(op, *args, **kwargs)
         return
+
+    variant = _out_variant(op)
     if op.overloadpacket in COPIES:
-        yield partial(new[0].copy_, args[0])
+        yield partial(results[0].copy_, args[0])
     # A loss resizes its `out` while it works, which a view of scratch memory does not allow.
-    elif (variant := _out_variant(op)) and len(new) == 1 and "_loss" not in name:
-        *_, out = names = [argument.name for argument in variant._schema.arguments]
+    elif variant and len(results) == 1 and "_loss" not in name:
+        names = [argument.name for argument in variant._schema.arguments]
+        out_name = names[-1]
         kept = {key: value for key, value in kwargs.items() if key in names}
-        if function := getattr(torch._C._VariableFunctions, name, None):
-            yield partial(function, *args, **kept, out=new[0])
-        yield partial(variant, *args, **kept, **{out: new[0]})
+        function = getattr(torch._C._VariableFunctions, name, None)
+        if function:
+            yield partial(function, *args, **kept, out=results[0])
+        yield partial(variant, *args, **kept, **{out_name: results[0]})
 
     def compute_and_copy() -> None:
-        results = op(*args, **kwargs)
-        for home, result in zip(new, [results] if len(new) == 1 else results, strict=True):
-            if home is not None:
-                home.copy_(result)
+        values = op(*args, **kwargs)
+        if len(results) == 1:
+            values = [values]
+        for result, value in zip(results, values, strict=True):
+            if result is not None:
+                result.copy_(value)
 
     yield compute_and_copy
 
 
 @cache
 def _out_variant(op: Any) -> Any:
-    """The overload that writes its results into given tensors, if there is one."""
+    """Returns the overload that writes its results into given tensors, if there is one."""
 
     def signature(overload: Any) -> list[tuple[str, str]]:
         inputs = [a for a in overload._schema.arguments if not a.is_out and a.name not in PLACEMENT]

@@ -12,7 +12,7 @@ from rltrain.compiler.backends.native.codegen import maths
 from rltrain.compiler.backends.native.codegen.ir import BOOL, FLOAT, INT, Value, where
 from rltrain.compiler.backends.native.codegen.maths import exp, maximum, minimum, sigmoid, sqrt
 
-LARGEST = 3.4028234663852886e38
+LARGEST = 3.4028234663852886e38  # the largest finite float32
 
 
 def same(x: Any) -> Any:
@@ -29,11 +29,14 @@ def _clamp(x: Value, low: Any = None, high: Any = None) -> Value:
 
 
 def _lerp(start: Value, end: Value, weight: float) -> Value:
-    """From the nearer end, so that a weight of 1 copies exactly."""
-    return start + (end - start) * weight if weight < 0.5 else end - (end - start) * (1 - weight)
+    """Interpolates from the nearer end, so that a weight of 1 copies exactly."""
+    if weight < 0.5:
+        return start + (end - start) * weight
+    return end - (end - start) * (1 - weight)
 
 
 def _pow(x: Value, power: float) -> Value:
+    """Multiplies for a small whole power, and otherwise uses x^p = exp(p log x)."""
     if isinstance(power, Value) or not math.isfinite(power):
         raise TypeError
     if power in (1, 2, 3):
@@ -44,17 +47,19 @@ def _pow(x: Value, power: float) -> Value:
 
 
 def _divmod(a: Value, b: Any) -> tuple[Value, Value]:
-    """For whole numbers, rounding down as Python does."""
+    """Divides whole numbers, rounding down as Python does. The CPU rounds towards zero."""
     is_safe = isinstance(b, int) and b > 0
     a, b = a.function.alike(a, b)
     if a.kind != INT:
         raise TypeError
-    if not is_safe:  # the CPU traps on these two cases
-        b = a.function.checked(b, b.to(BOOL) & ((a > -(2**63)) | (b + 1).to(BOOL)), harmless=1)
-    quotient = a.binary("", "sdiv", b)
+    if not is_safe:  # the CPU traps on a divisor of 0, and on -2^63 / -1
+        is_nonzero = b.to(BOOL)
+        fits = (a > -(2**63)) | (b + 1).to(BOOL)
+        b = a.function.checked(b, is_nonzero & fits, harmless=1)
+    quotient = a.integer("sdiv", b)
     rest = a - quotient * b
-    overshot = rest.to(BOOL) & (rest.binary("", "xor", b) < 0)
-    return quotient - overshot, where(overshot, rest + b, rest)
+    rounded_up = rest.to(BOOL) & (rest.integer("xor", b) < 0)  # the signs of `rest` and b differ
+    return quotient - rounded_up, where(rounded_up, rest + b, rest)
 
 
 def _nan_to_num(x: Value, nan: float | None = None) -> Value:
@@ -68,12 +73,14 @@ def _elu(x: Value, alpha: float = 1) -> Value:
 def _elu_backward(
     grad: Value, alpha: float, scale: float, input_scale: float, is_result: bool, x: Value
 ) -> Value:
+    """Where x <= 0 the slope is alpha exp(x), which equals ELU's result plus alpha."""
     if (scale, input_scale) != (1, 1):
         raise TypeError
     return where(x <= 0, grad * (x + alpha if is_result else exp(x) * alpha), grad)
 
 
 def _silu_backward(grad: Value, x: Value) -> Value:
+    """The slope of x s, where s = sigmoid(x), is s (1 + x (1 - s))."""
     gate = sigmoid(x)
     return grad * gate * (1 + x * (1 - gate))
 
@@ -83,6 +90,7 @@ def _normal_cdf(x: Value) -> Value:
 
 
 def _gelu_backward(grad: Value, x: Value) -> Value:
+    """The slope of x cdf(x) is cdf(x) + x pdf(x), for the standard normal distribution."""
     return grad * (_normal_cdf(x) + x * exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)))
 
 

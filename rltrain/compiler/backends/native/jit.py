@@ -13,25 +13,33 @@ ATTRIBUTES = 'attributes #0 = { "min-legal-vector-width"="512" "prefer-vector-wi
 
 
 class Function(Protocol):
+    """A function in LLVM's intermediate representation (IR)."""
+
     needs: dict[str, str]  # the text of each function that it calls, by name
 
     def definition(self) -> tuple[str, str]:
-        """Its name and its text."""
+        """Returns the function's name and its text."""
 
 
 def module_text(functions: Sequence[Function]) -> str:
+    """Returns an LLVM module that holds the functions and all that they call, each once."""
     texts: dict[str, str] = {}
     for function in functions:
-        texts |= function.needs | dict([function.definition()])
+        name, text = function.definition()
+        texts |= function.needs
+        texts[name] = text
     return "\n".join([*texts.values(), ATTRIBUTES])
 
 
 @cache
 def compiler(cpu: Cpu) -> "Compiler":
+    """Returns the one compiler that this process has for the kind of CPU."""
     return Compiler(cpu)
 
 
 class Compiler:
+    """Compiles functions, and keeps their machine code for as long as it lives."""
+
     def __init__(self, cpu: Cpu) -> None:
         """Raises OSError if the system forbids executable memory."""
         llvm.check_jit_execution()
@@ -40,11 +48,13 @@ class Compiler:
         target = llvm.Target.from_triple(llvm.get_process_triple())
         machine = target.create_target_machine(cpu.name, cpu.features, opt=2, jit=True)
         self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-        self.known: dict[str, int] = {}
+        self.known: dict[str, int] = {}  # each compiled function's address, by name
 
     def addresses(self, functions: Sequence[Function]) -> list[int]:
+        """Returns where each function's machine code lies, compiling those that are new."""
         names = [function.definition()[0] for function in functions]
-        if new := {n: f for n, f in zip(names, functions, strict=True) if n not in self.known}:
+        new = {name: f for name, f in zip(names, functions, strict=True) if name not in self.known}
+        if new:
             # The text is already as it should run, so none of LLVM's slow optimisers is needed.
             module = llvm.parse_assembly(module_text(list(new.values())))
             module.verify()

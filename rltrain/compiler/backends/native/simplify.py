@@ -20,7 +20,9 @@ from rltrain.compiler.backends.native.statements import (
 )
 from rltrain.compiler.program import Op, View
 
-THIN = 8  # a product with no more columns than this is quicker when transposed
+# A product's vectors run along its rows, so with this few columns most lanes would be empty. Such
+# a product is quicker when transposed.
+THIN = 8
 
 
 def simplify(statements: list[Statement], scratch: set[int]) -> list[Statement]:
@@ -31,16 +33,16 @@ def simplify(statements: list[Statement], scratch: set[int]) -> list[Statement]:
 
 
 def draw_first(statements: list[Statement], scratch: set[int]) -> list[Statement]:
-    """Random numbers come from torch's generators. Drawn first, they do not split the rest."""
+    """Moves random draws to the front, so that they do not split the compiled kernels.
+
+    Draws stay with torch, whose generators they use, and they keep their own order.
+    """
     draws: list[Statement] = []
     others: list[Statement] = []
-    untouched = set(scratch)
+    untouched = set(scratch)  # the scratch buffers that no other statement has used so far
     for statement in statements:
         buffers = {view.buffer for view in statement.reads + statement.writes}
-        if (
-            isinstance(statement, Op)
-            and torch.Tag.nondeterministic_seeded in statement.operator.tags
-        ):
+        if _is_draw(statement):
             if buffers <= untouched:
                 draws.append(statement)
                 continue
@@ -48,6 +50,11 @@ def draw_first(statements: list[Statement], scratch: set[int]) -> list[Statement
         others.append(statement)
         untouched -= buffers
     return draws + others
+
+
+def _is_draw(statement: Statement) -> bool:
+    seeded = torch.Tag.nondeterministic_seeded
+    return isinstance(statement, Op) and seeded in statement.operator.tags
 
 
 def drop_unread(statements: list[Statement], scratch: set[int]) -> list[Statement]:
@@ -69,18 +76,28 @@ def drop_unread(statements: list[Statement], scratch: set[int]) -> list[Statemen
 
 
 def _narrowed(product: Product, readers: list[View]) -> Product:
-    target, pitch = product.target, product.target.shape[1]
-    is_plain = (target.offset, target.strides) == (0, (pitch, 1))
+    """Returns the product of only those columns that the readers need.
+
+    A critic's gradient, for example, is needed for its action but not for its observation.
+    """
+    target = product.target
+    pitch = target.shape[1]
+    is_plain = target.offset == 0 and target.strides == (pitch, 1)
     if not is_plain or any(view.dtype != target.dtype for view in readers):
         return product
-    read = [columns(view, pitch) for view in readers]
-    start, stop = min(span.start for span in read), max(span.stop for span in read)
-    target, b = (sliced(view, 1, start, stop - start) for view in (target, product.b))
-    return Product(target, product.a, b)
+    spans = [columns(view, pitch) for view in readers]
+    start = min(span.start for span in spans)
+    width = max(span.stop for span in spans) - start
+    return product._replace(
+        target=sliced(target, 1, start, width), b=sliced(product.b, 1, start, width)
+    )
 
 
 def reshape_thin(statement: Statement) -> Statement:
-    """A product with a very short side would leave most of a register tile empty."""
+    """Rewrites a product with a very short side, which would leave most of a tile empty.
+
+    With a side of 1 it becomes a sum of element-wise products, and otherwise (a b)' = b' a'.
+    """
     if not isinstance(statement, Product):
         return statement
     target, a, b = statement
@@ -88,15 +105,16 @@ def reshape_thin(statement: Statement) -> Statement:
         inputs = [unsqueezed(a, 1), unsqueezed(transposed(b), 0)]  # on the axes i, j and k
         return assign(unsqueezed(target, 2), mul, inputs, "sum", over=[2])
     if b.shape[1] <= THIN < a.shape[0] and a.strides[0] == 1:  # a first layer's weight gradient
-        return Product(transposed(target), transposed(b), transposed(a))
+        return Product(transposed(target), a=transposed(b), b=transposed(a))
     return statement
 
 
 def skip_zeroing(statements: list[Statement]) -> Iterator[Statement]:
-    """Gradients are zeroed and then added to. Writing them outright saves two passes over them."""
+    """Turns `g = 0; g += x` into `g = 0 + x`, which saves two passes over each gradient."""
     zeros: list[View] = []  # vectors whose zeroing has been put off
     for statement in statements:
-        if isinstance(statement, Assign) and _is_dense(target := statement.target):
+        if isinstance(statement, Assign) and _is_dense(statement.target):
+            target = statement.target
             if not statement.inputs and statement.formula() == 0:
                 yield from _write_zeros(zeros, statement)
                 zeros.append(_vector(target, target.offset, math.prod(target.shape)))
@@ -108,26 +126,30 @@ def skip_zeroing(statements: list[Statement]) -> Iterator[Statement]:
 
 
 def _over_zeros(statement: Assign, zeros: list[View]) -> Assign:
-    """A statement that overwrites part of `zeros` takes 0 for the old values there.
+    """Returns the statement with 0 for its target's old values, if the target lies in `zeros`.
 
-    That part then needs no zeroing, so it is cut out of the list.
+    The target then needs no zeroing, so it is cut out of `zeros`.
     """
     target = statement.target
-    start, stop = target.offset, target.offset + math.prod(target.shape)
+    start = target.offset
+    stop = start + math.prod(target.shape)
     for vector in zeros:
         end = vector.offset + vector.shape[0]
-        is_inside = vector[:2] == target[:2] and vector.offset <= start and stop <= end
+        same_buffer = vector.buffer == target.buffer and vector.dtype == target.dtype
+        is_inside = same_buffer and vector.offset <= start and stop <= end
         if is_inside and all(view == target for view in statement.reads if overlap(view, vector)):
             zeros.remove(vector)
-            sides = [(vector.offset, start - vector.offset), (stop, end - stop)]
-            zeros += [_vector(vector, offset, size) for offset, size in sides if size]
+            if vector.offset < start:
+                zeros.append(_vector(vector, vector.offset, start - vector.offset))
+            if stop < end:
+                zeros.append(_vector(vector, stop, end - stop))
             inputs = tuple(0.0 if view == target else view for view in statement.inputs)
             return statement._replace(inputs=inputs)
     return statement
 
 
 def _write_zeros(zeros: list[View], statement: Statement) -> Iterator[Assign]:
-    """Really zeroes whatever the statement is about to touch."""
+    """Yields the postponed zeroing of each vector that the statement is about to touch."""
     for vector in list(zeros):
         if any(overlap(vector, view) for view in statement.reads + statement.writes):
             zeros.remove(vector)
@@ -135,6 +157,7 @@ def _write_zeros(zeros: list[View], statement: Statement) -> Iterator[Assign]:
 
 
 def _is_dense(view: View) -> bool:
+    """Whether the view holds floats with no gaps between them."""
     size = math.prod(view.shape) * view.dtype.itemsize
     return view.dtype == torch.float32 and len(view.span) == size
 

@@ -1,15 +1,24 @@
-"""The compiler's own language. Every view in a statement is a matrix; a vector is one column."""
+"""The compiler's own language. Each of torch's operators becomes a few statements of three kinds:
+
+    Assign    target[i, j] = formula(x[i, j], y[i, j], ...), or a reduction of that over j
+    Product   target[i, j] = sum over k of a[i, k] b[k, j]
+    Lookup    work on one row at a time, whose addresses or order depend on the data
+
+Every view in a statement is a matrix. A vector is one column, and a stride of 0 broadcasts.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import chain, pairwise, product
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rltrain.compiler.program import Op, View
 
+# An operator on many axes may be cut into this many statements. Each adds to the time to compile,
+# so one that needs more is left to torch.
 MOST_SLICES = 256
 
 
@@ -54,7 +63,7 @@ class Product(NamedTuple):
 class Lookup(NamedTuple):
     """Work on a row at a time whose addresses or order depend on the data, such as a gather."""
 
-    name: str  # of its function in codegen/lookups.py
+    name: str  # of its function in codegen/loops.py
     target: View
     reads: list[View]
 
@@ -68,6 +77,7 @@ Statements = Iterator[Statement]
 
 
 def require(condition: bool) -> None:
+    """Leaves the present operator to torch unless the condition holds."""
     if not condition:
         raise Unsupported
 
@@ -79,33 +89,37 @@ def assign(
     reduction: str | None = None,
     over: Collection[int] = (),
 ) -> Assign:
-    """An Assign from views of any rank, broadcast as in torch. A reduced target keeps its rank."""
+    """Returns an Assign for views of any rank, which are broadcast as in torch.
+
+    The axes are merged into an outer one, i, and an inner one, j. A reduction runs over the axes
+    `over`, which its target keeps with size 1. Raises Unsupported if the strides allow no merging.
+    """
     views = [target, *(view for view in inputs if isinstance(view, View))]
     shape = np.broadcast_shapes(*(view.shape for view in views))
     strides = [_broadcast(view, len(shape)) for view in views]
     axes = [axis for axis, size in enumerate(shape) if size > 1]
     inner = [axis for axis in axes if axis in over]
     outer = [axis for axis in axes if axis not in over]
-    if not inner:
+    if not inner:  # nothing is reduced, so j is the axis along which the target is densest
         reduction = None
         outer.sort(key=lambda axis: -strides[0][axis])
         if len(outer) > 1:
             inner = [outer.pop()]
-    for group in (outer, inner):
+    groups = (outer, inner)
+    for group in groups:
+        # Two axes merge if, in every view, a step along the slow one spans the whole fast one.
         for slow, fast in pairwise(group):
-            if any(steps[slow] != steps[fast] * shape[fast] for steps in strides):
-                raise Unsupported
-    sizes = tuple(math.prod(shape[axis] for axis in group) for group in (outer, inner))
+            require(all(steps[slow] == steps[fast] * shape[fast] for steps in strides))
+    sizes = tuple(math.prod(shape[axis] for axis in group) for group in groups)
 
     def matrix(view: View) -> View:
         steps = _broadcast(view, len(shape))
-        flat = tuple(steps[group[-1]] if group else 0 for group in (outer, inner))
-        return view._replace(
-            shape=tuple(n if s else 1 for n, s in zip(sizes, flat, strict=True)), strides=flat
-        )
+        merged = tuple(steps[group[-1]] if group else 0 for group in groups)
+        own_sizes = tuple(size if step else 1 for size, step in zip(sizes, merged, strict=True))
+        return view._replace(shape=own_sizes, strides=merged)
 
     matrices = tuple(matrix(view) if isinstance(view, View) else view for view in inputs)
-    return Assign(matrix(target), formula, matrices, sizes, reduction)
+    return Assign(matrix(target), formula, inputs=matrices, shape=sizes, reduction=reduction)
 
 
 def assigns(
@@ -115,28 +129,29 @@ def assigns(
     reduction: str | None = None,
     over: Collection[int] = (),
 ) -> list[Assign]:
-    """One Assign or, where the views make no matrices, one for each slice along the short axes."""
+    """Like `assign`, but where the axes do not merge, returns an Assign for each slice."""
     with suppress(Unsupported):
         return [assign(target, formula, inputs, reduction, over)]
     axes = [axis for axis, size in enumerate(target.shape) if size > 1]
     axes.sort(key=lambda axis: target.shape[axis])
-    count = math.prod(target.shape[axis] for axis in axes[: -1 if over else -2])
+    kept = 1 if over else 2  # a matrix has room for this many of the target's axes, the longest
+    count = math.prod(target.shape[axis] for axis in axes[:-kept])
     require(bool(axes) and count <= MOST_SLICES)
-    axis = axes[0] - len(target.shape)
+    axis = axes[0] - len(target.shape)  # the shortest, counted from the end as broadcasting does
 
     def part(view: Any, index: int) -> Any:
         varies = isinstance(view, View) and len(view.shape) >= -axis and view.shape[axis] > 1
         return sliced(view, axis % len(view.shape), index, 1) if varies else view
 
-    parts = (
-        assigns(part(target, i), formula, [part(view, i) for view in inputs], reduction, over)
-        for i in range(target.shape[axis])
-    )
-    return [statement for statements in parts for statement in statements]
+    statements = []
+    for index in range(target.shape[axis]):
+        parts = [part(view, index) for view in inputs]
+        statements += assigns(part(target, index), formula, parts, reduction, over)
+    return statements
 
 
 def _broadcast(view: View, rank: int) -> list[int]:
-    """Its strides, with 0 along each axis on which it does not vary."""
+    """Returns the view's strides for `rank` axes, with 0 wherever the view does not vary."""
     own = [stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True)]
     return [0] * (rank - len(own)) + own
 
@@ -146,10 +161,10 @@ def transposed(view: View) -> View:
 
 
 def unsqueezed(view: View, axis: int) -> View:
-    shape, strides = view.shape, view.strides
-    return view._replace(
-        shape=(*shape[:axis], 1, *shape[axis:]), strides=(*strides[:axis], 0, *strides[axis:])
-    )
+    """Returns the view with a new axis of size 1."""
+    shape = (*view.shape[:axis], 1, *view.shape[axis:])
+    strides = (*view.strides[:axis], 0, *view.strides[axis:])
+    return view._replace(shape=shape, strides=strides)
 
 
 def sliced(view: View, axis: int, start: int, size: int) -> View:
@@ -158,7 +173,7 @@ def sliced(view: View, axis: int, start: int, size: int) -> View:
 
 
 def columns(view: View, pitch: int) -> range:
-    """The columns that it touches if its buffer is cut into rows of `pitch` elements."""
+    """Returns the columns that the view touches if its buffer has rows of `pitch` elements."""
     steps = zip(view.shape, view.strides, strict=True)
     start = view.offset % pitch
     stop = start + 1 + sum((size - 1) * stride for size, stride in steps if stride % pitch)
@@ -166,16 +181,24 @@ def columns(view: View, pitch: int) -> range:
 
 
 def overlap(a: View, b: View) -> bool:
-    """Unlike `View.overlaps`, this tells apart the column blocks of a concatenation."""
+    """Whether two views may share memory.
+
+    Unlike `View.overlaps`, this tells apart the column blocks of a concatenation, whose rows
+    interleave.
+    """
     if not a.overlaps(b):
         return False
     pitch = max([1, *a.strides, *b.strides])
-    ours, theirs = columns(a, pitch), columns(b, pitch)
+    ours = columns(a, pitch)
+    theirs = columns(b, pitch)
     return a.dtype != b.dtype or (ours.start < theirs.stop and theirs.start < ours.stop)
 
 
 def hazards(first: Statement, second: Statement) -> list[tuple[View, View]]:
-    """The pairs of views that fix the order of two statements."""
-    pairs = [(a, b) for a in first.writes for b in second.reads + second.writes]
-    pairs += [(a, b) for a in first.reads for b in second.writes]
-    return [(a, b) for a, b in pairs if overlap(a, b)]
+    """Returns the overlapping pairs of views, one of them written, that order two statements."""
+    pairs = chain(
+        product(first.writes, second.reads + second.writes),
+        product(first.reads, second.writes),
+    )
+    # Most pairs lie in different buffers, and comparing those first saves time in compiling.
+    return [(a, b) for a, b in pairs if a.buffer == b.buffer and overlap(a, b)]

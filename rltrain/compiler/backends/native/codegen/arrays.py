@@ -1,4 +1,7 @@
-"""Reads and writes memory from generated code."""
+"""Reads and writes matrices from generated code, and gives a kernel its matrices' addresses.
+
+A bfloat16 is the upper half of a float32's bits. It is widened on loading, and rounded on storing.
+"""
 
 from typing import NamedTuple
 
@@ -14,20 +17,28 @@ from rltrain.compiler.backends.native.codegen.ir import (
     SHORT,
     Function,
     Value,
+    vector_type,
     where,
 )
 from rltrain.compiler.program import View
 
-# For each type of tensor, its kind in memory and its kind in registers.
+
+class Kinds(NamedTuple):
+    """The kinds that a tensor's elements have in memory, and once loaded into registers."""
+
+    stored: str
+    loaded: str
+
+
 KINDS = {
-    torch.float32: (FLOAT, FLOAT),
-    torch.bfloat16: (SHORT, FLOAT),
-    torch.int64: (INT, INT),
-    torch.bool: (BYTE, BOOL),
+    torch.float32: Kinds(stored=FLOAT, loaded=FLOAT),
+    torch.bfloat16: Kinds(stored=SHORT, loaded=FLOAT),
+    torch.int64: Kinds(stored=INT, loaded=INT),
+    torch.bool: Kinds(stored=BYTE, loaded=BOOL),
 }
 Index = Value | int
 LINE = 16  # floats in a cache line
-LARGE = 32_768  # floats in an array that is unlikely to be cached, and so is worth prefetching
+LARGE = 32_768  # an array of this many floats (128 KiB) outgrows the nearest cache: prefetch it
 
 
 class Array(NamedTuple):
@@ -38,35 +49,41 @@ class Array(NamedTuple):
     dtype: torch.dtype = torch.float32
 
     def at(self, row: Index, column: Index) -> Value:
-        function, pointer = self.pointer.function, self.pointer
+        """Returns the address of an element."""
+        function = self.pointer.function
+        pointer = self.pointer
         for index, stride in zip((row, column), self.strides, strict=True):
             if stride and (isinstance(index, Value) or index):
                 (offset,) = function.alike(index * stride)
-                text = f"getelementptr {KINDS[self.dtype][0]}, {pointer}, {offset}"
+                text = f"getelementptr {KINDS[self.dtype].stored}, {pointer}, {offset}"
                 pointer = function.emit(text, POINTER)
         return pointer
 
     def load(self, row: Index, column: Index, width: int = 1, axis: int = 1) -> Value:
-        """It is one number if all its lanes would be the same."""
-        function, (stored, kind) = self.pointer.function, KINDS[self.dtype]
-        pointer, width = self.at(row, column), width if self.strides[axis] else 1
+        """Loads a vector, or a single number if the matrix is broadcast along the axis."""
+        function = self.pointer.function
+        stored, loaded = KINDS[self.dtype]
+        pointer = self.at(row, column)
+        if not self.strides[axis]:
+            width = 1
         if width == 1 or self.strides[axis] == 1:
-            empty = Value(function, "", stored, width)
-            value = function.emit(f"load {empty.type}, {pointer}, align 1", stored, width)
+            text = f"load {vector_type(stored, width)}, {pointer}, align 1"
+            value = function.emit(text, stored, width)
         else:
             name, arguments = self._scattered("gather", pointer, width, axis)
-            value = function.call(
-                name, [*arguments, function.constant(0, stored, width)], stored, width
-            )
+            masked_lanes = function.constant(0, stored, width)
+            value = function.call(name, [*arguments, masked_lanes], stored, width)
         if self.dtype == torch.bfloat16:
             return (value.to(INT32) * 0x10000).cast("bitcast", FLOAT)
-        return value.to(kind)
+        return value.to(loaded)
 
     def store(self, value: Value, row: Index, column: Index, axis: int = 1) -> None:
-        function, pointer = self.pointer.function, self.at(row, column)
+        """Stores a vector, which `rounded` must already have brought to this matrix's type."""
+        function = self.pointer.function
+        pointer = self.at(row, column)
         if self.dtype == torch.bfloat16:
-            value = value.cast("bitcast", INT32).binary("", "lshr", 16)
-        value = value.to(KINDS[self.dtype][0])
+            value = value.cast("bitcast", INT32).integer("lshr", 16)
+        value = value.to(KINDS[self.dtype].stored)
         if value.width == 1 or self.strides[axis] == 1:
             function.lines.append(f"store {value}, {pointer}, align 1")
         else:
@@ -74,40 +91,45 @@ class Array(NamedTuple):
             function.call(name, [value, *arguments])
 
     def prefetch(self, row: Index, column: Index, to_write: bool = False, level: int = 1) -> None:
-        """Asks for a line to be brought to that level of cache. Any address is harmless.
+        """Asks for a line to be brought to the given level of cache. Any address is harmless.
 
-        Asking for it to write takes it from the other cores' caches early too.
+        With `to_write`, the line is also taken from the other cores' caches early.
         """
         function = self.pointer.function
-        is_write, locality, is_data = int(to_write), 4 - level, 1
-        flags = [function.constant(flag, INT32) for flag in (is_write, locality, is_data)]
+        locality = 4 - level  # LLVM gives the nearest cache the number 3
+        is_data = 1
+        flags = [function.constant(flag, INT32) for flag in (int(to_write), locality, is_data)]
         function.call("llvm.prefetch.p0", [self.at(row, column), *flags])
 
     def _scattered(self, verb: str, first: Value, width: int, axis: int) -> tuple[str, list[Value]]:
-        function, stored = first.function, KINDS[self.dtype][0]
+        """Returns the intrinsic that gathers or scatters a strided vector, and its arguments."""
+        function = first.function
+        stored = KINDS[self.dtype].stored
         offsets = ", ".join(f"i64 {lane * self.strides[axis]}" for lane in range(width))
         text = f"getelementptr {stored}, {first}, <{width} x i64> <{offsets}>"
         pointers = function.emit(text, POINTER, width)
-        alignment, every_lane = function.constant(1, INT32), function.constant(1, BOOL, width)
+        alignment = function.constant(1, INT32)
+        every_lane = function.constant(1, BOOL, width)
         name = f"llvm.masked.{verb}.v{width}{stored.replace(FLOAT, 'f32')}.v{width}p0"
         return name, [pointers, alignment, every_lane]
 
 
 def rounded(value: Value, dtype: torch.dtype) -> Value:
-    """What a tensor of this type would hold, as its kind in registers."""
-    value = value.to(KINDS[dtype][1])
+    """Returns the value as it would be after a tensor of this type had held it."""
+    value = value.to(KINDS[dtype].loaded)
     if dtype != torch.bfloat16:
         return value
-    bits = value.cast("bitcast", INT32)  # to nearest, and a tie to even
-    bits = (bits + 0x7FFF + (bits.binary("", "lshr", 16) & 1)) & -0x10000
+    # Just under half a unit, plus the last bit that is kept, rounds to nearest and a tie to even.
+    bits = value.cast("bitcast", INT32)
+    bits = (bits + 0x7FFF + (bits.integer("lshr", 16) & 1)) & -0x10000
     return where(value.compare("uno", "", value), float("nan"), bits.cast("bitcast", FLOAT))
 
 
 class KernelFunction(Function):
-    """Does one piece of each unit of work from `start` to `stop`, on the arrays in a table.
+    """A kernel's code. A call does one piece of each unit of work from `start` to `stop`.
 
-    The table's first entry is the fault flag, and the rest are the addresses of `views`. So the
-    code holds no address, and serves every kernel of the same shapes.
+    Its arrays come in a table, whose first entry is the fault flag's address, and whose others are
+    the addresses of `views`. So the code holds no address, and serves every kernel of its shapes.
     """
 
     def __init__(self) -> None:
@@ -115,13 +137,15 @@ class KernelFunction(Function):
         self.table, self.start, self.stop, self.piece, self.workspace = self.parameters
         self.fault = self.emit(f"load ptr, {self.table}", POINTER)
         self.views: dict[View, Array] = {}
-        self.units = self.pieces = 1
+        self.units = 1  # the blocks of rows that threads divide between them
+        self.pieces = 1  # the steps in which a thread does its part
         self.workspace_size = 0  # in floats; each thread has a workspace of its own
 
     def array(self, view: View) -> Array:
+        """Returns the view's matrix, and gives the view a place in the table if it has none."""
         if view not in self.views:
             name = f"%a{len(self.views)}"
-            # In the first block, so that the pointer is loaded once and is known everywhere.
+            # The pointer is loaded in the first block, so that every other block can use it.
             self.prologue += [
                 f"{name}.at = getelementptr ptr, {self.table}, i64 {len(self.views) + 1}",
                 f"{name} = load ptr, ptr {name}.at",

@@ -16,35 +16,50 @@ import torch
 from rltrain.compiler.backends.native.codegen.arrays import Array
 from rltrain.compiler.backends.native.codegen.ir import INT, POINTER, Function, Value, where
 
-# A kernel's row in the plan, in 64-bit words. What threads write has a cache line to itself.
-LINE = 8
-CODE, TABLE, UNITS, PIECES, PARTS, FINISHED, CLAIMS = 0, 1, 2, 3, 4, LINE, 2 * LINE
-PATIENCE = 20_000  # how often a thread checks on a kernel before it offers its core to others
+LINE = 8  # 64-bit words in a cache line
+# These are the words of a kernel's row in the plan. Each count that threads write has a cache line
+# to itself, so that writing one does not take the others from the other cores.
+CODE = 0  # the address of the kernel's machine code
+TABLE = 1  # the address of its table of arrays
+UNITS = 2
+PIECES = 3  # the pieces in each part
+PARTS = 4
+FINISHED = LINE  # the count of finished pieces
+CLAIMS = 2 * LINE  # the counts of claimed pieces, one line for each part
+# A waiting thread checks this often before it offers its core to others. Checking answers sooner
+# than yielding, but wastes time where threads outnumber the free cores.
+PATIENCE = 20_000
 
 
 def row_size(threads: int) -> int:
+    """Returns the number of words in a row of the plan."""
     return CLAIMS + threads * LINE
 
 
 @cache
 def driver(threads: int) -> Function:
-    """Every thread calls it on the same plan, which has a row for each kernel."""
+    """Returns the function that every thread calls on one plan, which has a row for each kernel."""
     function = Function(POINTER, INT, INT, INT, POINTER, POINTER)
     pointer, length, call, thread, workspace, sched_yield = function.parameters
-    plan, emit = Array(pointer, (row_size(threads), 1), torch.int64), function.emit
+    plan = Array(pointer, (row_size(threads), 1), torch.int64)
+    emit = function.emit
 
     def peek(row: Value, column: Value | int) -> Value:
+        """Loads a count that other threads write."""
         return emit(f"load atomic i64, {plan.at(row, column)} acquire, align 8", INT)
 
     def each_kernel(row: Value) -> None:
-        code, table = (plan.load(row, i).cast("inttoptr", POINTER) for i in (CODE, TABLE))
-        units, parts = plan.load(row, UNITS), plan.load(row, PARTS)
-
+        code = plan.load(row, CODE).cast("inttoptr", POINTER)
+        table = plan.load(row, TABLE).cast("inttoptr", POINTER)
+        units = plan.load(row, UNITS)
+        parts = plan.load(row, PARTS)
         pieces = plan.load(row, PIECES)
 
         def work_on_part(turn: Value, done: Value) -> list[Value]:
-            part = (thread + turn).binary("", "urem", parts)
-            start, stop = ((units * p).binary("", "udiv", parts) for p in (part, part + 1))
+            part = (thread + turn).integer("urem", parts)  # a thread begins with its own part
+            next_part = part + 1
+            start = (units * part).integer("udiv", parts)
+            stop = (units * next_part).integer("udiv", parts)
             claims = part * LINE + CLAIMS
 
             def try_piece(done: Value) -> list[Value]:
@@ -53,7 +68,8 @@ def driver(threads: int) -> Function:
                 # Raising the count by one claims the piece, unless another thread was quicker.
                 # If none is left, asking for 0 changes nothing and wins nothing.
                 wanted = where(piece < pieces, claimed + 1, 0)
-                won = emit(f"atomicrmw max {plan.at(row, claims)}, {wanted} acq_rel", INT) < wanted
+                before = emit(f"atomicrmw max {plan.at(row, claims)}, {wanted} acq_rel", INT)
+                won = before < wanted
                 with function.when(won):
                     arguments = ", ".join(map(str, (table, start, stop, piece, workspace)))
                     function.lines.append(f"call void {code.name}({arguments})")

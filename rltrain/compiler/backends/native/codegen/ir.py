@@ -13,14 +13,25 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-BOOL, BYTE, SHORT, INT32, INT, FLOAT, DOUBLE = "i1", "i8", "i16", "i32", "i64", "float", "double"
+# A value's kind is LLVM's name for the type of its elements.
+BOOL = "i1"
+BYTE = "i8"
+SHORT = "i16"
+INT32 = "i32"
+INT = "i64"
+FLOAT = "float"
+DOUBLE = "double"
 POINTER = "ptr"
 RANKED = (BOOL, BYTE, SHORT, INT32, INT, FLOAT, DOUBLE)  # mixing two kinds gives the later
 REALS = (FLOAT, DOUBLE)
 
+Body = Callable[..., Sequence["Value"] | None]  # writes a loop's body, and returns what it carries
 
-@dataclass(eq=False)
+
+@dataclass(eq=False, slots=True)
 class Value:
+    """A constant or an instruction's result: a vector of `width` lanes, or a single number."""
+
     function: "Function"
     name: str
     kind: str
@@ -37,32 +48,38 @@ class Value:
         raise TypeError("A value is not known until the code runs. Use where().")
 
     def to(self, kind: str) -> "Value":
-        """The same number as another kind."""
+        """Converts the value to another kind."""
         if kind == self.kind:
             return self
         if kind == BOOL:
             return self.compare("une", "ne", 0)
         widens = RANKED.index(kind) > RANKED.index(self.kind)
-        if self.kind in REALS:
-            how = "fptosi" if kind not in REALS else "fpext" if widens else "fptrunc"
+        if self.kind in REALS and kind in REALS:
+            how = "fpext" if widens else "fptrunc"
+        elif self.kind in REALS:
+            how = "fptosi"
+        elif self.kind == BOOL:  # read as signed, a true bit would be -1
+            how = "uitofp" if kind in REALS else "zext"
         elif kind in REALS:
-            how = "uitofp" if self.kind == BOOL else "sitofp"
+            how = "sitofp"
         else:
-            how = "zext" if self.kind == BOOL else "sext" if widens else "trunc"
+            how = "sext" if widens else "trunc"
         return self.cast(how, kind)
 
     def cast(self, how: str, kind: str) -> "Value":
+        """Applies the conversion that LLVM calls `how`."""
         text = f"{how} {self} to {vector_type(kind, self.width)}"
         return self.function.emit(text, kind, self.width)
 
     def spread(self, width: int) -> "Value":
-        """A single number in every lane."""
+        """Copies a single number into every lane."""
         if width == self.width:
             return self
         text = f"insertelement {vector_type(self.kind, width)} poison, {self}, i32 0"
         return self.function.emit(text, self.kind, width).shuffle([0] * width)
 
     def padded(self, width: int, filler: float) -> "Value":
+        """Widens the vector, with `filler` in the new lanes."""
         if self.width == width:
             return self
         vector = self.spread(2) if self.width == 1 else self
@@ -70,29 +87,39 @@ class Value:
         return vector.shuffle(lanes, self.function.constant(filler, self.kind, vector.width))
 
     def shuffle(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
-        """The given lanes. Those of `other` are numbered after this one's."""
+        """Picks the given lanes. The lanes of `other` are numbered after this vector's."""
         if len(lanes) == 1:
             return self.function.emit(f"extractelement {self}, i32 {lanes[0]}", self.kind)
-        mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+        numbers = ", ".join(f"i32 {lane}" for lane in lanes)
+        mask = f"<{len(lanes)} x i32> <{numbers}>"
         text = f"shufflevector {self}, {self if other is None else other}, {mask}"
         return self.function.emit(text, self.kind, len(lanes))
 
     def binary(self, for_reals: str, for_integers: str, other: Any, swap: bool = False) -> "Value":
-        a, b = self.function.alike(*((other, self) if swap else (self, other)))
-        if a.kind == BOOL and for_reals:
-            a, b = a.to(INT), b.to(INT)
+        """Applies whichever of the two instructions suits the operands' kind."""
+        a, b = self.function.alike(other, self) if swap else self.function.alike(self, other)
+        if a.kind == BOOL and for_reals:  # arithmetic counts booleans as 0 and 1
+            a = a.to(INT)
+            b = b.to(INT)
         # "contract" lets LLVM fuse a product with a sum. NaN and infinity keep their meaning.
         how = f"{for_reals} contract" if a.kind in REALS else for_integers
         return self.function.emit(f"{how} {a}, {b.name}", a.kind, a.width)
 
+    def integer(self, instruction: str, other: Any) -> "Value":
+        """Applies an instruction that only whole numbers and booleans have, such as a shift."""
+        return self.binary("", instruction, other)
+
     def compare(self, for_reals: str, for_integers: str, other: Any) -> "Value":
+        """Compares by whichever of the two predicates suits the operands' kind."""
         a, b = self.function.alike(self, other)
         if a.kind == BOOL:
-            a, b = a.to(INT), b.to(INT)
+            a = a.to(INT)
+            b = b.to(INT)
         how = f"fcmp {for_reals}" if a.kind in REALS else f"icmp {for_integers}"
         return self.function.emit(f"{how} {a}, {b.name}", BOOL, a.width)
 
     def intrinsic(self, name: str) -> "Value":
+        """Applies one of LLVM's built-in functions of a float."""
         suffix = "f32" if self.width == 1 else f"v{self.width}f32"
         value = self.to(FLOAT)
         return self.function.call(f"llvm.{name}.{suffix}", [value], FLOAT, self.width)
@@ -119,10 +146,10 @@ class Value:
         return self * -1
 
     def __and__(self, other: Any) -> "Value":
-        return self.binary("", "and", other)
+        return self.integer("and", other)
 
     def __or__(self, other: Any) -> "Value":
-        return self.binary("", "or", other)
+        return self.integer("or", other)
 
     def __lt__(self, other: Any) -> "Value":
         return self.compare("olt", "slt", other)
@@ -136,7 +163,8 @@ class Value:
     def __ge__(self, other: Any) -> "Value":
         return self.compare("oge", "sge", other)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
 
 def vector_type(kind: str, width: int) -> str:
@@ -144,6 +172,7 @@ def vector_type(kind: str, width: int) -> str:
 
 
 def where(condition: Value, yes: Any, no: Any) -> Value:
+    """Chooses in each lane, without a branch."""
     function = condition.function
     a, b = function.alike(yes, no)
     width = max(condition.width, a.width)
@@ -151,22 +180,23 @@ def where(condition: Value, yes: Any, no: Any) -> Value:
     return function.emit(text, a.kind, width)
 
 
-Body = Callable[..., Sequence[Value] | None]
-
-
 class Function:
-    """It returns nothing. Its name follows from its text, so equal functions are compiled once."""
+    """An LLVM function that is being written, and that returns nothing.
+
+    Its name follows from its text, so equal functions are compiled once.
+    """
 
     def __init__(self, *parameters: str) -> None:
         self.parameters = [Value(self, f"%p{i}", kind) for i, kind in enumerate(parameters)]
         self.prologue = ["start:"]
         self.lines: list[str] = []
-        self.block = "start"
-        self.numbers = count()
-        self.needs: dict[str, str] = {}  # what it calls: the text that defines or declares each
+        self.block = "start"  # the label of the block that is being written
+        self.numbers = count()  # these name the values and the blocks
+        self.needs: dict[str, str] = {}  # the text of each function that this one calls, by name
         self.fault: Value | None = None  # where to note an impossible index or divisor
 
     def emit(self, text: str, kind: str, width: int = 1) -> Value:
+        """Appends an instruction, and returns its result."""
         result = Value(self, f"%v{next(self.numbers)}", kind, width)
         self.lines.append(f"{result.name} = {text}")
         return result
@@ -180,14 +210,18 @@ class Function:
         return Value(self, text if width == 1 else f"splat ({kind} {text})", kind, width)
 
     def alike(self, *operands: Any) -> list[Value]:
-        """Values and Python numbers, brought to one kind and width."""
-        values = [x for x in operands if isinstance(x, Value)]
-        kinds = [value.kind for value in values]
-        kinds += [FLOAT for x in operands if isinstance(x, float)]
+        """Brings values and Python numbers to one kind and one width."""
+        kinds = []
+        width = 1
+        for x in operands:
+            if isinstance(x, Value):
+                kinds.append(x.kind)
+                width = max(width, x.width)
+            elif isinstance(x, float):
+                kinds.append(FLOAT)
         kind = max(kinds, key=RANKED.index, default=INT)
         if kind == BOOL and any(type(x) is int for x in operands):
             kind = INT
-        width = max((value.width for value in values), default=1)
         return [
             x.to(kind).spread(width) if isinstance(x, Value) else self.constant(x, kind, width)
             for x in operands
@@ -199,15 +233,19 @@ class Function:
         types = ", ".join(argument.type for argument in arguments)
         self.needs.setdefault(name, f"declare {returns} @{name}({types})")
         text = f"call {returns} @{name}({', '.join(map(str, arguments))})"
-        return self.emit(text, kind, width) if kind else self.lines.append(text)
+        if kind:
+            return self.emit(text, kind, width)
+        self.lines.append(text)
+        return None
 
     def include(self, helper: "Function") -> str:
+        """Lets this function call the helper, and returns the helper's name."""
         name, text = helper.definition("internal")
         self.needs |= helper.needs | {name: text}
         return name
 
     def definition(self, linkage: str = "") -> tuple[str, str]:
-        """Its name and its text."""
+        """Returns the function's name and its text."""
         body = "\n".join([*self.prologue, *self.lines, "ret void"])
         rest = f"({', '.join(map(str, self.parameters))}) nounwind #0 {{\n{body}\n}}"
         name = f"f{hashlib.sha256(rest.encode()).hexdigest()[:24]}"
@@ -223,15 +261,23 @@ class Function:
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
-        inside, after = self.label(), self.label()
+        """Makes the code that the `with` block writes run only if the condition holds."""
+        inside = self.label()
+        after = self.label()
         self.branch(f"{condition}, label %{inside}, label %{after}", inside)
         yield
         self.branch(f"label %{after}", after)
 
     def loop(self, carried: Sequence[Value], body: Callable[..., Sequence[Value]]) -> list[Value]:
-        """Runs `body` at least once. It returns whether to go on, then the new carried values."""
-        before, inside, after = self.block, self.label(), self.label()
+        """Writes a loop that runs at least once, and returns the last values that it carried.
+
+        `body` gets the carried values. It returns whether to go on, and then their new values.
+        """
+        before = self.block
+        inside = self.label()
+        after = self.label()
         self.branch(f"label %{inside}", inside)
+        # Each carried value is a phi instruction, which is completed once the body is written.
         first_line = len(self.lines)
         current = [self.emit("", value.kind, value.width) for value in carried]
         again, *following = body(*current)
@@ -244,26 +290,32 @@ class Function:
     def repeat(
         self, start: Value | int, stop: Value | int, body: Body, carried: Sequence[Value] = ()
     ) -> list[Value]:
-        """`carried = body(i, *carried)` for each i from `start` to `stop`, which must be larger."""
+        """Writes `carried = body(i, *carried)` for i in range(start, stop), which is not empty."""
         first, end = self.alike(start, stop)
         if isinstance(start, int) and isinstance(stop, int) and stop == start + 1:
             return list(body(first, *carried) or ())
 
         def step(i: Value, *values: Value) -> list[Value]:
-            results, following = body(i, *values) or (), i + 1
+            results = body(i, *values) or ()
+            following = i + 1
             return [following < end, following, *results]
 
         return self.loop([first, *carried], step)[1:]
 
     def chunks(self, total: int, size: int, body: Body, carried: Sequence[Value] = ()) -> Any:
-        """`carried = body(first, size, *carried)` across `total`. The last may be smaller."""
+        """Writes `carried = body(first, size, *carried)` for each chunk of range(total).
+
+        A last, smaller chunk gets code of its own, so that no loop needs a mask.
+        """
         whole, rest = divmod(total, size)
         if whole:
             carried = self.repeat(0, whole, lambda i, *c: body(i * size, size, *c), carried)
-        return body(self.constant(whole * size, INT), rest, *carried) if rest else carried
+        if rest:
+            return body(self.constant(whole * size, INT), rest, *carried)
+        return carried
 
     def some_chunks(self, total: int, size: int, start: Value, stop: Value, body: Body) -> None:
-        """Like `chunks`, but only those numbered from `start` to `stop`."""
+        """Writes `body(first, size)` for only the chunks numbered from `start` to `stop`."""
         whole, rest = divmod(total, size)
         if whole:
             end = where(stop < whole, stop, whole)
@@ -274,7 +326,10 @@ class Function:
                 body(self.constant(whole * size, INT), rest)
 
     def checked(self, value: Value, is_valid: Value, harmless: int) -> Value:
-        """`value`, unless it would crash the process. Then a fault is noted for Python to raise."""
+        """Returns `value` where it is valid, and `harmless` where it would crash the process.
+
+        An invalid value also sets the fault flag, so that Python raises an error afterwards.
+        """
         if self.fault is not None:
             flags = is_valid.cast("zext", BYTE)
             if flags.width > 1:
