@@ -1,3 +1,6 @@
+"""What every test shares: an empty folder, the usual signals, and the command line."""
+
+import gc
 import signal
 from typing import NamedTuple
 from unittest import mock
@@ -11,6 +14,11 @@ from rltrain.control import autotune
 torch.set_num_threads(1)
 
 
+def pytest_collection_finish():
+    """The imports' objects live for ever, so the garbage collector need not look them over."""
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
@@ -22,9 +30,17 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _with_ctrl_c():
-    """A shell starts a background job with SIGINT ignored, and its children inherit that."""
+def _with_usual_signals():
+    """A background job ignores SIGINT and nohup ignores SIGHUP, and children inherit that."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _without_waiting_for_the_disk():
+    """A tiny run syncs some 30 times, which only a power cut could tell from not syncing."""
+    with mock.patch("os.fsync", lambda descriptor: None):
+        yield
 
 
 @pytest.fixture(scope="module")

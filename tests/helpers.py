@@ -2,9 +2,11 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
+import traceback
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -15,6 +17,7 @@ import psutil
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from rltrain.agents.base import NetworkSpec
+from rltrain.cli.main import main
 from rltrain.config.checks import validate
 from rltrain.config.compose import Composer
 from rltrain.config.interpolation import resolve
@@ -40,6 +43,7 @@ TINY = [
     "device=cpu",
     "backend=torch",  # compiling would take longer than the run
 ]
+DEFAULTS = ["preset=auto", "backend=auto"]  # These take a tiny run back to what users run.
 SMALL_XQC = ["algo.critic_width=12", "algo.atoms=21", "hparams.updates_per_step=1"]
 AT_ONCE = ["hparams.warmup_steps=1"]
 LEARN = [
@@ -217,6 +221,67 @@ def start(*arguments, prefix=(), **options):
     command = [*prefix, sys.executable, "-P", "-m", "rltrain", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen(command, env=variables, **pipes, **options)
+
+
+class Forked:
+    """The command line in a fork of this process, which has imported torch already.
+
+    It stands in for `start` where a test needs a process but not a fresh interpreter, and has the
+    methods of `Popen` that tests use. The child calls `prepare` first.
+    """
+
+    def __init__(self, *arguments, prepare=None):
+        reader, writer = os.pipe()
+        self.returncode = None
+        self.pid = os.fork()
+        if self.pid == 0:
+            os.close(reader)
+            _run_and_exit(arguments, writer, prepare)
+        os.close(writer)
+        self.stdout = os.fdopen(reader)
+
+    def poll(self, options=os.WNOHANG):
+        if self.returncode is None:
+            pid, status = os.waitpid(self.pid, options)
+            if pid:
+                self.returncode = os.waitstatus_to_exitcode(status)
+        return self.returncode
+
+    def wait(self):
+        return self.poll(options=0)
+
+    def communicate(self):
+        with self.stdout:
+            output = self.stdout.read()
+        self.wait()
+        return output, None
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+
+def _run_and_exit(arguments, output, prepare):
+    """Never returns, since the child must not go on with the tests."""
+    code = 1
+    try:
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        os.close(output)
+        sys.stdout = os.fdopen(1, "w", buffering=1)
+        sys.stderr = os.fdopen(2, "w", buffering=1)
+        if prepare:
+            prepare()
+        code = main([str(argument) for argument in arguments])
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)
 
 
 def wait_for(condition, process=None):
