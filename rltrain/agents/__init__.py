@@ -1,4 +1,4 @@
-"""The algorithms, a file or a folder for each. base.py says what one must offer.
+"""The algorithms, a file for each. base.py says what an algorithm must offer.
 
 The names in `__all__` are public: a user's agent is a subclass of one of them.
 """
@@ -14,7 +14,7 @@ __all__ = ["SAC", "TD3", "TD7"]
 
 
 def __getattr__(name: str) -> Any:
-    # Late, so that importing one algorithm does not import them all.
+    # The import is late, so that importing one algorithm does not import them all.
     if name not in __all__:
         raise AttributeError(f"module 'rltrain.agents' has no attribute {name!r}")
     from rltrain.agents.base import agent_class

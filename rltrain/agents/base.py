@@ -1,11 +1,8 @@
-"""torch's global generators, which layers draw from when they are made or drop out.
+"""What the rest of rltrain asks of an algorithm, and what the algorithms share.
 
-What the rest of rltrain asks of an algorithm, and what the TD3 family shares.
-
-An update is recorded once and then run without its Python. So it must have fixed shapes, work in
-place and read no tensor on the host, and whatever differs between updates goes in its `Phase`.
-
-When the agent learns, and which of its policies is evaluated and saved.
+An update is traced once, and then runs as a compiled graph without its Python. So an update must
+have fixed shapes, work in place and read no tensor on the host. Whatever differs from one update
+to the next goes in its `Phase`, or in a tensor.
 """
 
 import math
@@ -30,6 +27,48 @@ from rltrain.replay.transitions import Steps
 from rltrain.support.errors import BadInput
 from rltrain.support.state import Stateful
 
+Metrics = dict[str, Tensor]
+ErrorLoss = Callable[[Tensor], Tensor]  # It squares each TD error, or gives LAP's Huber loss.
+ActorClass = Callable[..., nn.Module]  # It builds the user's own actor.
+# hparams.cloning fades over this many updates, which is about what a new critic needs.
+CLONING_UPDATES = 100_000
+
+
+class NetworkSpec(NamedTuple):
+    """Everything that decides the shapes of an agent's networks. A policy file stores it too."""
+
+    obs_size: int
+    action_size: int
+    algo: Any  # This is the algorithm's own section of the settings.
+    network: Network
+    picture: Picture | None = None  # Only an algorithm that sees pictures has one.
+    critic_only: int = 0  # This many entries at the observation's end are hidden from the actor.
+
+    @classmethod
+    def of(cls, spaces: Spaces, algo: Any, network: Network) -> "NetworkSpec":
+        memory = spaces.memory
+        return cls(memory.size, spaces.actions.size, algo, network, spaces.picture, memory.hidden)
+
+
+class Footprint(NamedTuple):
+    """Roughly how many numbers an agent's networks hold, for the memory check."""
+
+    weights: int
+    activations: int  # These are counted for one transition of a batch.
+
+    @classmethod
+    def of(cls, networks: int, widths: list[int]) -> "Footprint":
+        """Returns the footprint of several perceptrons with these widths, from input to output."""
+        weights = sum(a * b for a, b in pairwise(widths))
+        return cls(networks * weights, networks * sum(widths[:-1]))
+
+
+class Phase(NamedTuple):
+    """What an update does besides training the critics. Each phase is compiled once."""
+
+    actor: bool
+    targets: bool
+
 
 class Selection(Stateful):
     """Picks the policy that is evaluated and saved. This one always picks the live policy."""
@@ -52,56 +91,14 @@ class Selection(Stateful):
         return self.policy.state_dict()
 
 
-Metrics = dict[str, Tensor]
-ErrorLoss = Callable[[Tensor], Tensor]  # the loss of each TD error: its square, or LAP's Huber
-ActorClass = Callable[..., nn.Module]  # the user's own
-CLONING_UPDATES = 100_000  # over which hparams.cloning fades: about what a new critic needs
-
-
-class NetworkSpec(NamedTuple):
-    """All that decides the shapes of an agent's networks. A policy file holds as much."""
-
-    obs_size: int
-    action_size: int
-    algo: Any  # the algorithm's own section of the settings
-    network: Network
-    picture: Picture | None = None  # for an algorithm that sees one
-    critic_only: int = 0  # so many entries at the observation's end are hidden from the actor
-
-    @classmethod
-    def of(cls, spaces: Spaces, algo: Any, network: Network) -> "NetworkSpec":
-        memory = spaces.memory
-        return cls(memory.size, spaces.actions.size, algo, network, spaces.picture, memory.hidden)
-
-
-class Footprint(NamedTuple):
-    """Roughly how many numbers an agent's networks hold, for the memory check."""
-
-    weights: int
-    activations: int  # for each row of a batch
-
-    @classmethod
-    def of(cls, networks: int, widths: list[int]) -> "Footprint":
-        """That of several perceptrons with these widths, from input to output."""
-        weights = sum(a * b for a, b in pairwise(widths))
-        return cls(networks * weights, networks * sum(widths[:-1]))
-
-
-class Phase(NamedTuple):
-    """What an update does besides training the critics. Each phase is recorded once."""
-
-    actor: bool
-    targets: bool
-
-
 class Agent(nn.Module, ABC):
-    """A module, so that `state_dict()` holds every network, target and optimiser."""
+    """An agent is a module, so that `state_dict()` holds every network, target and optimiser."""
 
     METRICS: tuple[str, ...] = ("loss/critic", "loss/actor", "q/mean")
-    ACTOR_LOSS_IS_MINUS_Q = True  # and so is logged in the task's units
-    LARGEST_VALUE: float | None = None  # that its critics can give, if they have a limit
+    ACTOR_LOSS_IS_MINUS_Q = True  # Such a loss is logged in the environment's units.
+    LARGEST_VALUE: float | None = None  # Its critics cannot give a larger value than this.
     actor_optimizer: Adam
-    critic_outputs = 1  # a variant's critics may give several numbers, such as quantiles
+    critic_outputs = 1  # A variant's critics may give several numbers, such as quantiles.
 
     def __init__(
         self,
@@ -112,12 +109,16 @@ class Agent(nn.Module, ABC):
         like: Tensor,
     ) -> None:
         super().__init__()
-        self.algo, self.hparams = spec.algo, hparams
-        self.error_loss, self.generator = error_loss, generator
+        self.algo = spec.algo
+        self.hparams = hparams
+        self.error_loss = error_loss
+        self.generator = generator
         self.lr_share = like.new_ones(()) if hparams.lr_schedule != "constant" else None
         self.cloning = like.new_tensor(hparams.cloning)
-        self.network, self.like = spec.network, like
-        self.obs_size, self.action_size = spec.obs_size, spec.action_size
+        self.network = spec.network
+        self.like = like
+        self.obs_size = spec.obs_size
+        self.action_size = spec.action_size
         self.update_number = like.new_ones((), dtype=torch.int64)
         self.logged: Metrics = {}
         self.build(spec, like)
@@ -126,24 +127,24 @@ class Agent(nn.Module, ABC):
         self.to(like.device)
 
     def build_extras(self) -> None:
-        """For a variant: makes its further networks, with their optimisers and targets."""
+        """A variant makes its further networks here, with their optimisers and targets."""
 
     def update_extras(self, batch: Batch) -> None:
-        """For a variant: trains them, after each of the algorithm's own updates."""
+        """A variant trains its further networks here, after each of the algorithm's own updates."""
 
     def q_value(self, outputs: Tensor) -> Tensor:
-        """For a variant whose critics have several outputs, along the last axis."""
+        """Makes one Q of a critic's several outputs, which lie along the last axis."""
         return outputs.mean(dim=-1)
 
     def make_critics(self, count: int, outputs: int = 1) -> Critics:
-        """Of the shape that the `network` keys give."""
+        """Returns new critics of the shape that the `network` keys give."""
         shape = self.obs_size, self.action_size, self.network, outputs
         members = (make_critic(*shape) for _ in range(count))
-        # A lambda, since a copy of a method would take a copy of the agent along.
+        # This is a lambda, since a copy of a method would take a copy of the agent along.
         return Critics(members, (lambda x: self.q_value(x)) if outputs > 1 else None).to(self.like)
 
     def target_of(self, network: nn.Module) -> TargetNetwork:
-        """A copy that can follow the network, which must have its optimiser already."""
+        """Returns a copy that can follow the network. The network must have its optimiser."""
         first = next((p for p in network.parameters() if p.requires_grad), None)
         for optimizer in self.modules():
             if isinstance(optimizer, Adam) and optimizer.trained[0] is first:
@@ -153,16 +154,16 @@ class Agent(nn.Module, ABC):
         )
 
     def log(self, name: str, value: Tensor | float) -> None:
-        """For a user's loss: adds the value's mean to the run's curves."""
+        """Adds the value's mean to the run's curves. A variant's loss may call this."""
         self.logged[name] = torch.as_tensor(value).detach().float().mean()
 
     def optimizer(self, network: nn.Module, lr: float, weight_decay: float = 0.0) -> Adam:
-        """One that follows `hparams.lr_schedule` and `hparams.max_grad_norm`."""
+        """Returns an Adam that follows `hparams.lr_schedule` and `hparams.max_grad_norm`."""
         network.to(self.like)
         return Adam(network, lr, weight_decay, self.hparams.max_grad_norm, self.lr_share)
 
     def set_progress(self, share: float, updates: int) -> None:
-        """`share`, from 0 to 1, is that of the steps after warm-up."""
+        """Updates what depends on time. `share` runs from 0 to 1 over the steps after warm-up."""
         if self.algo._target_:
             self.update_number.fill_(updates + 1)
         if self.hparams.cloning:
@@ -171,10 +172,10 @@ class Agent(nn.Module, ABC):
             self.lr_share.fill_(share_of_rate(self.hparams.lr_schedule, share))
 
     def set_noise(self, sigma: float) -> None:
-        """Says how much exploration noise there is now, which few updates need to know."""
+        """Tells the agent how large the exploration noise is now. Only DrQ-v2 uses that."""
 
     def penalties(self, batch: Batch) -> Tensor | float:
-        """What `hparams.smoothness` and `hparams.cloning` add to the actor's loss."""
+        """Returns what `hparams.smoothness` and `hparams.cloning` add to the actor's loss."""
         h = self.hparams
         total: Tensor | float = 0.0
         if not (h.smoothness or h.cloning):
@@ -184,7 +185,7 @@ class Agent(nn.Module, ABC):
             change = policy(batch.successor) - policy(batch.obs)
             total = h.smoothness * (change * change).mean()
         if h.cloning:
-            with torch.no_grad():  # weighed by the size of Q, so that its units do not matter
+            with torch.no_grad():  # The weight follows Q's size, so Q's units do not matter.
                 weight = self.cloning * self.value(batch.obs, batch.action).abs().mean()
             gap = policy(batch.obs) - batch.action
             total = total + weight * (gap * gap).mean()
@@ -199,22 +200,22 @@ class Agent(nn.Module, ABC):
 
     @abstractmethod
     def phase(self, update: int) -> Phase:
-        """The phase of the n-th update, counted from 1."""
+        """Returns the phase of the n-th update, counted from 1."""
 
     @abstractmethod
     def update(self, batch: Batch, phase: Phase) -> tuple[Metrics, Tensor]:
-        """Returns the metrics, and the TD errors as [critics, batch]."""
+        """Makes one update. Returns the metrics, and the TD errors as [critics, batch]."""
 
     @abstractmethod
     def value(self, obs: Tensor, action: Tensor) -> Tensor:
-        """Q by the first critic."""
+        """Returns the first critic's Q."""
 
     @abstractmethod
     def policy(self) -> nn.Module:
-        """The live network from observations to actions, which is evaluated and saved."""
+        """Returns the live network from observations to actions."""
 
     def behaviour(self) -> nn.Module:
-        """The network that acts in training. Without added noise, it gives a distribution."""
+        """Returns the network that acts in training. A stochastic one gives its distribution."""
         return self.policy()
 
     def selection(self, policy: nn.Module) -> Selection:
@@ -224,27 +225,30 @@ class Agent(nn.Module, ABC):
     @classmethod
     @abstractmethod
     def blank_policy(cls, spec: NetworkSpec, actor_class: ActorClass | None = None) -> nn.Module:
-        """A network like `policy()`, to load saved weights into."""
+        """Returns a new network like `policy()`, into which saved weights can be loaded."""
 
     @classmethod
     @abstractmethod
     def footprint(cls, spec: NetworkSpec) -> Footprint:
-        """The memory need, known before anything is built."""
+        """Estimates the agent's need of memory, before anything is built."""
 
 
 def agent_class(name: str) -> type[Agent]:
-    """It builds the agent, rebuilds its policy, and gives its memory need and its schedule."""
+    """Imports the class of the algorithm with this name."""
     return resolve_name(ALGORITHMS[name].agent)
 
 
 def share_of_rate(schedule: str, progress: float) -> float:
+    """Returns the factor that hparams.lr_schedule puts on the learning rates."""
     if schedule == "constant":
         return 1.0
-    return 1 - progress if schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    if schedule == "linear":
+        return 1 - progress
+    return (1 + math.cos(math.pi * progress)) / 2
 
 
 def smooth(action: Tensor, algo: TD3Family, generator: torch.Generator) -> Tensor:
-    """Target policy smoothing: clipped noise for each row and dimension."""
+    """Applies target policy smoothing: clipped noise for each transition and dimension."""
     if algo.target_noise == 0:
         return action
     noise = torch.empty_like(action).normal_(0, algo.target_noise, generator=generator)
@@ -252,11 +256,11 @@ def smooth(action: Tensor, algo: TD3Family, generator: torch.Generator) -> Tenso
 
 
 def global_generator(device: torch.device | None) -> torch.Generator:
-    """The one that `nn` modules draw from."""
+    """Returns the generator that `nn` modules draw from on this device."""
     if device is not None and device.type == "cuda":
         return torch.cuda.default_generators[device.index]
     if device is not None and device.type == "mps":
-        return torch.mps._get_default_mps_generator()  # torch has no public name for it
+        return torch.mps._get_default_mps_generator()  # torch has no public name for it.
     return torch.default_generator
 
 

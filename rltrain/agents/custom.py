@@ -1,4 +1,4 @@
-"""`algo._target_`: the user's subclass of an agent, with its own keys."""
+"""Builds the agent. `algo._target_` may name the user's subclass, which is checked first."""
 
 import inspect
 from collections.abc import Callable
@@ -23,41 +23,23 @@ KEY_TYPES = {"bool": bool, "int": int, "float": float, "str": str}
 
 
 def users_classes(kind: type) -> list[type]:
-    """Those among a class and its bases that are neither rltrain's, torch's nor Python's."""
+    """Returns the class and its bases, apart from rltrain's, torch's and Python's own."""
     known = ("rltrain", "torch", "abc", "builtins", "typing")
     return [base for base in kind.__mro__ if base.__module__.partition(".")[0] not in known]
 
 
 def make(algo: Algo, *arguments: Any) -> Agent:
-    """The algorithm's agent, or the user's with its keys' values in place of their defaults."""
+    """Builds the algorithm's agent, or the user's variant with the values of its own keys."""
     if not algo._target_:
         return agent_class(algo.name)(*arguments)
-    kind: Any = locate(algo._target_, "algo._target_")
-    if not (isinstance(kind, type) and issubclass(kind, Agent)):
-        raise BadInput(
-            f"algo._target_: {algo._target_} must be a subclass of TD3, TD7 or SAC, which are in "
-            "rltrain.agents."
-        )
-    if _parent(kind) is not agent_class(algo.name):
-        name = next((n for n in ALGORITHMS if agent_class(n) is _parent(kind)), "td3")
-        raise BadInput(f"{algo._target_} is no variant of algo={algo.name}. Use algo={name}.")
-    declared: dict[str, Any] = {}  # a key is an attribute of the class that has an annotation
-    for base in reversed(users_classes(kind)):
-        declared |= inspect.get_annotations(base)
-    with torch.random.fork_rng(devices=[]):  # the variant is to get the weights that this one gets
+    kind = _locate_variant(algo._target_, algo.name)
+    with torch.random.fork_rng(devices=[]):  # The variant must get the weights that this one gets.
         taken = {*vars(algo), *dir(_parent(kind)(*arguments))}
-    for name in declared.keys() & taken - {"critic_outputs"}:
-        raise BadInput(f"{algo._target_} has a key {name}, which rltrain uses itself. Rename it.")
-    values = _values(kind, declared, algo)
+    values = _values(kind, _declared_keys(kind, taken, algo._target_), algo)
     methods = {
         name for base in users_classes(kind) for name, v in vars(base).items() if callable(v)
     }
-    if methods and not methods & taken:
-        hint = suggest(min(methods), LOSSES)
-        raise BadInput(f"{algo._target_} overrides nothing, so it would train unchanged. {hint}")
-    for name in _never_called(kind, methods - taken):
-        for hook in get_close_matches(name, HOOKS, 1, cutoff=0.85):
-            raise BadInput(f"Nothing calls {algo._target_}.{name}. Did you mean {hook}?")
+    _refuse_unused(kind, methods, taken, algo._target_)
     checked = {name: _checked(getattr(kind, name)) for name in methods & {*LOSSES}}
     members = {"__module__": kind.__module__, **values, **checked}
     variant: Any = type(kind.__name__, (kind,), members)
@@ -66,17 +48,53 @@ def make(algo: Algo, *arguments: Any) -> Agent:
     return variant(*arguments)
 
 
+def _locate_variant(target: str, algorithm: str) -> type[Agent]:
+    kind = locate(target, "algo._target_")
+    if not (isinstance(kind, type) and issubclass(kind, Agent)):
+        raise BadInput(
+            f"algo._target_: {target} must be a subclass of TD3, TD7 or SAC, which are in "
+            "rltrain.agents."
+        )
+    if _parent(kind) is not agent_class(algorithm):
+        name = next((n for n in ALGORITHMS if agent_class(n) is _parent(kind)), "td3")
+        raise BadInput(f"{target} is no variant of algo={algorithm}. Use algo={name}.")
+    return kind
+
+
+def _declared_keys(kind: type, taken: set[str], target: str) -> dict[str, Any]:
+    """Returns the type of each key, which is an attribute of the class with an annotation."""
+    declared: dict[str, Any] = {}
+    for base in reversed(users_classes(kind)):
+        declared |= inspect.get_annotations(base)
+    clashes = declared.keys() & (taken - {"critic_outputs"})
+    if clashes:
+        raise BadInput(f"{target} has a key {min(clashes)}, which rltrain uses itself. Rename it.")
+    return declared
+
+
+def _refuse_unused(kind: type, methods: set[str], taken: set[str], target: str) -> None:
+    """Refuses a variant whose methods would have no effect, such as a misspelt hook."""
+    if methods and not methods & taken:
+        hint = suggest(min(methods), LOSSES)
+        raise BadInput(f"{target} overrides nothing, so it would train unchanged. {hint}")
+    for name in _never_called(kind, methods - taken):
+        hooks = get_close_matches(name, HOOKS, 1, cutoff=0.85)
+        if hooks:
+            raise BadInput(f"Nothing calls {target}.{name}. Did you mean {hooks[0]}?")
+
+
 def _never_called(kind: type, methods: set[str]) -> set[str]:
     members = (member for base in users_classes(kind) for member in vars(base).values())
     return methods.difference(*(f.__code__.co_names for f in members if inspect.isfunction(f)))
 
 
 def _checked(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A target of another shape would be broadcast, and the critics would learn nonsense."""
+    """Wraps a loss, since a result of another shape would be broadcast into nonsense."""
 
     @wraps(method)
     def call(agent: Agent, batch: Batch, *more: Any) -> Tensor:
-        result, is_target = method(agent, batch, *more), method.__name__ == "td_target"
+        result = method(agent, batch, *more)
+        is_target = method.__name__ == "td_target"
         wanted = list(batch.reward.shape) if is_target else []
         if not isinstance(result, Tensor) or list(result.shape) != wanted:
             got = f"shape {list(result.shape)}" if isinstance(result, Tensor) else repr(result)
@@ -92,11 +110,15 @@ def _checked(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _parent(kind: type) -> type:
+    """Returns the built-in agent that the user's class derives from."""
     return next(base for base in kind.__mro__ if base not in users_classes(kind))
 
 
 def _values(kind: type, declared: dict[str, Any], algo: Algo) -> dict[str, Any]:
-    for name in algo.kwargs.keys() - declared.keys():
+    """Returns the checked value of each key that the settings give."""
+    unknown = algo.kwargs.keys() - declared.keys()
+    if unknown:
+        name = min(unknown)
         raise BadInput(
             f"Unknown key algo.{name}. {suggest(name, [*declared, *vars(algo)])} To add it, give "
             f"{algo._target_} a line such as `{name}: float = 1.0`."
@@ -107,7 +129,7 @@ def _values(kind: type, declared: dict[str, Any], algo: Algo) -> dict[str, Any]:
     values = {
         k: parse_value(_key_type(declared[k]), v, f"algo.{k}") for k, v in algo.kwargs.items()
     }
-    # As tuples, lists cannot change, so a recording may rely on them.
+    # As tuples, lists cannot change, so a compiled graph may rely on them.
     return {key: tuple(v) if isinstance(v, list) else v for key, v in values.items()}
 
 

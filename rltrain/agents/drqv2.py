@@ -1,6 +1,10 @@
 """DrQ-v2 (Yarats et al., 2021): DDPG with two critics, on pictures that are shifted at random.
 
-DrQ-v2's random shift, its convolutional encoder, and the actor and critics that share that.
+    h = encoder(shift(s)),  a~ = actor(h) + clip(sigma * noise, -c, c)
+    y = r + discount * min_i target_Q_i(h', a~')
+    actor loss = -mean min_i Q_i(h, a~), with no gradient through h
+
+The actor and the critics share the encoder, and only the critics' loss trains it.
 """
 
 from typing import NamedTuple
@@ -16,8 +20,10 @@ from rltrain.support.errors import BadInput
 
 
 class Features(NamedTuple):
+    """What the encoder makes of an observation."""
+
     picture: Tensor
-    vectors: Tensor  # the rest of the observation, which passes the encoder and the trunks by
+    vectors: Tensor  # The rest of the observation bypasses the convolutions and the trunks.
 
     def detach(self) -> "Features":
         return Features(self.picture.detach(), self.vectors)
@@ -38,9 +44,11 @@ def shifted(pictures: Tensor, padding: int, generator: torch.Generator) -> Tenso
 
 
 def feature_maps(spec: NetworkSpec) -> list[int]:
-    """The size of each convolution's output."""
+    """Returns the size of each convolution's output."""
     assert spec.picture
-    height, width, sizes = spec.picture.height, spec.picture.width, []
+    height = spec.picture.height
+    width = spec.picture.width
+    sizes = []
     for stride in spec.algo.strides:
         height, width = ((side - 3) // stride + 1 for side in (height, width))
         if min(height, width) < 1:
@@ -50,6 +58,7 @@ def feature_maps(spec: NetworkSpec) -> list[int]:
 
 
 def _orthogonal(network: nn.Module) -> None:
+    """Initialises the weights as the paper's authors do."""
     for layer in network.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
             nn.init.orthogonal_(layer.weight, gain=2**0.5 if isinstance(layer, nn.Conv2d) else 1)
@@ -57,20 +66,26 @@ def _orthogonal(network: nn.Module) -> None:
 
 
 class Encoder(nn.Module):
+    """Convolves the stacked pictures of a flat observation."""
+
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
         assert spec.picture
-        self.picture, algo = spec.picture, spec.algo
-        self.frames, self.padding = spec.obs_size // self.picture.observed, algo.padding
-        self.layers, channels = nn.Sequential(), self.frames * self.picture.channels
+        self.picture = spec.picture
+        algo = spec.algo
+        self.frames = spec.obs_size // self.picture.observed
+        self.padding = algo.padding
+        self.layers = nn.Sequential()
+        channels = self.frames * self.picture.channels
         for stride in algo.strides:
             self.layers.extend([nn.Conv2d(channels, algo.channels, 3, stride), nn.ReLU()])
             channels = algo.channels
         _orthogonal(self)
 
     def forward(self, obs: Tensor, generator: torch.Generator | None = None) -> Features:
-        """With a generator, each row's frames are shifted together."""
-        p, frames = self.picture, obs.unflatten(1, (self.frames, -1))
+        """With a generator, each observation's frames are shifted together."""
+        p = self.picture
+        frames = obs.unflatten(1, (self.frames, -1))
         pixels = frames[:, :, p.start : p.stop]
         if p.channels_first:
             pixels = pixels.unflatten(2, (p.channels, p.height, p.width)).permute(0, 3, 4, 1, 2)
@@ -86,11 +101,15 @@ class Encoder(nn.Module):
 
 
 class Trunk(nn.Module):
+    """Narrows the feature maps to a few bounded numbers."""
+
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
         assert spec.picture
-        width, picture = spec.algo.trunk, spec.picture
-        self.linear, self.norm = nn.Linear(feature_maps(spec)[-1], width), nn.LayerNorm(width)
+        width = spec.algo.trunk
+        picture = spec.picture
+        self.linear = nn.Linear(feature_maps(spec)[-1], width)
+        self.norm = nn.LayerNorm(width)
         self.has_vectors = picture.vector_size > 0
         self.size = width + spec.obs_size // picture.observed * picture.vector_size
 
@@ -102,7 +121,8 @@ class Trunk(nn.Module):
 class Actor(nn.Module):
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
-        self.trunk, network = Trunk(spec), spec.network
+        self.trunk = Trunk(spec)
+        network = spec.network
         sizes = [self.trunk.size, *network.hidden, spec.action_size]
         self.mlp = MLP(sizes, network.activation, network.layer_norm)
         _orthogonal(self)
@@ -112,11 +132,12 @@ class Actor(nn.Module):
 
 
 class TrunkCritics(nn.Module):
-    """They share one trunk, and join the action after it."""
+    """Critics that share one trunk, and join the action after it."""
 
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
-        self.trunk, network = Trunk(spec), spec.network
+        self.trunk = Trunk(spec)
+        network = spec.network
         sizes = [self.trunk.size + spec.action_size, *network.hidden, 1]
         layer_norm = network.layer_norm or network.critic_layer_norm
         heads = (MLP(sizes, network.activation, layer_norm) for _ in range(spec.algo.critics))
@@ -131,8 +152,10 @@ class DrQv2(Agent):
     algo: DrQv2Algo
 
     def build(self, spec: NetworkSpec, like: Tensor) -> None:
-        self.encoder, self.actor = Encoder(spec).to(like), Actor(spec).to(like)
-        self.critics, h = TrunkCritics(spec).to(like), self.hparams
+        self.encoder = Encoder(spec).to(like)
+        self.actor = Actor(spec).to(like)
+        self.critics = TrunkCritics(spec).to(like)
+        h = self.hparams
         self.actor_optimizer = self.optimizer(self.actor, h.actor_lr, h.actor_weight_decay)
         self.encoder_optimizer = self.optimizer(self.encoder, h.critic_lr, h.critic_weight_decay)
         self.critic_optimizer = self.optimizer(self.critics, h.critic_lr, h.critic_weight_decay)
@@ -157,7 +180,8 @@ class DrQv2(Agent):
 
         if phase.actor:
             with self.critic_optimizer.frozen(), self.encoder_optimizer.frozen():
-                actor_loss, penalties = self.actor_loss(features.detach()), self.penalties(batch)
+                actor_loss = self.actor_loss(features.detach())
+                penalties = self.penalties(batch)
             self.actor_optimizer.minimize(actor_loss + penalties)
             metrics["loss/actor"] = actor_loss.detach()
 
@@ -173,10 +197,11 @@ class DrQv2(Agent):
         return -self.critics(features, self.noisy_action(features)).amin(dim=0).mean()
 
     def noisy_action(self, features: Features) -> Tensor:
-        action, limit = self.actor(features), self.algo.noise_clip
+        action = self.actor(features)
+        limit = self.algo.noise_clip
         noise = torch.empty_like(action).normal_(generator=self.generator) * self.sigma
         noisy = action + noise.clamp(-limit, limit)
-        return noisy + (noisy.clamp(-1, 1) - noisy).detach()  # gradients pass straight through
+        return noisy + (noisy.clamp(-1, 1) - noisy).detach()  # Gradients pass through the clamp.
 
     def value(self, obs: Tensor, action: Tensor) -> Tensor:
         return self.critics(self.encoder(obs), action)[0]
@@ -190,7 +215,8 @@ class DrQv2(Agent):
 
     @classmethod
     def footprint(cls, spec: NetworkSpec) -> Footprint:
-        algo, maps = spec.algo, feature_maps(spec)
+        algo = spec.algo
+        maps = feature_maps(spec)
         heads = Footprint.of(algo.critics + 1, [algo.trunk, *spec.network.hidden, 1])
         weights = 2 * maps[-1] * algo.trunk + 9 * len(maps) * algo.channels**2
         return Footprint(

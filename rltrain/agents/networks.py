@@ -1,11 +1,4 @@
-"""An actor and critics that are perceptrons, unless the user has classes of their own.
-
-Builds the user's own actor or critic and checks that it keeps the contract.
-
-A multilayer perceptron, and the way that it computes during an update.
-
-A linear layer whose products are in bf16, for `precision=bf16`.
-"""
+"""The actor and the critics: perceptrons, or the user's own classes, which are checked first."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
@@ -21,41 +14,6 @@ from rltrain.config.schema import Network
 from rltrain.support.errors import BadInput
 from rltrain.support.imports import instantiate
 
-
-class Bf16Linear(torch.autograd.Function):
-    """A batch's mean row is multiplied in fp32, and only the differences from it in bf16.
-
-    bf16 has 8 significant bits. Rounding whole activations would blur a Q near 1000 by 0.3.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        (mean, differences), rounded = _split(x), weight.bfloat16()
-        ctx.save_for_backward(mean, differences, weight, rounded)
-        return _mm(differences, rounded.t()).add_(bias.addmv(weight, mean))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        mean_x, x, weight, rounded = ctx.saved_tensors
-        (mean_grad, grad), rows = _split(grad), len(grad)
-        for_x = for_weight = for_bias = None
-        if ctx.needs_input_grad[0]:
-            for_x = _mm(grad, rounded).add_(weight.t().mv(mean_grad))
-        if ctx.needs_input_grad[1]:  # the cross terms vanish, since the differences sum to zero
-            for_weight = _mm(grad.t(), x).addmm_(mean_grad[:, None], mean_x[None], alpha=rows)
-            for_bias = mean_grad * rows
-        return for_x, for_weight, for_bias
-
-
-def _split(x: Tensor) -> tuple[Tensor, Tensor]:
-    mean = x.mean(dim=0)
-    return mean, (x - mean).bfloat16()
-
-
-def _mm(a: Tensor, b: Tensor) -> Tensor:
-    return a.mm(b).float()
-
-
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu_,
     "elu": functional.elu_,
@@ -64,25 +22,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "leaky_relu": functional.leaky_relu_,
 }
+ROWS = 64  # The user's network is tried on a batch of this size.
 _uses_bf16 = ContextVar("uses_bf16", default=False)
-
-
-class Arithmetic:
-    """Like `torch.autocast`: a block in which denormals are zero, and MLPs perhaps use bf16."""
-
-    def __init__(self, bf16: bool) -> None:
-        self.bf16 = bf16
-
-    def __enter__(self) -> None:
-        self.token = _uses_bf16.set(self.bf16)
-        # Adam's moments of dead units decay into denormals, which some CPUs compute slowly.
-        # The flag is put back because the user's simulator shares this thread.
-        self.was_flushing = is_flushing_denormals()
-        torch.set_flush_denormal(True)
-
-    def __exit__(self, *exception: object) -> None:
-        torch.set_flush_denormal(self.was_flushing)
-        _uses_bf16.reset(self.token)
 
 
 class MLP(nn.Module):
@@ -98,7 +39,8 @@ class MLP(nn.Module):
         super().__init__()
         self.linears: Any = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes))
         self.norms: Any = nn.ModuleList(nn.LayerNorm(size) for size in sizes[1:-1] if layer_norm)
-        self.activation, self.raw_input = activation, raw_input
+        self.activation = activation
+        self.raw_input = raw_input
 
     def forward(self, x: Tensor) -> Tensor:
         *hidden, output = self.linears
@@ -116,7 +58,67 @@ def seen_by_actor(obs: Tensor, size: int) -> Tensor:
     return obs[:, :size] if size < obs.shape[1] else obs
 
 
-ROWS = 64
+class ActorMLP(MLP):
+    """A perceptron that ignores the entries which only the critics may see."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(seen_by_actor(x, self.linears[0].in_features))
+
+
+class Actor(nn.Module):
+    def __init__(self, obs_size: int, action_size: int, network: Network) -> None:
+        super().__init__()
+        sizes = [obs_size, *network.hidden, action_size]
+        self.mlp = ActorMLP(sizes, network.activation, network.layer_norm)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.mlp(obs).tanh()
+
+
+class Critic(nn.Module):
+    def __init__(self, obs_size: int, action_size: int, network: Network, outputs: int) -> None:
+        super().__init__()
+        sizes = [obs_size + action_size, *network.hidden, outputs]
+        self.mlp = MLP(sizes, network.activation, network.layer_norm or network.critic_layer_norm)
+
+    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
+        return self.mlp(torch.cat([obs, action], dim=1))
+
+
+class Critics(nn.ModuleList):
+    """Independent critics. Their values have the shape [critics, batch]."""
+
+    def __init__(
+        self, members: Iterable[nn.Module], q_value: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        """`q_value` makes one value of a row's outputs, where there are several."""
+        super().__init__(members)
+        self.q_value = q_value or torch.flatten
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return torch.stack([self.q_value(critic(*inputs)) for critic in self])
+
+    def outputs(self, *inputs: Tensor) -> Tensor:
+        """Returns every output, as [critics, batch, outputs]."""
+        return torch.stack([critic(*inputs).reshape(len(inputs[0]), -1) for critic in self])
+
+    def first(self, *inputs: Tensor) -> Tensor:
+        return self.q_value(next(iter(self))(*inputs))
+
+
+def make_actor(
+    obs_size: int, action_size: int, network: Network, maker: Callable[..., nn.Module] | None = None
+) -> nn.Module:
+    """`maker` stands in for the class that `network.actor` names, which is then not imported."""
+    if network.actor:
+        return custom_actor(network.actor, obs_size, action_size, maker)
+    return Actor(obs_size, action_size, network)
+
+
+def make_critic(obs_size: int, action_size: int, network: Network, outputs: int = 1) -> nn.Module:
+    if network.critic:
+        return custom_critic(network.critic, obs_size, action_size, outputs)
+    return Critic(obs_size, action_size, network, outputs)
 
 
 def custom_actor(
@@ -125,6 +127,7 @@ def custom_actor(
     action_size: int,
     maker: Callable[..., nn.Module] | None = None,
 ) -> nn.Module:
+    """Builds the user's actor, and refuses one whose actions have the wrong shape or range."""
     actor = _build(spec, "network.actor", obs_size, action_size, maker)
     # Large inputs show whether the output is bounded.
     action = _probe(actor, torch.randn(ROWS, obs_size) * torch.logspace(0, 4, ROWS)[:, None])
@@ -144,9 +147,10 @@ def custom_actor(
 def custom_gaussian(
     spec: dict[str, Any], obs_size: int, action_size: int, maker: Callable[..., nn.Module] | None
 ) -> nn.Module:
-    """SAC's actor."""
+    """Builds the user's actor for SAC, which gives means and log standard deviations."""
     actor = _build(spec, "network.actor", obs_size, action_size, maker)
-    if (shape := _probe(actor, torch.randn(ROWS, obs_size)).shape) != (ROWS, 2 * action_size):
+    shape = _probe(actor, torch.randn(ROWS, obs_size)).shape
+    if shape != (ROWS, 2 * action_size):
         raise BadInput(
             f"network.actor returns shape {list(shape)} for {ROWS} observations. With algo=sac it "
             f"must return [{ROWS}, {2 * action_size}]: a Gaussian's means, and then the logarithms "
@@ -190,62 +194,57 @@ def _probe(network: nn.Module, *inputs: torch.Tensor) -> torch.Tensor:
     return output
 
 
-class ActorMLP(MLP):
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(seen_by_actor(x, self.linears[0].in_features))
+class Arithmetic:
+    """Like `torch.autocast`: a block in which denormals are zero, and MLPs perhaps use bf16."""
+
+    def __init__(self, bf16: bool) -> None:
+        self.bf16 = bf16
+
+    def __enter__(self) -> None:
+        self.token = _uses_bf16.set(self.bf16)
+        # Adam's moments of dead units decay into denormals, which some CPUs compute slowly.
+        # The flag is put back because the user's simulator shares this thread.
+        self.was_flushing = is_flushing_denormals()
+        torch.set_flush_denormal(True)
+
+    def __exit__(self, *exception: object) -> None:
+        torch.set_flush_denormal(self.was_flushing)
+        _uses_bf16.reset(self.token)
 
 
-class Actor(nn.Module):
-    def __init__(self, obs_size: int, action_size: int, network: Network) -> None:
-        super().__init__()
-        sizes = [obs_size, *network.hidden, action_size]
-        self.mlp = ActorMLP(sizes, network.activation, network.layer_norm)
+class Bf16Linear(torch.autograd.Function):
+    """A linear layer for precision=bf16: x W = mean(x) W in fp32 + (x - mean(x)) W in bf16.
 
-    def forward(self, obs: Tensor) -> Tensor:
-        return self.mlp(obs).tanh()
+    bf16 has 8 significant bits. Rounding whole activations would blur a Q near 1000 by 0.3.
+    """
 
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        mean, differences = _split(x)
+        rounded = weight.bfloat16()
+        ctx.save_for_backward(mean, differences, weight, rounded)
+        return _mm(differences, rounded.t()).add_(bias.addmv(weight, mean))
 
-class Critic(nn.Module):
-    def __init__(self, obs_size: int, action_size: int, network: Network, outputs: int) -> None:
-        super().__init__()
-        sizes = [obs_size + action_size, *network.hidden, outputs]
-        self.mlp = MLP(sizes, network.activation, network.layer_norm or network.critic_layer_norm)
-
-    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        return self.mlp(torch.cat([obs, action], dim=1))
-
-
-class Critics(nn.ModuleList):
-    """Independent critics. Their values have the shape [critics, batch]."""
-
-    def __init__(
-        self, members: Iterable[nn.Module], q_value: Callable[[Tensor], Tensor] | None = None
-    ) -> None:
-        """`q_value` makes one value of a row's outputs, where there are several."""
-        super().__init__(members)
-        self.q_value = q_value or torch.flatten
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return torch.stack([self.q_value(critic(*inputs)) for critic in self])
-
-    def outputs(self, *inputs: Tensor) -> Tensor:
-        """As [critics, batch, outputs]."""
-        return torch.stack([critic(*inputs).reshape(len(inputs[0]), -1) for critic in self])
-
-    def first(self, *inputs: Tensor) -> Tensor:
-        return self.q_value(next(iter(self))(*inputs))
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        mean_x, x, weight, rounded = ctx.saved_tensors
+        rows = len(grad)
+        mean_grad, grad = _split(grad)
+        for_x = None
+        for_weight = None
+        for_bias = None
+        if ctx.needs_input_grad[0]:
+            for_x = _mm(grad, rounded).add_(weight.t().mv(mean_grad))
+        if ctx.needs_input_grad[1]:  # The cross terms vanish, since the differences sum to zero.
+            for_weight = _mm(grad.t(), x).addmm_(mean_grad[:, None], mean_x[None], alpha=rows)
+            for_bias = mean_grad * rows
+        return for_x, for_weight, for_bias
 
 
-def make_actor(
-    obs_size: int, action_size: int, network: Network, maker: Callable[..., nn.Module] | None = None
-) -> nn.Module:
-    """`maker` stands in for the class that `network.actor` names, which is then not imported."""
-    if network.actor:
-        return custom_actor(network.actor, obs_size, action_size, maker)
-    return Actor(obs_size, action_size, network)
+def _split(x: Tensor) -> tuple[Tensor, Tensor]:
+    mean = x.mean(dim=0)
+    return mean, (x - mean).bfloat16()
 
 
-def make_critic(obs_size: int, action_size: int, network: Network, outputs: int = 1) -> nn.Module:
-    if network.critic:
-        return custom_critic(network.critic, obs_size, action_size, outputs)
-    return Critic(obs_size, action_size, network, outputs)
+def _mm(a: Tensor, b: Tensor) -> Tensor:
+    return a.mm(b).float()

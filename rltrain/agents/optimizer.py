@@ -1,4 +1,11 @@
-"""A network's parameters as one vector: one Adam step and one target average per network."""
+"""Adam and target networks, which hold a network's parameters as one vector.
+
+    m = beta1 m + (1 - beta1) g,  v = beta2 v + (1 - beta2) g^2
+    w -= lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + epsilon)     (Kingma and Ba, 2015)
+    target += tau * (w - target)
+
+With one vector, each of these is one pass over a network, and not one for each layer.
+"""
 
 import copy
 from collections.abc import Iterator
@@ -8,14 +15,16 @@ from typing import Any, Generic, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-ALIGNMENT = 16  # in elements; vectorised kernels want each parameter aligned
-EPSILON = 1e-8
+ALIGNMENT = 16  # Each parameter starts on a cache line of 16 floats, for vectorised kernels.
+EPSILON = 1e-8  # torch.optim.Adam has the same default.
+CUDA_PIECES = 32  # CUDA's fused kernel gives each tensor few blocks, so the vector is cut up.
 Network = TypeVar("Network", bound=nn.Module)
 
 
 def _gather(parameters: list[nn.Parameter]) -> tuple[Tensor, list[slice]]:
     """Turns the parameters into views of one new vector."""
-    places, size = [], 0
+    places = []
+    size = 0
     for parameter in parameters:
         places.append(slice(size, size + parameter.numel()))
         size += -(-parameter.numel() // ALIGNMENT) * ALIGNMENT
@@ -30,7 +39,7 @@ def _trainable(network: nn.Module) -> list[nn.Parameter]:
 
 
 class Adam(nn.Module):
-    """`torch.optim.Adam` on one vector. A module, so that its moments are saved with its owner.
+    """`torch.optim.Adam` on one vector. It is a module, so that its moments are saved.
 
     `torch.optim` is avoided because it imports the compiler stack, seconds of start-up.
     """
@@ -48,10 +57,13 @@ class Adam(nn.Module):
         lr_share: Tensor | None = None,
         betas: tuple[float, float] = (0.9, 0.999),
     ) -> None:
-        """`lr_share` multiplies the rate. It is a tensor, so that a recording sees it change."""
+        """`lr_share` multiplies the rate. It is a tensor, so a compiled graph sees it change."""
         super().__init__()
-        self.lr, self.weight_decay, (self.beta1, self.beta2) = lr, weight_decay, betas
-        self.max_grad_norm, self.lr_share = max_grad_norm, lr_share
+        self.lr = lr
+        self.weight_decay = weight_decay
+        self.beta1, self.beta2 = betas
+        self.max_grad_norm = max_grad_norm
+        self.lr_share = lr_share
         self.trained = _trainable(network)
         self.vector, places = _gather(self.trained)
         self.grad = torch.zeros_like(self.vector)
@@ -61,12 +73,13 @@ class Adam(nn.Module):
         self.register_buffer("mean", torch.zeros_like(self.vector))
         self.register_buffer("square", torch.zeros_like(self.vector))
         self.fused = hasattr(torch, "_fused_adam_") and (self.grad.is_cpu or self.grad.is_cuda)
-        # CUDA's fused kernel gives a small tensor to a single block, so it gets many pieces.
-        piece = len(self.vector) if self.grad.is_cpu else (len(self.vector) // 512 + 1) * ALIGNMENT
+        piece = len(self.vector)
+        if not self.grad.is_cpu:
+            piece = (piece // (CUDA_PIECES * ALIGNMENT) + 1) * ALIGNMENT
         self.pieces = [t.split(piece) for t in (self.vector, self.grad, self.mean, self.square)]
 
     def minimize(self, loss: Tensor, also: "Adam | None" = None) -> None:
-        """One step down the gradient of `loss`, and `also` one of another network."""
+        """Steps down the gradient of `loss`. `also` is another optimiser that steps with it."""
         optimizers = [self, also] if also else [self]
         for optimizer in optimizers:
             optimizer.grad.zero_()
@@ -75,17 +88,23 @@ class Adam(nn.Module):
             optimizer.step()
 
     def step(self) -> None:
-        """Down the gradient that is in `grad`."""
+        """Steps down the gradient that is in `grad`."""
         if self.max_grad_norm is not None:
             norm = (self.grad * self.grad).sum().sqrt()
             self.grad.mul_((self.max_grad_norm / (norm + 1e-6)).clamp(max=1))
         steps = self.steps.add_(1)
         lr: Any = self.lr if self.lr_share is None else self.lr_share * self.lr
         if not self.fused:
-            return self._plain_step(lr)
+            self._plain_step(lr)
+            return
         vector, grad, mean, square = self.pieces
         torch._fused_adam_(
-            *(vector, grad, mean, square, [], [steps] * len(vector)),
+            vector,
+            grad,
+            mean,
+            square,
+            [],
+            [steps] * len(vector),
             lr=lr,
             beta1=self.beta1,
             beta2=self.beta2,
@@ -130,7 +149,7 @@ class TargetNetwork(nn.Module, Generic[Network]):
         return self.network(*inputs)
 
     def outputs(self, *inputs: Any) -> Tensor:
-        """Of critics."""
+        """Returns all the outputs of target critics."""
         critics: Any = self.network
         return critics.outputs(*inputs)
 
@@ -147,7 +166,7 @@ class TargetNetwork(nn.Module, Generic[Network]):
 
 @contextmanager
 def deaf_to_rounding(agent: nn.Module) -> Iterator[None]:
-    """For comparing two ways to compute an update.
+    """Makes Adam ignore rounding, so that two ways to compute an update can be compared.
 
     Adam makes a full step of a gradient that is only rounding, as that of a bias before batch norm
     is. With a floor under its second moments it does not.

@@ -1,4 +1,10 @@
-"""Soft actor-critic (Haarnoja et al., 2018), with a learned temperature alpha."""
+"""Soft actor-critic (Haarnoja et al., 2018), with a learned temperature alpha.
+
+y = r + discount * (min_i target_Q_i(s', a') - alpha * log pi(a' | s')),  a' ~ pi(. | s')
+critic loss = sum_i mean (Q_i(s, a) - y)^2
+actor loss = mean(alpha * log pi(a~ | s) - min_i Q_i(s, a~)),  a~ ~ pi(. | s)
+temperature loss = log(alpha) * (entropy - target entropy)
+"""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +19,7 @@ from rltrain.config.schema import SACFamily
 from rltrain.replay.store import Batch
 from rltrain.support.errors import BadInput
 
-LOG_STD_RANGE = (-20.0, 2.0)
+LOG_STD_RANGE = (-20.0, 2.0)  # Stable-Baselines3 clamps to the same range.
 
 
 class GaussianActor(nn.Module):
@@ -22,27 +28,29 @@ class GaussianActor(nn.Module):
     def __init__(self, mlp: nn.Module, action_size: int) -> None:
         """`mlp` gives the means, and then the logarithms of the standard deviations."""
         super().__init__()
-        self.mlp, self.size = mlp, action_size
+        self.mlp = mlp
+        self.size = action_size
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.mlp(obs)[:, : self.size].tanh()
 
     def gaussian(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        """Its mean, and the logarithm of its standard deviation."""
+        """Returns the Gaussian's mean, and the logarithm of its standard deviation."""
         mean, log_std = self.mlp(obs).split(self.size, dim=1)
         return mean, log_std.clamp(*LOG_STD_RANGE)
 
     def sample(self, obs: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        """An action, and the logarithm of its probability density."""
+        """Draws an action, and returns it with the logarithm of its probability density."""
         mean, log_std = self.gaussian(obs)
         noise = mean.new_empty(mean.shape).normal_(generator=generator)
         action = (mean + log_std.exp() * noise).tanh()
         gaussian = -0.5 * noise * noise - log_std - 0.5 * math.log(2 * math.pi)
+        # The second term corrects the density for the tanh.
         return action, (gaussian - (1 - action * action + 1e-6).log()).sum(dim=1)
 
 
 class Distribution(nn.Module):
-    """What the collector draws its actions from: the means, then the standard deviations."""
+    """Gives the collector the means and then the standard deviations, to draw actions from."""
 
     def __init__(self, actor: GaussianActor) -> None:
         super().__init__()
@@ -55,7 +63,7 @@ class Distribution(nn.Module):
 
 @dataclass(frozen=True)
 class SampledBatch(Batch):
-    """With a fresh action for each observation, which the actor and the temperature share."""
+    """A batch with a fresh action for each observation, for the actor's loss."""
 
     sampled: Tensor
     log_prob: Tensor
@@ -63,11 +71,12 @@ class SampledBatch(Batch):
 
 class SAC(Agent):
     METRICS = (*Agent.METRICS, "actor/entropy", "actor/alpha")
-    ENTROPY_PER_ACTION = -1.0  # the target, unless algo.target_entropy gives one
+    ENTROPY_PER_ACTION = -1.0  # This is the target, unless algo.target_entropy gives one.
     algo: SACFamily
 
     def build(self, spec: NetworkSpec, like: Tensor) -> None:
-        action_size, algo = spec.action_size, self.algo
+        action_size = spec.action_size
+        algo = self.algo
         self.actor: Any = self.blank_policy(spec).to(like)
         self.critics = self.make_critics(algo.critics, self.critic_outputs)
         self.log_alpha = nn.ParameterList([like.new_tensor([math.log(algo.initial_alpha)])])
@@ -78,7 +87,8 @@ class SAC(Agent):
         self.target_critics = self.target_of(self.critics)
         usual = self.ENTROPY_PER_ACTION * action_size
         self.target_entropy = usual if algo.target_entropy is None else algo.target_entropy
-        if self.target_entropy >= (most := action_size * math.log(2)):  # that of uniform actions
+        most = action_size * math.log(2)  # Uniform actions have this entropy.
+        if self.target_entropy >= most:
             raise BadInput(
                 f"algo.target_entropy={self.target_entropy:g} cannot be reached: the most that "
                 f"these actions can have is {most:.2f}. Lower it; the default is {usual:g}."
@@ -92,7 +102,7 @@ class SAC(Agent):
         return Phase(actor=update % self.algo.policy_delay == 0, targets=True)
 
     def sample(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        """An action of the actor's, and the logarithm of its probability density."""
+        """Draws an action, and returns it with the logarithm of its probability density."""
         return self.actor.sample(obs, self.generator)
 
     def update(self, batch: Batch, phase: Phase) -> tuple[Metrics, Tensor]:
@@ -111,11 +121,12 @@ class SAC(Agent):
         return metrics, td_error.detach()
 
     def improve_actor(self, batch: Batch, action: Tensor, log_prob: Tensor) -> Metrics:
-        """A step of the actor, and then one of the temperature."""
+        """Makes a step of the actor, and then one of the temperature."""
         with self.critic_optimizer.frozen():
             loss = self.actor_loss(SampledBatch(**vars(batch), sampled=action, log_prob=log_prob))
         self.actor_optimizer.minimize(loss + self.penalties(batch))
-        entropy, alpha = -log_prob.detach().mean(), self.alpha.sum()
+        entropy = -log_prob.detach().mean()
+        alpha = self.alpha.sum()
         self.alpha_optimizer.minimize((self.log_alpha[0] * (entropy - self.target_entropy)).sum())
         return {"loss/actor": loss.detach(), "actor/entropy": entropy, "actor/alpha": alpha}
 
@@ -142,7 +153,8 @@ class SAC(Agent):
 
     @classmethod
     def blank_policy(cls, spec: NetworkSpec, actor_class: ActorClass | None = None) -> nn.Module:
-        network, size = spec.network, spec.action_size
+        network = spec.network
+        size = spec.action_size
         seen = spec.obs_size - spec.critic_only
         if network.actor:
             return GaussianActor(custom_gaussian(network.actor, seen, size, actor_class), size)
@@ -151,6 +163,5 @@ class SAC(Agent):
 
     @classmethod
     def footprint(cls, spec: NetworkSpec) -> Footprint:
-        obs_size, action_size, algo, network, *_ = spec
-        widths = [obs_size + action_size, *network.hidden, action_size]
-        return Footprint.of(algo.critics + 1, widths)
+        widths = [spec.obs_size + spec.action_size, *spec.network.hidden, spec.action_size]
+        return Footprint.of(spec.algo.critics + 1, widths)

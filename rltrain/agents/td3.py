@@ -1,10 +1,12 @@
-"""TD3+BC (Fujimoto and Gu, 2021): TD3 on a fixed log, with an actor that stays near its actions.
+"""TD3 (Fujimoto, van Hoof and Meger, 2018), and its relatives DDPG and TD3+BC.
 
-The paper's other change, standardised observations, is `network.normalize_obs`.
+    a' = clip(target_actor(s') + clip(noise, -c, c), -1, 1)
+    y = r + discount * min_i target_Q_i(s', a')
+    critic loss = sum_i mean (Q_i(s, a) - y)^2
+    actor loss = -mean Q_1(s, actor(s))
 
-TD3 (Fujimoto, van Hoof and Meger, 2018).
-
-DDPG (Lillicrap et al., 2016) is the same with one critic, no delay and no smoothing.
+The actor and the targets move only at every `policy_delay`-th update. DDPG (Lillicrap et al., 2016)
+is the same with one critic, no delay and no noise.
 """
 
 import torch
@@ -55,7 +57,7 @@ class TD3(Agent):
     def td_target(self, batch: Batch) -> Tensor:
         next_action = smooth(self.target_actor(batch.next_obs), self.algo, self.generator)
         next_value = self.target_critics(batch.next_obs, next_action).amin(dim=0)
-        return batch.reward + batch.discount * next_value  # gamma, or 0 at a termination
+        return batch.reward + batch.discount * next_value  # The discount is 0 at a termination.
 
     def critic_loss(self, batch: Batch, td_error: Tensor) -> Tensor:
         return self.error_loss(td_error).mean(dim=1).sum()
@@ -76,13 +78,16 @@ class TD3(Agent):
 
     @classmethod
     def footprint(cls, spec: NetworkSpec) -> Footprint:
-        obs_size, action_size, algo, network, *_ = spec
-        return Footprint.of(
-            algo.critics + 1, [obs_size + action_size, *network.hidden, action_size]
-        )
+        widths = [spec.obs_size + spec.action_size, *spec.network.hidden, spec.action_size]
+        return Footprint.of(spec.algo.critics + 1, widths)
 
 
 class TD3BC(TD3):
+    """TD3+BC (Fujimoto and Gu, 2021) learns from a fixed log, and stays near the log's actions.
+
+    The paper's other change, standardised observations, is `network.normalize_obs`.
+    """
+
     ACTOR_LOSS_IS_MINUS_Q = False
     algo: TD3BCAlgo
 

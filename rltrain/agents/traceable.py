@@ -1,12 +1,10 @@
-"""Runs an update that holds the user's code: their networks, or their agent's losses.
+"""Runs an update that holds the user's code, and decides whether that code can be compiled.
 
-Finds Python in the user's classes that a recording would freeze.
-
-A recording repeats torch's operators without the Python around them. That is right only if the
-Python would do the same at every update. Trying it a few times cannot show this, as a counter may
-matter only after a million. So this reads the code that an update can reach, and accepts it only
-if it assigns to nothing that lasts and uses nothing but torch, math and constants. What it does
-not know, it refuses. Branches on tensors are found by the tracer.
+A compiled graph repeats torch's operators without the Python around them. That is right only if
+the Python would do the same at every update. Trying it a few times cannot show this, as a counter
+may matter only after a million updates. So `why_unsteady` reads the bytecode that an update can
+reach, and accepts it only if it assigns to nothing that lasts and uses nothing but torch, math and
+constants. It refuses what it does not know. The tracer finds branches on tensors.
 """
 
 import builtins
@@ -43,8 +41,97 @@ ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 NOT_IN_AN_UPDATE = ("__init__", "build", "build_extras")
 
 
+class UsersCode:
+    """What an agent with the user's networks or losses needs around each update."""
+
+    def __init__(self, agent: Agent, seed: int, device: torch.device) -> None:
+        self.agent = agent
+        self.seed = seed
+        self.device = device
+        self.generator = global_generator(device)  # Dropout and torch.randn draw from this.
+        self.has_own_layers = agent.network.has_users_class
+        self.boundary = Boundary({})
+        for name, tensor in self._attributes(Tensor).items():
+            setattr(agent, name, tensor.to(device))
+        self.fault = why_unsteady(agent, agent.built_in_attributes)
+
+    def why_not_recorded(
+        self, updates: list[Function], effects: Callable[[], Effects]
+    ) -> str | None:
+        """Tries to trace each update, undoes its effects, and returns why tracing failed."""
+        before = effects()
+        start = before.snapshot()
+        try:
+            for update in updates:
+                trace(update)
+        except Untraceable as error:
+            return f"{error}, as an `if` on a tensor or a mask does"
+        finally:
+            before.restore(start)
+        return None
+
+    @contextmanager
+    def running(self, update: int) -> Iterator[None]:
+        """Each update's draws follow from its number, so a resumed run makes the same ones."""
+        seed = derive(self.seed, "dropout", update)
+        if self.fault:  # The code may draw from NumPy's generator, which a simulator may hold.
+            self.boundary.seed(seed)
+        if self.has_own_layers:  # They may have dropout or batch statistics.
+            self.agent.train()
+        try:
+            with borrowed_torch_generator(seed, self.device):
+                yield
+        finally:
+            if self.has_own_layers:
+                self.agent.eval()
+            self.boundary.release()
+
+    def _attributes(self, kinds: Any) -> dict[str, Any]:
+        """Returns the attributes of these kinds that the user has given the agent."""
+        own = vars(self.agent).keys() - self.agent.built_in_attributes
+        return {k: v for k, v in vars(self.agent).items() if k in own and isinstance(v, kinds)}
+
+    def tensors(self) -> list[Tensor]:
+        return list(self._attributes(Tensor).values())
+
+    def take_tensors(self, state: dict[str, Any]) -> None:
+        """Copies another run's tensors for `init_from`: a multiplier belongs with its networks."""
+        for name, tensor in self._attributes(Tensor).items():
+            theirs = state.get(name)
+            if isinstance(theirs, Tensor) and theirs.shape == tensor.shape:
+                tensor.detach().copy_(theirs)
+
+    def untrained(self) -> str | None:
+        """Returns a message about weights that the user has added and no optimiser moves."""
+        trained = [p for m in self.agent.modules() if isinstance(m, Adam) for p in m.trained]
+        for optimizer in self._attributes(Optimizer).values():
+            trained += [p for group in optimizer.param_groups for p in group["params"]]
+        for name, parameter in self.agent.named_parameters():
+            if parameter.requires_grad and not any(parameter is other for other in trained):
+                return (
+                    f"No optimiser trains your agent's {name}. Give it one in build_extras, with "
+                    "self.optimizer(), or freeze it with requires_grad_(False)."
+                )
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the numbers, tensors and optimisers that the user keeps on the agent."""
+        plain = self._attributes(bool | int | float | str | Tensor | None)
+        return plain | {k: v.state_dict() for k, v in self._attributes(Optimizer).items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        optimizers = self._attributes(Optimizer)
+        for name, value in copy.deepcopy(state).items():  # Its tensors map the checkpoint's file.
+            if name in optimizers:
+                optimizers[name].load_state_dict(value)
+            elif not isinstance(value, dict):
+                setattr(
+                    self.agent, name, value.to(self.device) if isinstance(value, Tensor) else value
+                )
+
+
 def why_unsteady(agent: nn.Module, built_in: frozenset[str]) -> str | None:
-    """The first thing found, in words. `built_in` are the attributes that rltrain has set."""
+    """Returns the first reason not to compile. `built_in` are rltrain's own attributes."""
     for module in agent.modules():
         known = built_in if module is agent else vars(nn.Module())
         classes = users_classes(type(module))
@@ -58,19 +145,20 @@ def why_unsteady(agent: nn.Module, built_in: frozenset[str]) -> str | None:
                     members.setdefault(name, []).append(value)
         reader = _Reader(members, set(agent.modules()))
         for name in sorted(members.keys() & inherited - {*NOT_IN_AN_UPDATE}):
-            for method in members[name]:
-                if isinstance(method, FunctionType | property):
-                    for reason in reader.value(method, name, name):
-                        return reason
+            methods = tuple(m for m in members[name] if isinstance(m, FunctionType | property))
+            reason = next(reader.value(methods, name, name), None)
+            if reason:
+                return reason
     return None
 
 
 class _Reader:
-    """Each method yields the reasons that it finds."""
+    """Walks the user's values and code. Each method yields the reasons not to compile."""
 
     def __init__(self, members: dict[str, list[Any]], modules: set[nn.Module]) -> None:
         """`members` are the attributes that the user has given an object and its classes."""
-        self.members, self.modules = members, modules
+        self.members = members
+        self.modules = modules
         self.seen: dict[int, Any] = {}
 
     def value(self, value: Any, name: str, place: str) -> Iterator[str]:
@@ -88,7 +176,7 @@ class _Reader:
         elif isinstance(value, staticmethod | classmethod):
             yield from self.value(value.__func__, name, place)
         elif isinstance(value, FunctionType) and _is_trusted(value.__globals__.get("__name__")):
-            yield from self.value(getattr(value, "__wrapped__", None), name, place)  # a decorator's
+            yield from self.value(getattr(value, "__wrapped__", None), name, place)  # a decorator
         elif isinstance(value, FunctionType):
             yield from self.function(value, place)
         elif not _is_known(value):
@@ -106,7 +194,8 @@ class _Reader:
     def code(self, code: CodeType, scope: dict[str, Any], outer: dict[str, Any]) -> Iterator[str]:
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         for index, step in enumerate(steps):
-            kind, name = step.opname, step.argval
+            kind = step.opname
+            name = step.argval
             line = step.positions.lineno if step.positions else code.co_firstlineno
             place = f"line {line} of {code.co_qualname}"
             if kind in ASSIGNMENTS or (kind == "STORE_DEREF" and name in outer):
@@ -117,18 +206,20 @@ class _Reader:
                 yield f"{place} reads a tensor with {name}()"
             elif kind in ATTRIBUTES and name == "__dict__":
                 yield f"{place} uses __dict__"
-            elif kind in ATTRIBUTES:  # of any object, since another name may stand for self
+            elif kind in ATTRIBUTES:  # Any object counts, since another name may stand for self.
                 for member in self.members.get(name, ()):
                     yield from self.value(member, f"self.{name}", place)
             elif kind == "LOAD_GLOBAL" or (kind == "LOAD_DEREF" and name in outer):
                 value = (scope if kind == "LOAD_GLOBAL" else outer).get(name)
-                for following in steps[index + 1 :]:  # np.pi is a constant, and np.random is not
+                for following in steps[index + 1 :]:  # np.pi is a constant, and np.random is not.
                     if following.opname not in ATTRIBUTES or not _is_namespace(value):
                         break
                     name = f"{name}.{following.argval}"
                     value = getattr(value, following.argval, None)
                 yield from self.value(value, name, place)
-            elif isinstance(name, CodeType):  # a lambda, a comprehension or an inner function
+            elif isinstance(
+                name, CodeType
+            ):  # This is a lambda, a comprehension or an inner function.
                 yield from self.code(name, scope, outer)
 
 
@@ -141,7 +232,7 @@ def _is_trusted(module: str | None) -> bool:
 
 
 def _is_known(value: Any) -> bool:
-    """A trusted library's module, class or function."""
+    """Says whether the value is a trusted library's module, class or function."""
     if isinstance(value, ModuleType):
         return _is_trusted(value.__name__)
     if any(value is getattr(builtins, name) for name in PURE_BUILTINS):
@@ -149,89 +240,5 @@ def _is_known(value: Any) -> bool:
     if isinstance(value, type) and issubclass(value, BaseException):
         return True
     if not (inspect.isroutine(value) or isinstance(value, type)):
-        return False  # any other object may hold state, as torch's optimisers and schedulers do
+        return False  # Any other object may hold state, as torch's optimisers do.
     return _is_trusted(getattr(getattr(value, "__objclass__", value), "__module__", None))
-
-
-class UsersCode:
-    def __init__(self, agent: Agent, seed: int, device: torch.device) -> None:
-        self.agent, self.seed, self.device = agent, seed, device
-        self.generator = global_generator(device)  # what dropout and torch.randn draw from
-        self.has_own_layers = agent.network.has_users_class
-        self.boundary = Boundary({})
-        for name, tensor in self._attributes(Tensor).items():
-            setattr(agent, name, tensor.to(device))
-        self.fault = why_unsteady(agent, agent.built_in_attributes)
-
-    def why_not_recorded(
-        self, updates: list[Function], effects: Callable[[], Effects]
-    ) -> str | None:
-        """Tries each update, and takes back what that did."""
-        before = effects()
-        start = before.snapshot()
-        try:
-            for update in updates:
-                trace(update)
-        except Untraceable as error:
-            return f"{error}, as an `if` on a tensor or a mask does"
-        finally:
-            before.restore(start)
-        return None
-
-    @contextmanager
-    def running(self, update: int) -> Iterator[None]:
-        """Each update's draws follow from its number, so a resumed run makes the same ones."""
-        seed = derive(self.seed, "dropout", update)
-        if self.fault:  # it may draw from NumPy's global generator, which a simulator may hold
-            self.boundary.seed(seed)
-        if self.has_own_layers:  # with dropout or batch statistics, which rltrain's own lack
-            self.agent.train()
-        try:
-            with borrowed_torch_generator(seed, self.device):
-                yield
-        finally:
-            if self.has_own_layers:
-                self.agent.eval()
-            self.boundary.release()
-
-    def _attributes(self, kinds: Any) -> dict[str, Any]:
-        """Those that the user has given the agent."""
-        own = vars(self.agent).keys() - self.agent.built_in_attributes
-        return {k: v for k, v in vars(self.agent).items() if k in own and isinstance(v, kinds)}
-
-    def tensors(self) -> list[Tensor]:
-        return list(self._attributes(Tensor).values())
-
-    def take_tensors(self, state: dict[str, Any]) -> None:
-        """From another run's state, for `init_from`. A multiplier belongs with its networks."""
-        for name, tensor in self._attributes(Tensor).items():
-            if isinstance(theirs := state.get(name), Tensor) and theirs.shape == tensor.shape:
-                tensor.detach().copy_(theirs)
-
-    def untrained(self) -> str | None:
-        """A message about weights that the user has added and no optimiser moves."""
-        trained = [p for m in self.agent.modules() if isinstance(m, Adam) for p in m.trained]
-        for optimizer in self._attributes(Optimizer).values():
-            trained += [p for group in optimizer.param_groups for p in group["params"]]
-        for name, parameter in self.agent.named_parameters():
-            if parameter.requires_grad and not any(parameter is other for other in trained):
-                return (
-                    f"No optimiser trains your agent's {name}. Give it one in build_extras, with "
-                    "self.optimizer(), or freeze it with requires_grad_(False)."
-                )
-        return None
-
-    def state_dict(self) -> dict[str, Any]:
-        """The numbers, tensors and optimisers that the user keeps on the agent."""
-        plain = self._attributes(bool | int | float | str | Tensor | None)
-        return plain | {k: v.state_dict() for k, v in self._attributes(Optimizer).items()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        optimizers = self._attributes(Optimizer)
-        for name, value in copy.deepcopy(state).items():  # its tensors map the checkpoint's file
-            if name in optimizers:
-                optimizers[name].load_state_dict(value)
-            elif not isinstance(value, dict):
-                setattr(
-                    self.agent, name, value.to(self.device) if isinstance(value, Tensor) else value
-                )

@@ -1,6 +1,12 @@
 """XQC (Palenicek et al., 2025): SAC with batch norm, unit weights and categorical critics.
 
-Perceptrons with batch norm, whose units have incoming weights of length 1.
+A critic gives the probabilities p of fixed values z, the atoms, and Q = sum p z.
+
+    z' = r + discount * (z - alpha * log pi(a' | s'))
+    target = the lower target critic's p at (s', a'), moved to z' and projected back onto z
+    critic loss = the cross-entropy from the target to each critic's p at (s, a)
+
+After each step, every unit's incoming weights are scaled to length 1. The actor's loss is SAC's.
 """
 
 import copy
@@ -19,17 +25,20 @@ from rltrain.agents.sac import SAC, GaussianActor
 from rltrain.config.schema import XQCAlgo
 from rltrain.replay.store import Batch
 
-MOMENTUM, EPSILON = 0.01, 1e-3
+MOMENTUM = 0.01  # Batch norm's running statistics average over about 100 updates.
+EPSILON = 1e-3  # Batch norm adds this to a variance, so that a quiet unit is not blown up.
+LARGEST_VALUE = 5.0  # The atoms span plus and minus this, and rewards are scaled to fit them.
 
 
 class BatchNorm(nn.Module):
-    """It uses its running statistics, except inside `batch_statistics`."""
+    """A batch norm that uses its running statistics, except inside `batch_statistics`."""
 
     def __init__(self, size: int, learns_bias: bool) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(size))
         self.bias = nn.Parameter(torch.zeros(size), requires_grad=learns_bias)
-        self.mean, self.variance = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.variance = nn.Buffer(torch.ones(size))
         self.uses_batch = False
 
     def forward(self, x: Tensor) -> Tensor:
@@ -37,7 +46,7 @@ class BatchNorm(nn.Module):
         return functional.batch_norm(x, *statistics, self.uses_batch, MOMENTUM, EPSILON)
 
     def as_line(self) -> tuple[Tensor, Tensor]:
-        """Its slope and its intercept, by the running statistics."""
+        """Returns the slope and the intercept that the running statistics amount to."""
         slope = self.weight / (self.variance + EPSILON).sqrt()
         return slope, self.bias - self.mean * slope
 
@@ -55,11 +64,12 @@ def batch_statistics(network: nn.Module) -> Iterator[None]:
 
 
 class NormedMLP(nn.Module):
-    """Batch norm on the input and before each activation."""
+    """A perceptron with batch norm on its input and before each activation."""
 
     def __init__(self, sizes: Sequence[int], activation: str) -> None:
         super().__init__()
-        self.sizes, self.activation = sizes, activation
+        self.sizes = sizes
+        self.activation = activation
         hidden = (nn.Linear(*pair, bias=False) for pair in pairwise(sizes[:-1]))
         self.linears: Any = nn.ModuleList([*hidden, nn.Linear(sizes[-2], sizes[-1])])
         # The second norm would remove any bias that the first one added.
@@ -73,12 +83,14 @@ class NormedMLP(nn.Module):
 
     @torch.no_grad()
     def folded(self) -> ActorMLP:
-        """The same function, by the running statistics, without a norm."""
+        """Returns the same function without a norm, by folding the running statistics in."""
         plain = ActorMLP(self.sizes, self.activation)
-        (*hidden, output), (first, *lines) = self.linears, (norm.as_line() for norm in self.norms)
+        (*hidden, output) = self.linears
+        (first, *lines) = (norm.as_line() for norm in self.norms)
         layers = [(s[:, None] * a.weight, b) for a, (s, b) in zip(hidden, lines, strict=True)]
         layers.append((output.weight, output.bias))
-        (weight, bias), (slope, intercept) = layers[0], first
+        (weight, bias) = layers[0]
+        (slope, intercept) = first
         layers[0] = weight * slope, bias + weight @ intercept
         for linear, (weight, bias) in zip(plain.linears, layers, strict=True):
             linear.load_state_dict({"weight": weight, "bias": bias})
@@ -93,7 +105,7 @@ def to_unit_length(linears: Sequence[nn.Linear]) -> None:
 
 
 def with_norms_folded(network: nn.Module) -> nn.Module:
-    """A copy, for export."""
+    """Returns a copy for export, with each batch norm folded into its layer."""
     network = copy.deepcopy(network)
     for parent in list(network.modules()):
         for name, child in parent.named_children():
@@ -102,12 +114,9 @@ def with_norms_folded(network: nn.Module) -> nn.Module:
     return network
 
 
-LARGEST_VALUE = 5.0
-
-
 class Critic(NormedMLP):
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:  # type: ignore[override]
-        """The logits of the atoms."""
+        """Returns the logits of the atoms."""
         return super().forward(torch.cat([obs, action], dim=1))
 
 
@@ -134,7 +143,7 @@ class XQC(SAC):
     def update(self, batch: Batch, phase: Phase) -> tuple[Metrics, Tensor]:
         with torch.no_grad():
             next_action, log_prob = self.sample(batch.next_obs)
-        # Both pairs pass as one batch, so that they are normalised alike.
+        # (s, a) and (s', a') pass as one batch, so that they are normalised alike.
         rows = len(batch.obs)
         both = torch.cat([batch.obs, batch.next_obs]), torch.cat([batch.action, next_action])
         with batch_statistics(self.critics), batch_statistics(self.target_critics):
@@ -158,7 +167,7 @@ class XQC(SAC):
         return metrics, q - self.mean_of(target)
 
     def target_distribution(self, batch: Batch, next_probs: Tensor, log_prob: Tensor) -> Tensor:
-        """That of the critic with the lower mean, shifted, and projected back onto the atoms."""
+        """Shifts the lower critic's distribution, and projects it back onto the atoms."""
         means = self.mean_of(next_probs)
         is_lowest = (means == means.amin(dim=0)).to(means.dtype)
         probs = (next_probs * (is_lowest / is_lowest.sum(dim=0))[..., None]).sum(dim=0)
@@ -174,7 +183,8 @@ class XQC(SAC):
 
     @classmethod
     def blank_policy(cls, spec: NetworkSpec, actor_class: ActorClass | None = None) -> nn.Module:
-        network, size = spec.network, spec.action_size
+        network = spec.network
+        size = spec.action_size
         sizes = [spec.obs_size - spec.critic_only, *network.hidden, 2 * size]
         return GaussianActor(NormedMLP(sizes, network.activation), size)
 
