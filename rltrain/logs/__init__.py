@@ -1,9 +1,9 @@
-"""Transitions from files, with a reader for each format.
+"""Reads logs of past steps from files, for offline training and for fitting a model.
 
-A reader gives its file as `Block`s of rows. transitions.py turns the blocks into what replay would
-hold had the same steps been played live.
+open.py picks the reader for a file, and every reader yields the `Block`s of base.py. logged.py
+turns those blocks into the transitions that the replay buffer would hold after live play.
 
-A table passes through files.py and text.py (its cells), columns.py (which column means what),
-cells.py, times.py and formula.py (their values), clock.py and ends.py (gaps and episodes).
-table.py puts those together.
+datasets.py has the readers of Minari and HDF5, and table.py has the reader of tables. A table's
+cells come from text.py or files.py. columns.py decides which column means what, values.py parses
+the cells, time.py finds the clock and its gaps, and episodes.py finds the episodes.
 """

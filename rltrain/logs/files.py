@@ -1,4 +1,4 @@
-"""The named columns of a Parquet file or a workbook. text.py has those of a text file."""
+"""Gives the cells of a Parquet file or a workbook as named columns, as text.py does for text."""
 
 import csv
 import io
@@ -14,38 +14,45 @@ from python_calamine import CalamineError, CalamineWorkbook
 from rltrain.logs.text import HEAD_LINES, TextFile, find_header
 from rltrain.support.errors import BadInput
 
+# The width of a column of lists is taken from this many rows, as the first may be empty.
+LIST_SAMPLE = 100
+
 
 class TableFile(Protocol):
+    """A file of named columns. A column's place is its index in `names`."""
+
     path: Path
     names: list[str]
-    separator: str
-    most_rows: int
+    separator: str  # between the cells of a text file
+    most_rows: int  # an upper bound on the number of rows
 
     def row_numbers(self) -> np.ndarray:
-        """As a spreadsheet would show them, for messages."""
+        """Returns the rows' numbers as a spreadsheet would show them, for messages."""
 
     def column(self, place: int) -> pa.ChunkedArray: ...
 
     def head(self, place: int) -> pa.ChunkedArray:
-        """The first cells of a column, which may be too large to read whole."""
+        """Returns the first cells of a column, which may be too large to read whole."""
 
     def close(self) -> None:
         """Frees the cells."""
 
 
 class ParquetFile:
-    """A column `q` of lists becomes the columns `q[0]`, `q[1]` and so on."""
+    """A Parquet file. A column `q` of lists becomes the columns `q[0]`, `q[1]` and so on."""
 
     separator = ""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.file = path, parquet.ParquetFile(path)
+        self.path = path
+        self.file = parquet.ParquetFile(path)
         self.most_rows = self.file.metadata.num_rows
         self.names: list[str] = []
         self.sources: list[tuple[str, int | None]] = []  # the file's column, and the list's entry
         self.lists: dict[str, pa.ChunkedArray] = {}
         for field in self.file.schema_arrow:
-            if width := self._list_width(field):
+            width = self._list_width(field)
+            if width:
                 self.names += [f"{field.name}[{entry}]" for entry in range(width)]
                 self.sources += [(field.name, entry) for entry in range(width)]
             else:
@@ -53,10 +60,13 @@ class ParquetFile:
                 self.sources.append((field.name, None))
 
     def _list_width(self, field: pa.Field) -> int:
+        """Returns the length of a column's lists, or 0 if the column holds no lists."""
         if not isinstance(field.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
             return 0
-        first = next(self.file.iter_batches(100, columns=[field.name]), None)
-        return (first and pc.max(pc.list_value_length(first[0])).as_py()) or 0
+        first = next(self.file.iter_batches(LIST_SAMPLE, columns=[field.name]), None)
+        if first is None:
+            return 0
+        return pc.max(pc.list_value_length(first[0])).as_py() or 0
 
     def row_numbers(self) -> np.ndarray:
         return 1 + np.arange(self.most_rows)
@@ -78,8 +88,10 @@ class ParquetFile:
     def head(self, place: int) -> pa.ChunkedArray:
         name, entry = self.sources[place]
         if entry is not None:
-            return pa.chunked_array([], pa.float64())  # a list is too slow to read for each entry
-        return pa.chunked_array([next(self.file.iter_batches(HEAD_LINES, columns=[name]))[0]])
+            # An entry of a list is never the clock, and reading the list for each would be slow.
+            return pa.chunked_array([], pa.float64())
+        first = next(self.file.iter_batches(HEAD_LINES, columns=[name]))
+        return pa.chunked_array([first[0]])
 
     def _read(self, name: str) -> pa.ChunkedArray:
         return self.file.read([name], use_threads=False)[0]
@@ -89,7 +101,7 @@ class ParquetFile:
 
 
 def open_workbook(path: Path, wanted: str) -> TextFile:
-    """The sheet whose header has most names that match `wanted`."""
+    """Opens the sheet whose header has the most names that match the pattern `wanted`."""
     try:
         with CalamineWorkbook.from_path(path) as book:
             texts = {name: _as_text(book, name) for name in book.sheet_names}

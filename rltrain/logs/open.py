@@ -1,4 +1,4 @@
-"""Picks the reader for `data.path`."""
+"""Opens the log that `data.path` names, with the reader that suits its format."""
 
 import csv
 from collections.abc import Iterator
@@ -9,15 +9,19 @@ from pathlib import Path
 import numpy as np
 
 from rltrain.config.schema import Data
-from rltrain.logs.base import NEW_EPISODE, Log
+from rltrain.logs.base import NEW_EPISODE, LogReader
 from rltrain.policy.observations import Observations
 from rltrain.support.errors import BadInput, missing_extra
 from rltrain.support.files import user_path
 
-HDF5, PARQUET = (".h5", ".hdf5", ".hdf"), (".parquet", ".pq")
-TEXT, COMPRESSED = (".csv", ".tsv", ".txt", ".dat", ".lvm", ".log"), (".gz", ".bz2", ".zst")
+TEXT = (".csv", ".tsv", ".txt", ".dat", ".lvm", ".log")
+COMPRESSED = (".gz", ".bz2", ".zst")
+PARQUET = (".parquet", ".pq")
+HDF5 = (".h5", ".hdf5", ".hdf")
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+# The `data` extra installs these libraries.
 LIBRARIES = ("charset_normalizer", "h5py", "minari", "pyarrow", "python_calamine", "simpleeval")
+# The libraries raise these errors on a damaged file, or on one of another format.
 DAMAGE = (
     OSError,
     ValueError,
@@ -27,8 +31,8 @@ DAMAGE = (
     NotImplementedError,
     csv.Error,
 )
-MDF = "an MDF file", "with asammdf: MDF(FILE).export('csv', 'log', single_time_base=True)"
-# What a file of a format that is not read is, and how to get a table of it.
+# Each format that is not read has a description, and a way to save it as a table.
+MDF = ("an MDF file", "with asammdf: MDF(FILE).export('csv', 'log', single_time_base=True)")
 UNREAD = {
     ".mat": ("a MATLAB file", "in MATLAB, from a table T: writetable(T, 'log.csv')"),
     ".mf4": MDF,
@@ -37,23 +41,20 @@ UNREAD = {
 }
 
 
-def need_libraries(what: str) -> None:
-    if not all(map(find_spec, LIBRARIES)):
-        raise missing_extra(what, "data")
-
-
-def open_log(settings: Data, expected: Observations | None = None) -> Log:
+def open_log(settings: Data, expected: Observations | None = None) -> LogReader:
     """`expected` is the environment's layout, which decides the order of a Dict's parts."""
     need_libraries("data.path")
-    from rltrain.logs import columns, files, hdf5, minari, table, text
+    from rltrain.logs import columns, datasets, files, table, text
 
-    path, wanted = user_path(str(settings.path)), columns.expected_names(settings)
+    path = user_path(str(settings.path))
     suffix = path.suffix.lower() if path.is_file() else ""
     if suffix in UNREAD:
+        kind, conversion = UNREAD[suffix]
         raise BadInput(
-            "data.path: {} is {}, which rltrain does not read. Save it as CSV or Parquet, with a "
-            "column for each signal, for example {}".format(path, *UNREAD[suffix])
+            f"data.path: {path} is {kind}, which rltrain does not read. Save it as CSV or Parquet, "
+            f"with a column for each signal, for example {conversion}"
         )
+    wanted = columns.expected_names(settings)
     with reading(path):
         if suffix in PARQUET:
             return table.Table(files.ParquetFile(path), settings)
@@ -62,13 +63,12 @@ def open_log(settings: Data, expected: Observations | None = None) -> Log:
         if suffix in TEXT or (suffix in COMPRESSED and Path(path.stem).suffix.lower() in TEXT):
             file = text.TextFile(path, text.read_text(path, settings.encoding), wanted)
             return table.Table(file, settings)
-        folder = minari.folder_of(path)
-        if (folder or suffix in HDF5) and (keys := columns.table_keys(settings)):
-            raise BadInput(f"{path} is not a table, so remove {' and '.join(keys)}.")
-        if folder:
-            return minari.MinariSet(folder, expected)
-        if suffix in HDF5:
-            return hdf5.FlatArrays(path)
+        folder = datasets.minari_folder(path)
+        if folder or suffix in HDF5:
+            keys = columns.table_keys(settings)
+            if keys:
+                raise BadInput(f"{path} is not a table, so remove {' and '.join(keys)}.")
+            return datasets.MinariSet(folder, expected) if folder else datasets.FlatArrays(path)
     if path.exists():
         raise BadInput(
             f"data.path: {path} is no Minari data set, and its name does not end in "
@@ -80,9 +80,15 @@ def open_log(settings: Data, expected: Observations | None = None) -> Log:
     )
 
 
+def need_libraries(what: str) -> None:
+    """Refuses the setting or command `what` if the `data` extra is not installed."""
+    if not all(map(find_spec, LIBRARIES)):
+        raise missing_extra(what, "data")
+
+
 @contextmanager
 def reading(path: Path | str) -> Iterator[None]:
-    """None of the user's code runs here, so these errors come of a damaged or foreign file."""
+    """Turns a library's error into a message about the file. No user's code may run inside."""
     try:
         yield
     except DAMAGE as error:
@@ -93,11 +99,12 @@ def reading(path: Path | str) -> Iterator[None]:
 
 
 def longest_episode(settings: Data, most: int) -> int:
-    """Among the first few, and up to `most`."""
+    """Returns the steps in the longest of the log's first few episodes, but at most `most`."""
     begins = np.zeros(0, int)
     with reading(str(settings.path)):
         for block in open_log(settings).blocks():
-            if len(begins := np.append(begins, block.begins[block.acted])) > 3 * most:
+            begins = np.append(begins, block.begins[block.acted])
+            if len(begins) > 3 * most:
                 break
     edges = np.append(np.flatnonzero(begins == NEW_EPISODE), len(begins))
     return min(int(np.diff(edges).max(initial=1)), most)

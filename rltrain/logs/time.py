@@ -1,6 +1,7 @@
-"""Chooses a table's clock, and finds the gaps in it.
+"""Chooses a table's clock, reads its times, and finds the gaps in them.
 
-Reads a column of times as numbers: seconds, unless the cells are numbers already.
+The usual step is the median time between two rows of an episode. A gap is a step that is not
+positive or is over 1.5 times the usual one, or any step in a stretch that has another rate.
 """
 
 from contextlib import suppress
@@ -11,8 +12,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.ndimage import binary_opening
 
-from rltrain.logs.values import LIKE_THOUSANDS, Column, floats, matches
+from rltrain.logs.values import LIKE_THOUSANDS, TRIAL_CELLS, Column, floats, matches
 from rltrain.support.errors import BadInput
+
+NO_CLOCK = "none"  # data.time has this value if each row is simply one step.
+# A step of over this many times the usual one is a gap. It is halfway to one missing row.
+LONGEST_STEP = 1.5
+# A stretch has another rate if RUN steps in a row are all longer, or all shorter, than usual by
+# the factor OTHER_RATE. Jitter seldom errs to one side for so long.
+RUN = 10
+OTHER_RATE = 1.15
+# The direction of time is taken from this many rows, so that a long clock is parsed only once.
+HEAD_ROWS = 1_000
+# The formats are tried on this many cells, since there are too many to try on a whole column.
+SAMPLE_CELLS = 200
+DAY = 86_400  # seconds
 
 DATES = (
     *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d"),
@@ -26,92 +40,21 @@ FORMATS = (
     *TIMES_OF_DAY,
     *DATES,
 )
-FRACTION = r"(?P<whole>:\d\d)[.,](?P<digits>\d+)"  # of a second, which strptime does not take
-DAY = 86_400
-SAMPLE = 200  # cells
-
-
-def holds_times(column: Column) -> bool:
-    """Whether the cells themselves show that they are times, whatever the column is called."""
-    if not (column.is_text and column.is_plain):
-        return pa.types.is_timestamp(column.cells.type) or pa.types.is_time(column.cells.type)
-    texts = column.texts()
-    return bool(len(texts)) and matches(texts, r"\d:\d\d").mean() > 0.5 and bool(_formats(texts))
-
-
-def times(column: Column) -> np.ndarray:
-    if pa.types.is_temporal(kind := column.cells.type):
-        ticks = column.cells.cast(pa.int32() if kind.bit_width == 32 else pa.int64())
-        per_second = {"ms": 1e3, "us": 1e6, "ns": 1e9}.get(getattr(kind, "unit", ""), 1)
-        return ticks.cast(pa.float64(), safe=False).to_numpy() / per_second
-    sample = column.take(np.arange(0, len(column.rows), len(column.rows) // SAMPLE + 1))
-    if not column.is_text or np.isfinite(floats(sample)).mean() > 0.5:
-        return _numbers(column)
-    texts = column.texts()
-    with suppress(pa.ArrowInvalid):  # ISO times, which are the most common, are read quickly
-        texts[:8].cast(pa.timestamp("ns"))
-        return times(column._replace(cells=texts.cast(pa.timestamp("ns"))))
-    whole, fraction = _split_off_fractions(texts)
-    readings = [_seconds(whole, form) for form in _formats(sample.texts())]
-    if not readings:
-        return _numbers(column)
-    # 01/02 and 02/02 may be a day or a month apart. Only the reading that makes them a day apart
-    # can join them at midnight, and they are joined only if the time of day runs on too.
-    return min(readings, key=lambda x: (np.isnan(x).sum(), np.nanmax(x) - np.nanmin(x))) + fraction
-
-
-def _numbers(column: Column) -> np.ndarray:
-    values = floats(column)
-    # Where 998 is followed by 1.000, the times that are read as numbers fall.
-    if column.is_text and (np.diff(values) < 0).any():
-        texts = column.texts()
-        is_grouped = matches(texts, LIKE_THOUSANDS)
-        is_whole = is_grouped | ~matches(texts, "[.,]")
-        if is_grouped.any() and is_whole.all() and matches(texts, r"^[1-9]\d\d?$").sum() > 1:
-            raise column.fault(
-                int(np.argmax(is_grouped)),
-                "so it is unclear what the decimal mark is. Save the times with no thousands "
-                "separators, or all with the same number of decimals.",
-            )
-    return values
-
-
-def _formats(texts: pa.ChunkedArray) -> list[str]:
-    """Those that fit most of the cells."""
-    whole = _split_off_fractions(texts)[0]
-    return [form for form in FORMATS if np.isfinite(_seconds(whole, form)).mean() > 0.5]
-
-
-def _split_off_fractions(texts: pa.ChunkedArray) -> tuple[pa.ChunkedArray, np.ndarray]:
-    digits = pc.struct_field(pc.extract_regex(texts, FRACTION), "digits").fill_null("")
-    fraction = pc.binary_join_element_wise("0.", digits, "").cast(pa.float64()).to_numpy()
-    return pc.replace_substring_regex(texts, FRACTION, r"\1"), fraction
-
-
-def _seconds(texts: pa.ChunkedArray, form: str) -> np.ndarray:
-    stamps = pc.strptime(texts, form, "s", error_is_null=True)
-    seconds = stamps.cast(pa.int64()).cast(pa.float64()).to_numpy().copy()
-    if form in TIMES_OF_DAY:
-        is_known = np.isfinite(seconds)
-        seconds[is_known] = np.unwrap(seconds[is_known], period=DAY)  # past midnight
-    return seconds
-
-
-LONGEST_STEP = 1.5  # times the usual one; a longer one is a gap
-# So many steps on end, each longer or each shorter than usual by this factor, are not jitter.
-RUN, OTHER_RATE = 10, 1.15
-HEAD = 1_000  # rows, which show the direction of time
-NO_CLOCK = "none"  # as data.time
+FRACTION = r"(?P<whole>:\d\d)[.,](?P<digits>\d+)"  # strptime takes no fraction of a second.
 
 
 class Clock:
+    """A column that is read as the time of each row, with the gaps that follow from it."""
+
     def __init__(self, column: Column, is_new: np.ndarray) -> None:
         """`is_new` marks the rows that begin an episode, where the time may start again."""
-        self.column, self.times = column, times(column)
-        self.is_known = np.isfinite(self.times)
-        steps = np.diff(np.where(self.is_known, self.times, np.nan), prepend=np.nan)
+        self.column = column
+        times = _times(column)
+        self.is_known = np.isfinite(times)
+        steps = np.diff(np.where(self.is_known, times, np.nan), prepend=np.nan)
         valid = ~is_new & ~np.isnan(steps)
-        self.steps = steps = steps[valid]
+        steps = steps[valid]
+        self.steps = steps
         self.usual = float(np.median(steps)) if len(steps) else np.nan
         is_other_rate = _in_runs(steps > OTHER_RATE * self.usual)
         is_other_rate |= _in_runs((steps > 0) & (steps < self.usual / OTHER_RATE))
@@ -120,7 +63,7 @@ class Clock:
         self.is_gap = ~is_new
         self.is_gap[valid] = ~is_even
         is_near = is_even & (steps >= self.usual / LONGEST_STEP)
-        self.evenness = float(is_near.mean()) if len(steps) else 1.0
+        self.evenness = float(is_near.mean()) if len(steps) else 1.0  # the share of usual steps
 
     @property
     def is_readable(self) -> bool:
@@ -132,12 +75,13 @@ class Clock:
 
     @property
     def is_idle(self) -> bool:
-        """Whether it is empty, or has one value for each episode."""
+        """An idle column is empty, or has one value for each episode."""
         if self.is_readable:
             return not self.steps.any()
         return self.column.texts().unique().to_pylist() == [""]
 
     def fault(self) -> BadInput:
+        """Returns an error that says why this column cannot be the clock."""
         other = (
             f"name another clock with data.time. If each row is one step, set data.time={NO_CLOCK}."
         )
@@ -157,47 +101,125 @@ class Clock:
         return BadInput(f"{self.column.path}: the clock {self.column.name!r} {problem}, or {other}")
 
 
-def _in_runs(is_set: np.ndarray) -> np.ndarray:
-    return binary_opening(is_set, np.ones(RUN, bool)) if is_set.any() else is_set
-
-
 class Candidates(NamedTuple):
     """The columns that may be the clock."""
 
-    times: list[Column]  # by their names or their cells
-    counters: list[Column]  # of steps
-    vague: list[Column]  # such as time_exp, which is a clock, and cycle_time, which is none
+    times: list[Column]  # columns whose names or cells show that they hold times
+    counters: list[Column]  # columns that count steps
+    vague: list[Column]  # names such as time_exp, which is a clock, and cycle_time, which is not
 
     def run_backwards(self) -> bool:
-        """Whether the newest row comes first."""
+        """Returns whether the newest row comes first, by the first candidate that moves."""
         for column in self.times + self.counters:
-            steps = np.diff(times(column.take(np.arange(min(len(column.rows), HEAD)))))
-            if (falling := (steps < 0).sum()) + (rising := (steps > 0).sum()):
+            head = column.take(np.arange(min(len(column.rows), HEAD_ROWS)))
+            steps = np.diff(_times(head))
+            falling = (steps < 0).sum()
+            rising = (steps > 0).sum()
+            if falling or rising:
                 return bool(falling > 3 * rising)
         return False
 
     def choose(self, is_new: np.ndarray) -> Clock | None:
+        """Returns the best of the even clocks, if any. Refuses to guess where that is unclear."""
         named = [Clock(column, is_new) for column in self.times]
         clocks = [clock for clock in named if clock.is_even]
         counters = (Clock(column, is_new) for column in self.counters)
         counts = [clock for clock in counters if clock.is_even]
         if not clocks:
-            if doubtful := [clock for clock in named if not clock.is_idle]:
+            doubtful = [clock for clock in named if not clock.is_idle]
+            if doubtful:
                 raise doubtful[0].fault()
             vague = [Clock(column, is_new) for column in self.vague]
             clocks = [clock for clock in vague if clock.is_even and clock.evenness > 0.9]
             if not clocks and not counts:
                 _refuse_vague(vague)
         clocks += counts
-        # A counter of rows runs on over a gap, so it says nothing against a clock that has one.
+        # A counter of rows runs on over a gap, so a clock with gaps is preferred to it.
         with_gaps = [clock for clock in clocks if clock.is_gap.any()]
         for other in with_gaps[1:]:
             _refuse_other_gaps(with_gaps[0], other)
         return next(iter(with_gaps + clocks), None)
 
 
+def holds_times(column: Column) -> bool:
+    """Returns whether the cells themselves are times, whatever the column is called."""
+    if not (column.is_text and column.is_plain):
+        return pa.types.is_timestamp(column.cells.type) or pa.types.is_time(column.cells.type)
+    texts = column.texts()
+    return bool(len(texts)) and matches(texts, r"\d:\d\d").mean() > 0.5 and bool(_formats(texts))
+
+
+def _times(column: Column) -> np.ndarray:
+    """Returns dates and times of day in seconds, and plain numbers as they are."""
+    kind = column.cells.type
+    if pa.types.is_temporal(kind):
+        ticks = column.cells.cast(pa.int32() if kind.bit_width == 32 else pa.int64())
+        per_second = {"ms": 1e3, "us": 1e6, "ns": 1e9}.get(getattr(kind, "unit", ""), 1)
+        return ticks.cast(pa.float64(), safe=False).to_numpy() / per_second
+    count = len(column.rows)
+    sample = column.take(np.arange(0, count, count // SAMPLE_CELLS + 1))
+    if not column.is_text or np.isfinite(floats(sample)).mean() > 0.5:
+        return _numbers(column)
+    texts = column.texts()
+    with suppress(pa.ArrowInvalid):  # ISO times are the most common, and a cast reads them quickly.
+        texts[:TRIAL_CELLS].cast(pa.timestamp("ns"))
+        return _times(column._replace(cells=texts.cast(pa.timestamp("ns"))))
+    whole, fraction = _split_off_fractions(texts)
+    readings = [_seconds(whole, form) for form in _formats(sample.texts())]
+    if not readings:
+        return _numbers(column)
+    # The dates 01/02 and 02/02 may be a day or a month apart. The reading with the shortest span
+    # is safe: it joins two rows at midnight only if the time of day runs on too.
+    best = min(readings, key=lambda x: (np.isnan(x).sum(), np.nanmax(x) - np.nanmin(x)))
+    return best + fraction
+
+
+def _numbers(column: Column) -> np.ndarray:
+    """Returns times that are plain numbers, and refuses those with thousands separators."""
+    values = floats(column)
+    # The times seem to fall where 998 is followed by 1.000.
+    if column.is_text and (np.diff(values) < 0).any():
+        texts = column.texts()
+        is_grouped = matches(texts, LIKE_THOUSANDS)
+        is_whole = is_grouped | ~matches(texts, "[.,]")
+        if is_grouped.any() and is_whole.all() and matches(texts, r"^[1-9]\d\d?$").sum() > 1:
+            raise column.fault(
+                int(np.argmax(is_grouped)),
+                "so it is unclear what the decimal mark is. Save the times with no thousands "
+                "separators, or all with the same number of decimals.",
+            )
+    return values
+
+
+def _formats(texts: pa.ChunkedArray) -> list[str]:
+    """Returns the formats that fit most of the cells."""
+    whole = _split_off_fractions(texts)[0]
+    return [form for form in FORMATS if np.isfinite(_seconds(whole, form)).mean() > 0.5]
+
+
+def _split_off_fractions(texts: pa.ChunkedArray) -> tuple[pa.ChunkedArray, np.ndarray]:
+    """Returns the times in whole seconds, as text, and the fractions of a second, as numbers."""
+    digits = pc.struct_field(pc.extract_regex(texts, FRACTION), "digits").fill_null("")
+    fraction = pc.binary_join_element_wise("0.", digits, "").cast(pa.float64()).to_numpy()
+    return pc.replace_substring_regex(texts, FRACTION, r"\1"), fraction
+
+
+def _seconds(texts: pa.ChunkedArray, form: str) -> np.ndarray:
+    stamps = pc.strptime(texts, form, "s", error_is_null=True)
+    seconds = stamps.cast(pa.int64()).cast(pa.float64()).to_numpy().copy()
+    if form in TIMES_OF_DAY:
+        is_known = np.isfinite(seconds)
+        seconds[is_known] = np.unwrap(seconds[is_known], period=DAY)  # Time runs on at midnight.
+    return seconds
+
+
+def _in_runs(is_set: np.ndarray) -> np.ndarray:
+    """Keeps only the entries that lie in a run of at least RUN entries that are set."""
+    return binary_opening(is_set, np.ones(RUN, bool)) if is_set.any() else is_set
+
+
 def _refuse_vague(clocks: list[Clock]) -> None:
-    """Such a column may be a clock with many gaps, or one that runs backwards, or a countdown."""
+    """Refuses a column that may be a clock with many gaps, a reversed clock or a countdown."""
     for clock in clocks:
         if len(clock.steps) and (clock.is_even or (clock.steps < 0).mean() > 0.9):
             raise BadInput(
@@ -207,7 +229,8 @@ def _refuse_vague(clocks: list[Clock]) -> None:
 
 
 def _refuse_other_gaps(first: Clock, second: Clock) -> None:
-    if (differs := first.is_gap != second.is_gap).any():
+    differs = first.is_gap != second.is_gap
+    if differs.any():
         raise BadInput(
             f"{first.column.path}: the columns {first.column.name!r} and {second.column.name!r} "
             "both look like clocks, but only one has a gap at row "

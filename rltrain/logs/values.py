@@ -1,6 +1,7 @@
-"""Reads a column of measurements, and tells a missing one from one that would mislead.
+"""Reads a column's cells as numbers, flags or labels.
 
-Reads a column's cells as numbers, flags or labels. A cell that holds none becomes NaN.
+A cell that holds no value becomes NaN, and later a gap in the log. A cell that would mislead is
+refused: a number in another notation, an unclear decimal mark, or a code such as -9999.
 """
 
 from contextlib import suppress
@@ -15,14 +16,32 @@ from rltrain.logs.base import as_float32
 from rltrain.support.errors import BadInput
 
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
-LIKE_THOUSANDS, HUNDREDS = r"^[+-]?[1-9]\d{0,2}[,.]\d{3}$", r"^[+-]?[1-9]\d\d$"
+LIKE_THOUSANDS = r"^[+-]?[1-9]\d{0,2}[,.]\d{3}$"  # 1,010 may be 1.01 or 1010.
+HUNDREDS = r"^[+-]?[1-9]\d\d$"
+MISWRITTEN = r"^[(<>$€£+-]* ?[.,]?\d[^#]*$"  # This matches 1,234.5, (7) and 12 V, but not 1.#QNAN.
 FLAGS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+
+# Instruments and historians write these codes, with either sign, where they have no reading.
+NINES = (999, 999.25, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 99999.9, 999999)
+CODES = as_float32([*NINES, 2**15 - 1, 2**15, 2**16 - 1, 2**31, 2**32])
+# A value of this size is always refused. Instruments write 9.9e37 for a reading out of range.
+OVERRANGE = 1e30
+# A code is refused if it is this many times the size of all other values. A nearer one may be real.
+CODE_RATIO = 3
+# Any other value is refused only at this far larger ratio, since real signals have peaks.
+OUTLIER_RATIO = 1_000
+# A shorter column shows too little of its signal's range to call any value an outlier.
+FEWEST_ROWS = 50
+# A cast that fails is slow on a whole column, so it is first tried on this many cells.
+TRIAL_CELLS = 8
 
 
 class Column(NamedTuple):
+    """The cells of one column, with what a message needs to point at one of them."""
+
     path: Path
     name: str
-    rows: np.ndarray  # their numbers
+    rows: np.ndarray  # each cell's row number in the file
     cells: pa.ChunkedArray
 
     @property
@@ -31,11 +50,11 @@ class Column(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether it holds numbers or text, and not pictures or records."""
+        """A plain column holds numbers or text, and not pictures or nested records."""
         return not self.is_text or self.cells.type in (pa.string(), pa.large_string())
 
     def texts(self) -> pa.ChunkedArray:
-        """Without padding, and with plain digits and signs in place of typographic ones."""
+        """Returns the cells as text without padding, and with ASCII digits and minus signs."""
         texts = self.cells.cast(pa.string()).fill_null("")
         texts = pc.ascii_trim(texts, " \t\n\"'")
         if pc.all(pc.string_is_ascii(texts)).as_py():
@@ -49,75 +68,32 @@ class Column(NamedTuple):
     def place(self, index: int) -> str:
         return f"row {self.rows[index]}, column {self.name!r}"
 
-    def shown(self, index: int) -> str:
-        text = self._replace(cells=self.cells[index : index + 1]).texts()[0].as_py()
-        return repr(text[:40]) if text else "empty"
-
     def fault(self, index: int, problem: str) -> BadInput:
-        return BadInput(
-            f"{self.path}, {self.place(index)}: the cell is {self.shown(index)}, {problem}"
-        )
-
-
-def matches(texts: pa.ChunkedArray, pattern: str) -> np.ndarray:
-    return pc.match_substring_regex(texts, pattern).to_numpy()
-
-
-def floats(column: Column) -> np.ndarray:
-    """With either decimal mark."""
-    if not column.is_text:
-        return column.cells.cast(pa.float64(), safe=False).to_numpy()
-    with suppress(pa.ArrowInvalid):
-        return _cast(column.cells)
-    # Chunk by chunk, so that one odd cell does not slow the whole column.
-    chunks = [pa.chunked_array([chunk]) for chunk in column.cells.chunks]
-    return np.concatenate([np.zeros(0), *(_parsed(column._replace(cells=c)) for c in chunks)])
-
-
-def _parsed(column: Column) -> np.ndarray:
-    with suppress(pa.ArrowInvalid):
-        return _cast(column.cells)
-    texts = pc.replace_substring(column.texts(), ",", ".")
-    with suppress(pa.ArrowInvalid):
-        return _cast(texts)
-    return _cast(pc.if_else(matches(texts, NUMBER), texts, None))
-
-
-def _cast(texts: pa.ChunkedArray) -> np.ndarray:
-    texts[:8].cast(pa.float64())  # a cast that fails is slow, so it had better fail on a few
-    return texts.cast(pa.float64()).to_numpy()
-
-
-def flags(column: Column) -> np.ndarray:
-    """0, 1 or NaN, and any other number as it is."""
-    values = floats(column).copy()
-    unread = np.flatnonzero(np.isnan(values))
-    words = pc.utf8_lower(column.take(unread).texts()).to_numpy()
-    for word, value in FLAGS.items():
-        values[unread[words == word]] = value
-    if not (values == 0).any():  # only the rows that are set have been filled in
-        values[unread[words == ""]] = 0
-    return values
-
-
-def labels(column: Column) -> np.ndarray:
-    """A number for each distinct cell, in the order in which they first occur."""
-    texts = column.texts()
-    named = pc.unique(texts.filter(~matches(texts, "^(nan|NaN)?$")))
-    return pc.index_in(texts, named).cast(pa.float64()).to_numpy()
+        """Returns an error that shows a cell and its place, and goes on with `problem`."""
+        text = self._replace(cells=self.cells[index : index + 1]).texts()[0].as_py()
+        shown = repr(text[:40]) if text else "empty"
+        return BadInput(f"{self.path}, {self.place(index)}: the cell is {shown}, {problem}")
 
 
 class DecimalMarks:
-    """A file has one decimal mark. With both, one of them might separate thousands."""
+    """Gathers the evidence on whether a file's commas and points are decimal marks.
+
+    A file has one decimal mark. If it has both signs, one of them may separate thousands.
+    """
 
     def __init__(self, path: Path, separator: str) -> None:
-        self.path, self.separator = path, separator
-        self.met: dict[str, str] = {}  # where each mark was first met
+        self.path = path
+        self.separator = separator
+        self.met: dict[str, str] = {}  # the place where each mark was first met
         self.proven: set[str] = set()  # marks in a cell such as 0,5, which cannot be thousands
-        self.suspect: set[str] = set()  # unusual for the separator, or beside 980 in one column
+        self.suspect: set[str] = set()  # marks that are unusual for the separator, or beside 980
 
     def note(self, column: Column, values: np.ndarray) -> None:
-        for mark in sorted({",", "."} - self.proven) if column.is_text else ():
+        """Notes the marks in those cells of a column that were read as numbers."""
+        if not column.is_text:
+            return
+        usual_mark = "," if self.separator == ";" else "."
+        for mark in sorted({",", "."} - self.proven):
             if not _occurs(mark, column.cells):
                 continue
             texts = column.texts()
@@ -128,7 +104,7 @@ class DecimalMarks:
             self.met.setdefault(mark, f"{column.place(first)} has {texts[first]}")
             if not matches(texts.filter(is_marked), LIKE_THOUSANDS).all():
                 self.proven.add(mark)
-            elif (mark == ",") != (self.separator == ";") or matches(texts, HUNDREDS).any():
+            elif mark != usual_mark or matches(texts, HUNDREDS).any():
                 self.suspect.add(mark)
 
     def refuse_doubt(self) -> None:
@@ -139,38 +115,29 @@ class DecimalMarks:
             )
 
 
-def _occurs(mark: str, cells: pa.ChunkedArray) -> bool:
-    """Looks through the characters of all cells at once, which is many times quicker."""
-    buffers = (chunk.buffers()[2] for chunk in cells.cast(pa.string()).chunks)
-    return any(buffer and mark.encode() in buffer.to_pybytes() for buffer in buffers)
-
-
-# What instruments and historians write for no reading, with either sign.
-NINES = (999, 999.25, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 99999.9, 999999)
-CODES = as_float32([*NINES, 2**15 - 1, 2**15, 2**16 - 1, 2**31, 2**32])
-OVERRANGE = 1e30
-# A code is refused from so many times the size of the other values on, and any value from WILD.
-FAR, WILD = 3, 1_000
-FEWEST_ROWS = 50  # among which a value can be called wild
-MISWRITTEN = r"^[(<>$€£+-]* ?[.,]?\d[^#]*$"  # 1,234.5 or (7) or 12 V, but not Bad or 1.#QNAN
-
-
 def readings(
-    column: Column, missing: list[float | str], marks: DecimalMarks, may_be_wild: bool
+    column: Column, missing: list[float | str], marks: DecimalMarks, allows_outliers: bool
 ) -> np.ndarray:
-    """With NaN where one is missing. `may_be_wild` is for a reward, which may hold a large fine."""
+    """Returns a column of measurements, with NaN where one is missing.
+
+    `missing` lists the user's words and codes for no reading. `allows_outliers` is for a reward,
+    which may hold a large penalty.
+    """
     values = floats(column)
+    words = [word for word in missing if isinstance(word, str)]
+    codes = [code for code in missing if not isinstance(code, str)]
     is_declared = np.isinf(values)
-    if words := [word for word in missing if isinstance(word, str)]:
+    if words:
         is_declared |= pc.is_in(column.texts(), pa.array(words)).to_numpy()
-    if codes := [code for code in missing if not isinstance(code, str)]:
+    if codes:
         is_declared |= np.isin(as_float32(values), as_float32(codes))
     if column.is_text:
         _refuse_miswritten(column, np.isnan(values) & ~is_declared)
     if is_declared.any():
         values = np.where(is_declared, np.nan, values)
     marks.note(column, values)
-    if (index := _code(values, may_be_wild)) is not None:
+    index = _find_code(values, allows_outliers)
+    if index is not None:
         raise column.fault(
             index,
             "far beyond the column's other values. If it stands for no reading, set "
@@ -179,12 +146,68 @@ def readings(
     return values
 
 
+def floats(column: Column) -> np.ndarray:
+    """Returns the cells as numbers, with either decimal mark. Any other cell becomes NaN."""
+    if not column.is_text:
+        return column.cells.cast(pa.float64(), safe=False).to_numpy()
+    with suppress(pa.ArrowInvalid):
+        return _cast(column.cells)
+    # Each chunk is parsed alone, so that one odd cell does not slow the whole column.
+    chunks = [column._replace(cells=pa.chunked_array([chunk])) for chunk in column.cells.chunks]
+    return np.concatenate([np.zeros(0), *map(_parsed, chunks)])
+
+
+def flags(column: Column) -> np.ndarray:
+    """Returns 1 or 0 for a word such as true or no, a number as it is, and otherwise NaN."""
+    values = floats(column).copy()
+    unread = np.flatnonzero(np.isnan(values))
+    words = pc.utf8_lower(column.take(unread).texts()).to_numpy()
+    for word, value in FLAGS.items():
+        values[unread[words == word]] = value
+    if not (values == 0).any():  # The user has filled in only the rows that are set.
+        values[unread[words == ""]] = 0
+    return values
+
+
+def labels(column: Column) -> np.ndarray:
+    """Numbers the distinct cells in the order in which they first occur. An empty cell is NaN."""
+    texts = column.texts()
+    named = pc.unique(texts.filter(~matches(texts, "^(nan|NaN)?$")))
+    return pc.index_in(texts, named).cast(pa.float64()).to_numpy()
+
+
+def matches(texts: pa.ChunkedArray, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(texts, pattern).to_numpy()
+
+
+def _parsed(column: Column) -> np.ndarray:
+    """Does what `floats` does for text, by the fastest of three ways that works."""
+    with suppress(pa.ArrowInvalid):
+        return _cast(column.cells)
+    texts = pc.replace_substring(column.texts(), ",", ".")
+    with suppress(pa.ArrowInvalid):
+        return _cast(texts)
+    return _cast(pc.if_else(matches(texts, NUMBER), texts, None))
+
+
+def _cast(texts: pa.ChunkedArray) -> np.ndarray:
+    texts[:TRIAL_CELLS].cast(pa.float64())
+    return texts.cast(pa.float64()).to_numpy()
+
+
+def _occurs(mark: str, cells: pa.ChunkedArray) -> bool:
+    """Searches the bytes of all cells at once, which is far faster than cell by cell."""
+    buffers = (chunk.buffers()[2] for chunk in cells.cast(pa.string()).chunks)
+    return any(buffer and mark.encode() in buffer.to_pybytes() for buffer in buffers)
+
+
 def _refuse_miswritten(column: Column, is_unread: np.ndarray) -> None:
-    """As gaps, numbers in another notation would drop all the large or the negative ones."""
-    if not len(unread := np.flatnonzero(is_unread)):
+    """Refuses numbers in another notation. As gaps, all large or negative ones would be lost."""
+    unread = np.flatnonzero(is_unread)
+    if not len(unread):
         return
     is_odd = matches(column.take(unread).texts(), MISWRITTEN)
-    if is_odd.sum() <= 2:  # perhaps a unit such as 1/s, and a footer
+    if is_odd.sum() <= 2:  # These may be a unit such as 1/s above the numbers, and a footer.
         read = np.flatnonzero(~is_unread)
         is_odd &= (unread > read.min(initial=len(is_unread))) & (unread < read.max(initial=0))
     if is_odd.any():
@@ -195,15 +218,19 @@ def _refuse_miswritten(column: Column, is_unread: np.ndarray) -> None:
         )
 
 
-def _code(values: np.ndarray, may_be_wild: bool) -> int | None:
-    """The place of a value that is far beyond the others."""
+def _find_code(values: np.ndarray, allows_outliers: bool) -> int | None:
+    """Returns the index of a value so far beyond the others that it may stand for no reading."""
     sizes = np.fmax(np.abs(as_float32(values)), 0)
     index = int(np.argmax(sizes))
-    if (largest := float(sizes[index])) >= OVERRANGE:
+    largest = float(sizes[index])
+    if largest >= OVERRANGE:
         return index
-    if may_be_wild or len(values) < FEWEST_ROWS:
+    if allows_outliers or len(values) < FEWEST_ROWS:
         return None
     is_code = sizes[index] in CODES
     is_other = ~np.isin(sizes, CODES) if is_code else sizes < largest
-    others = float(sizes.max(where=is_other, initial=0))  # 0 for a signal that is on or off
-    return index if others and largest >= (FAR if is_code else WILD) * others else None
+    others = float(sizes.max(where=is_other, initial=0))
+    if others == 0:  # The signal is only ever on or off.
+        return None
+    ratio = CODE_RATIO if is_code else OUTLIER_RATIO
+    return index if largest >= ratio * others else None

@@ -1,9 +1,11 @@
-"""A store for pictures. It keeps each frame once, as uint8, and builds a batch's rows on sampling.
+"""A store for pictures, which keeps each frame once, as uint8, and builds transitions on sampling.
 
-The slots are a ring of observations. Each knows how far back and how far on its neighbours in the
-episode lie, and at an episode's edge that distance is 0. So following the distances gives a stack
-of frames, or an n-step return, that never leaves the episode. A second ring lists the slots that
-a transition can start from.
+The slots are a ring of observations. Each slot holds the distances `back` and `on` to its
+neighbours in the episode, and at an episode's edge that distance is 0. Following the distances
+therefore gives a stack of frames, or an n-step return, that never leaves the episode. A second
+ring, `starts`, lists the slots from which a transition starts.
+
+Slots and starts are numbered from the run's beginning. Each lies at its number modulo the capacity.
 """
 
 from typing import Any
@@ -14,21 +16,18 @@ from torch import Tensor
 from rltrain.config.schema import Hparams
 from rltrain.policy.pictures import Picture
 from rltrain.replay.n_step import n_step_return
-from rltrain.replay.store import Batch
-from rltrain.replay.transitions import Transitions
+from rltrain.replay.transitions import Batch, Transitions
 from rltrain.support.arrays import Array
 
-
-def slot_bytes(picture: Picture, action_size: int) -> int:
-    return picture.stop - picture.start + 4 * (picture.vector_size + action_size) + 21
-
-
-def margin(frames: int, num_envs: int) -> int:
-    """The slots within which a stack lies. Each environment adds up to two in a round."""
-    return 2 * (frames + 1) * num_envs
+# A slot's reward (4), is_terminal (1), back (4) and on (4), and its start (8), take these bytes.
+BOOKKEEPING_BYTES = 21
+# A resume copies this many slots at a time, so that it needs no second copy of all the pictures.
+REFILL_SLOTS = 1024
 
 
 class FrameStore:
+    """Holds the transitions of a run that observes pictures, in place of a `Store`."""
+
     def __init__(
         self,
         capacity: int,
@@ -39,10 +38,14 @@ class FrameStore:
         hparams: Hparams,
         device: torch.device,
     ) -> None:
-        self.margin = margin(frames, num_envs)
-        self.capacity, self.picture, self.frames = capacity + 2 * self.margin, picture, frames
-        self.sizes = picture.observed, action_size  # of what `add` reads
-        self.n_step, self.gamma = hparams.n_step, hparams.gamma
+        # A stack of frames lies within this many slots, as each environment fills up to two a step.
+        self.margin = 2 * (frames + 1) * num_envs
+        self.capacity = capacity + 2 * self.margin
+        self.picture = picture
+        self.frames = frames
+        self.sizes = (picture.observed, action_size)  # of the arrays that `add` reads
+        self.n_step = hparams.n_step
+        self.gamma = hparams.gamma
         self.needs_successor = hparams.smoothness > 0
 
         def ring(dtype: torch.dtype, *shape: int) -> Tensor:
@@ -51,15 +54,16 @@ class FrameStore:
         self.slots = {
             "pixels": ring(torch.uint8, picture.stop - picture.start),
             "vector": ring(torch.float32, picture.vector_size),
-            "action": ring(torch.float32, action_size),  # the one taken there
+            "action": ring(torch.float32, action_size),  # the action taken at this observation
             "reward": ring(torch.float32),
             "is_terminal": ring(torch.bool),
             "back": ring(torch.int32),
             "on": ring(torch.int32),
         }
-        # Slots and starts are numbered from the run's start, and lie at that modulo the capacity.
         self.starts = ring(torch.int64)
-        self.filled = self.added = self.dropped = 0  # slots; starts; starts that are overwritten
+        self.filled = 0  # the number of slots written so far
+        self.added = 0  # the number of starts written so far
+        self.dropped = 0  # the number of starts whose slots may have been overwritten
         self.oldest = torch.zeros((), dtype=torch.int64, device=device)  # `dropped`, for sampling
         self.newest = [0] * num_envs  # each environment's last slot
 
@@ -67,32 +71,37 @@ class FrameStore:
         return self.added - self.dropped
 
     def add(self, transitions: Transitions) -> range:
-        """Takes single steps. A picture is so large that one at a time costs nothing more."""
+        """Stores single steps. A picture is so large that a loop over them costs little."""
         for row in range(len(transitions.reward)):
             self._add_one(transitions.take(row))
         return range(len(self) - len(transitions.reward), len(self))
 
     def _add_one(self, transition: Any) -> None:
         env = int(transition.copy)
-        start = self._fill(transition.obs, 0, False) if transition.is_first else self.newest[env]
+        if transition.is_first:
+            start = self._fill(transition.obs, back=0, is_terminal=False)
+        else:
+            start = self.newest[env]
         back = self.filled - start
         self.newest[env] = self._fill(transition.next_obs, back, transition.discount == 0)
         self._write(start, action=transition.action, reward=transition.reward, on=back)
         self.starts[self.added % self.capacity] = start
         self.added += 1
-        while (safe := self.filled - self.capacity + self.margin) > 0:
-            if self.starts[self.dropped % self.capacity] >= safe:
-                break
+        first_safe = self.filled - self.capacity + self.margin  # The slot's stack is still whole.
+        while first_safe > 0 and self.starts[self.dropped % self.capacity] < first_safe:
             self.dropped += 1
             self.oldest.fill_(self.dropped)
 
     def _fill(self, inputs: Array, back: int, is_terminal: bool) -> int:
-        p, obs = self.picture, torch.as_tensor(inputs[: self.picture.observed])
-        levels = (obs[p.start : p.stop] - p.low) * (255 / (p.high - p.low))
+        """Writes an observation to the next slot, and returns that slot's number."""
+        picture = self.picture
+        obs = torch.as_tensor(inputs[: picture.observed])
+        pixels = obs[picture.start : picture.stop]
+        levels = (pixels - picture.low) * (255 / (picture.high - picture.low))
         self._write(
             self.filled,
             pixels=levels.round().clip(0, 255),
-            vector=torch.cat([obs[: p.start], obs[p.stop :]]),
+            vector=torch.cat([obs[: picture.start], obs[picture.stop :]]),
             action=0,
             reward=0,
             is_terminal=is_terminal,
@@ -115,13 +124,18 @@ class FrameStore:
         next_obs = self._stack(last)
         successor = self._stack(first + self._at("on", first)) if self.needs_successor else next_obs
         return Batch(
-            self._stack(first), self._at("action", first), reward, next_obs, discount, successor
+            obs=self._stack(first),
+            action=self._at("action", first),
+            reward=reward,
+            next_obs=next_obs,
+            discount=discount,
+            successor=successor,
         )
 
     def _n_step(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The rewards, the discounts and the slots that they lead to."""
+        """Returns the n-step rewards and discounts from these slots, and the slots n steps on."""
         visited = [slots]
-        for _ in range(self.n_step):  # an episode's last slot leads to itself
+        for _ in range(self.n_step):  # An episode's last slot leads to itself.
             visited.append(visited[-1] + self._at("on", visited[-1]))
         later = ((self._at("reward", at), self._at("on", at) > 0) for at in visited[1:-1])
         reward, length = n_step_return(self._at("reward", slots), later, self.gamma)
@@ -129,22 +143,25 @@ class FrameStore:
         return reward, discount.masked_fill(self._at("is_terminal", visited[-1]), 0), visited[-1]
 
     def _stack(self, slots: Tensor) -> Tensor:
-        """The policy's inputs, as the environment gave them."""
-        p, members = self.picture, [slots]
+        """Returns the policy's inputs at these slots: stacks of frames, with the newest first."""
+        picture = self.picture
+        stack = [slots]
         for _ in range(self.frames - 1):
-            members.append(members[-1] - self._at("back", members[-1]))
-        flat = torch.stack(members, dim=1).view(-1)
+            stack.append(stack[-1] - self._at("back", stack[-1]))
+        flat = torch.stack(stack, dim=1).view(-1)
         obs = self._at("pixels", flat).float()
-        if (p.low, p.high) != (0, 255):
-            obs = obs * ((p.high - p.low) / 255) + p.low
-        if p.vector_size:
+        if (picture.low, picture.high) != (0, 255):
+            obs = obs * ((picture.high - picture.low) / 255) + picture.low
+        if picture.vector_size:
             vector = self._at("vector", flat)
-            obs = torch.cat([vector[:, : p.start], obs, vector[:, p.start :]], dim=1)
+            obs = torch.cat([vector[:, : picture.start], obs, vector[:, picture.start :]], dim=1)
         return obs.view(len(slots), -1)
 
     def newest_rewards(self, count: int) -> tuple[Tensor, Tensor]:
+        """Returns the rewards and the discounts of the last `count` transitions."""
         numbers = torch.arange(self.added - count, self.added, device=self.starts.device)
-        return self._n_step(self.starts[numbers % self.capacity])[:2]
+        reward, discount, _ = self._n_step(self.starts[numbers % self.capacity])
+        return reward, discount
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -157,7 +174,9 @@ class FrameStore:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.filled, self.added, self.dropped = state["filled"], state["added"], state["dropped"]
+        self.filled = state["filled"]
+        self.added = state["added"]
+        self.dropped = state["dropped"]
         self.newest = state["newest"]
         for name, ring in self.slots.items():
             _refill(ring, state["slots"][name], self.filled)
@@ -165,8 +184,15 @@ class FrameStore:
         self.oldest.fill_(self.dropped)
 
 
+def slot_bytes(picture: Picture, action_size: int) -> int:
+    """Returns the memory that one stored step takes."""
+    pixels = picture.stop - picture.start
+    return pixels + 4 * (picture.vector_size + action_size) + BOOKKEEPING_BYTES
+
+
 def _refill(ring: Tensor, saved: Tensor, count: int) -> None:
-    """A run whose `steps` has changed has another capacity, so each entry has another place."""
+    """Copies a saved ring, whose length differs if the run is resumed with other `steps`."""
     ring[: min(count, len(ring))] = 0
-    for numbers in torch.arange(count - min(len(saved), len(ring)), count).split(1024):
+    kept = min(len(saved), len(ring))
+    for numbers in torch.arange(count - kept, count).split(REFILL_SLOTS):
         ring[numbers % len(ring)] = saved[numbers % max(len(saved), 1)].to(ring.device)

@@ -1,30 +1,50 @@
-"""Choose the rows of a batch, with fixed shapes and no host reads, as a recording needs."""
+"""The samplers, which choose the transitions of each batch.
 
+`Uniform` gives every transition the same chance, and its critics minimise the squared TD error d.
+`LAP` is loss-adjusted prioritised replay (Fujimoto, Meger and Precup, 2020):
+
+    priority_i = max(|d_i|, 1)^alpha        with the largest |d_i| among the critics
+    P(i)       = priority_i / sum_j priority_j
+    loss(d)    = d^2 / 2 if |d| < 1, and otherwise |d|
+
+The Huber loss does not weight a large error a second time, so no importance weights are needed.
+Both samplers use fixed shapes and read nothing on the host, as a compiled graph requires.
+"""
+
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+# Each node of LAP's sum tree has this many children. Three levels cover a million transitions
+# with about a thousand sums at the top, and a deeper tree would take more operations.
 FANOUT = 32
+# LAP's highest priority may fall again after this many updates, as in TD7's target updates.
+REFRESH_EVERY = 250
+# TD errors are clipped to this size, so that the priorities stay finite in float32.
+LARGEST_ERROR = 1e30
 
 
 class Uniform:
-    """Gives every stored row the same chance."""
+    """Gives every stored transition the same chance."""
 
     def __init__(self, generator: torch.Generator, device: torch.device) -> None:
         self.generator = generator
         self.size = torch.zeros((), dtype=torch.int64, device=device)
-        self.host_size = self.size.numpy() if self.size.is_cpu else None  # quicker to write
+        # NumPy writes one number faster than torch does.
+        self.host_size = self.size.numpy() if self.size.is_cpu else None
 
     def added(self, rows: range, size: int) -> None:
-        """`rows` count on beyond the capacity, and `size` is the number that are stored now."""
+        """Notes new transitions. `rows` count on past the capacity, and `size` are stored now."""
         if self.host_size is None:
             self.size.fill_(size)
         else:
             self.host_size[()] = size
 
     def sample(self, count: int) -> Tensor:
-        limit = 2**31 - 1 if self.size.is_mps else 2**62  # Apple's generator draws 32 bits
+        """Returns the indices of `count` transitions, drawn with replacement."""
+        limit = 2**31 - 1 if self.size.is_mps else 2**62  # Apple's generator draws only 32 bits.
         draws = torch.randint(limit, (count,), generator=self.generator, device=self.size.device)
         return draws.remainder_(self.size)
 
@@ -46,25 +66,24 @@ class Uniform:
 
 
 class LAP(Uniform):
-    """Loss-adjusted prioritised replay (Fujimoto, Meger and Precup, 2020).
+    """Draws each transition in proportion to its priority.
 
-    Priorities are summed in blocks of 32, and those sums in groups of 32. A draw picks a
-    group, a block in it and a row in that, so it never passes over the whole buffer.
+    The priorities are summed in blocks, and the blocks' sums in groups. A draw picks a group, a
+    block in the group and a transition in the block, so it never passes over the whole buffer.
     """
-
-    REFRESH_EVERY = 250
 
     def __init__(
         self, generator: torch.Generator, device: torch.device, capacity: int, alpha: float
     ) -> None:
         super().__init__(generator, device)
-        self.capacity, self.alpha = capacity, alpha
-        groups = -(-capacity // FANOUT**2)
+        self.capacity = capacity
+        self.alpha = alpha
+        groups = math.ceil(capacity / FANOUT**2)
         self.priorities = torch.zeros(groups * FANOUT**2, device=device)
         self.block_sums = torch.zeros(groups * FANOUT, device=device)
         self.block_peaks = torch.zeros(groups * FANOUT, device=device)
         self.group_sums = torch.zeros(groups, device=device)
-        self.highest = torch.ones(1, device=device)
+        self.highest = torch.ones(1, device=device)  # the priority of a new transition
         self.blocks = self.priorities.view(-1, FANOUT)
         self.groups = self.block_sums.view(-1, FANOUT)
 
@@ -74,17 +93,16 @@ class LAP(Uniform):
         self._set(indices, self.highest.expand(len(rows)))
 
     def sample(self, count: int) -> Tensor:
-        # Draws lie in (0, 1], so an empty row, which adds nothing to the sum, is never the first
-        # to reach one.
+        # The draws lie in (0, 1], so an empty place, which adds nothing to the cumulative sum,
+        # is never the first to reach a draw.
         draws = 1 - torch.rand(3, count, 1, generator=self.generator, device=self.size.device)
         sums = self.group_sums.cumsum(0)
         chosen = torch.searchsorted(sums, draws[0] * sums[-1]).view(-1)
         for level, draw in ((self.groups, draws[1]), (self.blocks, draws[2])):
             sums = level.index_select(0, chosen).cumsum(1)
-            chosen = (
-                torch.searchsorted(sums, draw * sums[:, -1:]).view(-1).add_(chosen, alpha=FANOUT)
-            )
-        return chosen.clamp_(max=self.size - 1)  # a GPU's parallel sums round unevenly
+            child = torch.searchsorted(sums, draw * sums[:, -1:]).view(-1)
+            chosen = child.add_(chosen, alpha=FANOUT)
+        return chosen.clamp_(max=self.size - 1)  # A GPU's parallel sums round unevenly.
 
     @staticmethod
     def error_loss(td_error: Tensor) -> Tensor:
@@ -92,20 +110,21 @@ class LAP(Uniform):
         return torch.where(size < 1, 0.5 * size * size, size)
 
     def update(self, indices: Tensor, td_error: Tensor) -> None:
-        # A diverged run must live to report its loss, not fail on an index here.
-        size = td_error.abs().amax(dim=0).nan_to_num_(1.0).clamp_(1, 1e30)
+        # NaN is replaced so that a diverged run reports its loss, and does not fail on an index.
+        size = td_error.abs().amax(dim=0).nan_to_num_(1.0).clamp_(1, LARGEST_ERROR)
         priorities = size.pow_(self.alpha).float()
         self._set(indices, priorities)
         self.highest.clamp_(min=priorities.max())
 
     def after_update(self, update: int) -> None:
-        if update % self.REFRESH_EVERY == 0:
+        if update % REFRESH_EVERY == 0:
             self.highest.copy_(self.block_peaks.max())
 
     def _set(self, indices: Tensor, priorities: Tensor) -> None:
-        # A row drawn twice keeps its larger priority; a plain write would race on a GPU.
+        # A transition drawn twice keeps its larger priority. A plain write would race on a GPU.
         self.priorities.scatter_reduce_(0, indices, priorities, "amax", include_self=False)
-        blocks, groups = indices // FANOUT, indices // FANOUT**2
+        blocks = indices // FANOUT
+        groups = indices // FANOUT**2
         members = self.blocks.index_select(0, blocks)
         self.block_sums.scatter_(0, blocks, members.sum(1))
         self.block_peaks.scatter_(0, blocks, members.amax(1))
@@ -116,9 +135,10 @@ class LAP(Uniform):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        for key, mine in self._tree().items():
-            # A run whose `steps` has changed has another capacity.
-            mine[: len(state[key])].copy_(state[key][: len(mine)])
+        for key, tensor in self._tree().items():
+            # The lengths differ if the run is resumed with another number of steps.
+            saved = state[key]
+            tensor[: len(saved)].copy_(saved[: len(tensor)])
 
     def _tree(self) -> dict[str, Tensor]:
         return {

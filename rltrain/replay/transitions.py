@@ -1,41 +1,68 @@
-"""Steps as they are played, and the transitions that replay keeps of them."""
+"""The records of experience: steps as played, transitions as stored, and a batch as sampled."""
 
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from rltrain.support.arrays import Array
+from rltrain.support.errors import BadInput
 
 
 class Steps(NamedTuple):
-    """One step of a plant, with a row for each copy."""
+    """One step of a vector environment. Each array has a row for each environment.
+
+    Checkpoints hold these fields by position, so their order is a stored format.
+    """
 
     obs: Array  # the policy's input, with its history
     action: Array  # in [-1, 1]
     reward: np.ndarray
     next_obs: Array
     terminated: np.ndarray
-    valid: np.ndarray  # false where there is no transition
-    ended: np.ndarray  # the numbers of the copies whose episodes do not go on
+    valid: np.ndarray  # false for an environment that made no transition
+    ended: np.ndarray  # the indices of the environments whose episodes end here
     total: np.ndarray  # each episode's return so far
-    length: np.ndarray  # and its steps
+    length: np.ndarray  # each episode's number of steps so far
     info: np.ndarray | None = None  # a column for each name in env.keep_info
 
 
 class Transitions(NamedTuple):
-    """Rows of replay. One may sum several steps, or have a hindsight goal."""
+    """Transitions to store, one in each row. A transition may span n steps, or be relabelled."""
 
     obs: Array
     action: Array
     reward: np.ndarray
     next_obs: Array
     discount: np.ndarray  # gamma^n, or 0 after a termination
-    successor: Array | None = None  # one step after obs
-    # For a store that joins an episode's steps itself:
-    copy: np.ndarray | None = None
-    is_first: np.ndarray | None = None
+    successor: Array | None = None  # the observation one step after obs
+    # The store for pictures joins an episode's steps itself, and needs the next two fields for it.
+    copy: np.ndarray | None = None  # the index of the environment
+    is_first: np.ndarray | None = None  # whether the step begins an episode
     info: np.ndarray | None = None  # summed as the rewards are
 
     def take(self, rows: Any) -> "Transitions":
+        """Returns the transitions that an index or a mask selects."""
         columns: Any = (None if column is None else column[rows] for column in self)
-        return Transitions(*columns)
+        return Transitions._make(columns)
+
+
+class KeptInfo(dict[str, Tensor]):
+    """The entries of the steps' info that `env.keep_info` names."""
+
+    def __missing__(self, name: str) -> Tensor:
+        raise BadInput(f"Your agent reads batch.info[{name!r}]. Add 'env.keep_info=[{name}]'.")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The transitions that one update learns from, one in each row."""
+
+    obs: Tensor
+    action: Tensor
+    reward: Tensor
+    next_obs: Tensor
+    discount: Tensor  # gamma^n, or 0 after a termination
+    successor: Tensor  # one step after obs if the smoothness penalty is on, and otherwise next_obs
+    info: KeptInfo = field(default_factory=KeptInfo, kw_only=True)  # summed as the rewards are

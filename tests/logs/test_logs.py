@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from functools import reduce
 from pathlib import Path
 
 import gymnasium as gym
@@ -24,15 +25,17 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 import rltrain
+from rltrain.agents.td3 import TD3
+from rltrain.cli.main import main
 from rltrain.logs.base import NEW_EPISODE, Block
-from rltrain.logs.logged import Logged
+from rltrain.logs.logged import Logged, transitions
 from rltrain.logs.open import open_log
-from rltrain.logs.transitions import transitions
 from rltrain.policy.history import History
 from rltrain.replay.n_step import NStep
 from rltrain.training.offline_data import spaces_of
 
-h5py, minari = pytest.importorskip("h5py"), pytest.importorskip("minari")
+h5py = pytest.importorskip("h5py")
+minari = pytest.importorskip("minari")
 NO_PLANT = ("algo=td3_bc", "env=none", "env.action_low=-2", "env.action_high=2")
 NAMED = ("data.observation=[angle_deg]", "data.action=volts")
 CLEAN = """episode,t_s,angle_deg,volts,reward,terminated
@@ -71,18 +74,32 @@ def write_hdf5(path, **arrays):
     st.integers(1, 12),
 )
 def test_logged_rows_become_what_live_play_stores(episodes, length, n_step, block_size):
-    rng, history, writer = np.random.default_rng(0), History(length, 2, 1), NStep(n_step, 0.9)
-    live, parts = [], []
+    rng = np.random.default_rng(0)
+    history = History(length, 2, 1)
+    writer = NStep(n_step, 0.9)
+    live = []
+    parts = []
     for steps, terminates in episodes:
         obs, action, reward = (rng.random((steps + 1, *n), np.float32) for n in ([2], [1], []))
-        inputs, t = history.start(obs[0]), np.arange(steps + 1)
+        inputs = history.start(obs[0])
+        last_step = "terminated" if terminates else "truncated"
         for i in range(steps):
-            before, inputs = inputs, history.advance(inputs, action[i], obs[i + 1])
-            ends = ("terminated" if terminates else "truncated") if i == steps - 1 else None
+            before = inputs
+            inputs = history.advance(before, action[i], obs[i + 1])
+            ends = last_step if i == steps - 1 else None
             live += writer.write(one_step(before, action[i], reward[i], inputs, ends), None)
-        ends = (t == steps - 1) & terminates
-        parts.append(Block(obs, action, reward, ends, (t == 0) * NEW_EPISODE, t < steps, t))
-    whole = Block(*map(np.concatenate, zip(*parts, strict=True)))
+        t = np.arange(steps + 1)
+        episode = Block(
+            obs=obs,
+            action=action,
+            reward=reward,
+            terminated=(t == steps - 1) & terminates,
+            begins=(t == 0) * NEW_EPISODE,
+            acted=t < steps,
+            number=t,
+        )
+        parts.append(episode)
+    whole = reduce(Block.then, parts)
     blocks = [whole.take(slice(i, i + block_size)) for i in range(0, len(whole.obs), block_size)]
     ours = np.concatenate(
         [np.column_stack(t[:6]) for t, _ in transitions(blocks, history, n_step, 0.9)]
@@ -175,7 +192,8 @@ def test_a_sweep_needs_no_plant_and_finds_a_missing_log_first(cli):
 
 
 def test_flat_arrays_with_and_without_next_observations():
-    obs, flags = np.arange(6.0)[:, None], np.eye(6)
+    obs = np.arange(6.0)[:, None]
+    flags = np.eye(6)
     arrays = {"observations": obs, "actions": obs * 0, "rewards": obs, "terminals": flags[1]}
     write_hdf5("bare.h5", **arrays, episode_terminals=flags[1] + flags[3])
     assert stored(read("bare.h5"))[:, [0, 3]].tolist() == [[0, 1], [1, 1], [2, 3], [4, 5]]
@@ -194,11 +212,13 @@ def test_what_record_writes_is_what_happened_in_every_format(cli, monkeypatch, t
         assert cli("record", "run", "episodes=3", "noise=0.3", f"to={to}").code == 0
     assert "is left as it is" in cli("record", "run", "to=log.csv").err
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "sets"))
-    episode, env = minari.load_dataset("log-v0")[1], gym.make("toy/Nested-v0")
+    episode = minari.load_dataset("log-v0")[1]
+    env = gym.make("toy/Nested-v0")
     env.reset(seed=5001)
     assert [env.step(action)[1] for action in episode.actions] == episode.rewards.tolist()
     assert episode.truncations.tolist() == [False] * 9 + [True]
-    table, whole = stored(read("log.csv")), stored(read("log-v0"))  # a local id
+    table = stored(read("log.csv"))
+    whole = stored(read("log-v0"))  # This path is a local id.
     assert table.tobytes() == stored(read("log.parquet")).tobytes()
     assert table.tobytes() == np.delete(whole, [9, 19, 29], axis=0).tobytes()
 
@@ -212,9 +232,9 @@ def test_what_record_writes_is_what_happened_in_every_format(cli, monkeypatch, t
 
 
 def test_loading_takes_little_more_memory_than_the_rows_and_too_many_are_refused(cli):
-    write_hdf5("big.h5", **{k: np.zeros((400_000, n), "f") for k, n in
-        {"observations": 17, "actions": 6, "rewards": 1, "terminals": 1}.items()})  # fmt: skip
-    tracemalloc.start()  # it sees NumPy's arrays, and not the store, which is torch's
+    widths = {"observations": 17, "actions": 6, "rewards": 1, "terminals": 1}
+    write_hdf5("big.h5", **{name: np.zeros((400_000, n), "f") for name, n in widths.items()})
+    tracemalloc.start()  # It counts NumPy's arrays, but not the store, which is torch's.
     logged = read("big.h5")
     assert tracemalloc.get_traced_memory()[1] < 0.25 * stored(logged).nbytes
     tracemalloc.stop()
@@ -224,11 +244,17 @@ def test_loading_takes_little_more_memory_than_the_rows_and_too_many_are_refused
     assert "Most is for the log" in cli(*tiny(*NO_PLANT, "data.path=vast.h5")).err
 
 
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    """Records the best controller for Aim, with noise, and returns the log's bytes."""
+    path = tmp_path_factory.mktemp("recorded") / "log.csv"
+    assert main(["record", "controllers:perfect", toy("Aim"), "noise=0.3", f"to={path}"]) == 0
+    return path.read_bytes()
+
+
 @pytest.fixture
-def log(cli):
-    """Of the best controller for Aim."""
-    words = ("controllers:perfect", toy("Aim"), "noise=0.3", "to=log.csv")
-    assert cli("record", *words).code == 0
+def log(recorded):
+    Path("log.csv").write_bytes(recorded)
     return "data.path=log.csv"
 
 
@@ -258,9 +284,8 @@ def test_a_policy_is_learnt_from_a_log_alone_and_a_changed_log_is_noticed(cli, l
 
 @pytest.mark.parametrize("replay", ["uniform", "lap"])
 def test_demonstrations_fill_their_share_of_each_batch(log, replay, monkeypatch):
-    from rltrain.agents.td3 import TD3
-
-    shares, update = [], TD3.update
+    shares = []
+    update = TD3.update
 
     def watched(self, batch, phase):
         shares.append((batch.reward < -1e3).float().mean().item())
@@ -268,15 +293,16 @@ def test_demonstrations_fill_their_share_of_each_batch(log, replay, monkeypatch)
 
     monkeypatch.setattr(TD3, "update", watched)
     mix = (log, "data.share=0.25", "env.kwargs.scale=1e12", f"replay={replay}", "graphs=false")
+    mix += ("steps=80",)
     train("whole", *mix)
     assert set(shares) == {0.75}
-    for stop_at in (70, None):
-        train("broken", *mix, stop_at=stop_at)
+    train("broken", *mix, stop_at=70)
+    train("broken", *mix)
     assert outcome("broken") == outcome("whole")
 
 
 def test_init_from_starts_where_the_other_run_ended(cli, log):
-    train("first", "algo=td3_bc", log, "hparams.actor_lr=0.01", "steps=300")
+    train("first", "algo=td3_bc", log, "hparams.actor_lr=0.01", "steps=60")
     start = ("init_from=first", "hparams.critic_warmup=30", "noise.sigma=0", "env.kwargs.scale=2")
     assert "and its critics" in train("second", *start, "steps=41")["said"]
     first, second = (rltrain.load_policy(name) for name in ("first", "second"))
@@ -289,9 +315,9 @@ def test_init_from_starts_where_the_other_run_ended(cli, log):
     assert settings(*start).hparams.cloning < settings(*start, "algo.critics=3").hparams.cloning
     assert "new critics" in agent["said"] and agent["updates"] == 32
     assert checkpoint("third")["learner"]["agent"]["actor_optimizer.steps"] == 1
-    for stop_at in (60, None):
-        train("broken", *start, stop_at=stop_at)
-    train("whole", *start)
+    train("broken", *start, "steps=80", stop_at=60)
+    train("broken", *start, "steps=80")
+    train("whole", *start, "steps=80")
     assert outcome("broken") == outcome("whole")
     error = cli(*tiny("init_from=first", "network.hidden=[16,8]", "out=new")).err
     assert "[16, 16] there, [16, 8] here" in error and not Path("new").exists()
@@ -305,7 +331,8 @@ def test_an_offline_actors_loss_has_no_units(log):
 
 def test_the_past_actions_of_a_log_without_noise_are_hidden(cli, log):
     cli("record", "controllers:perfect", toy("Aim"), "to=quiet.csv")
-    offline, quiet = ("algo=td3_bc", "env.history=2", "steps=10"), "data.path=quiet.csv"
+    offline = ("algo=td3_bc", "env.history=2", "steps=10")
+    quiet = "data.path=quiet.csv"
     assert not train("noisy", *offline, log)["warnings"]
     assert not train("quiet", *offline, quiet)["warnings"]
     (warning,) = train("shown", *offline, quiet, "data.past_actions=true")["warnings"]

@@ -16,16 +16,19 @@ from rltrain.logs.open import open_log
 from rltrain.support.errors import BadInput
 from rltrain.training.offline_data import spaces_of
 
-pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+pyarrow = pytest.importorskip("pyarrow")
+parquet = pytest.importorskip("pyarrow.parquet")
 OFFLINE = ("algo=td3_bc", "env=none", "env.action_low=0", "env.action_high=100")
 NAMED = ("data.observation=[y,sp]", "data.action=u", "hparams.gamma=0.5")
 HEADER = ["time", "y", "sp", "u", "reward"]
-EPISODES, STEPS = 8, 50
+EPISODES = 8
+STEPS = 50
 
 
 def play():
-    """Rows of the HEADER's columns, and then the next y and sp. Only the clock shows the resets."""
-    rng, oven = np.random.default_rng(0), Oven(spread=15)
+    """Yields the HEADER's columns and the next y and sp. Only the clock shows the resets."""
+    rng = np.random.default_rng(0)
+    oven = Oven(spread=15)
     for episode in range(EPISODES):
         obs = oven.reset(seed=episode)[0]
         for step in range(STEPS):
@@ -76,7 +79,7 @@ def rows_of(logged):
 
 @cache
 def expected():
-    """A row for each of the log's, those that end an episode too."""
+    """Returns a transition for each row of the log, even for those that end an episode."""
     _, y, sp, u, reward, next_y, next_sp = np.array(WHOLE, float).T
     return np.column_stack([y, sp, u / 50 - 1, reward, next_y, next_sp, np.full(len(y), 0.5)])
 
@@ -106,7 +109,7 @@ SAME = {
 
 
 @pytest.mark.parametrize("way", SAME)
-def test_it_gives_the_clean_logs_transitions(way):
+def test_each_way_of_saving_gives_the_clean_logs_transitions(way):
     assert_clean(read(SAME[way]))
 
 

@@ -4,8 +4,8 @@ import torch
 from helpers import empty_learner
 from scipy import stats
 
+from rltrain.replay.buffer import Store
 from rltrain.replay.samplers import LAP, Uniform
-from rltrain.replay.store import Store
 from rltrain.replay.transitions import Transitions
 
 CPU = torch.device("cpu")
@@ -46,7 +46,8 @@ def test_uniform_sampling_covers_the_filled_rows_evenly():
 
 
 def test_lap_samples_in_proportion_to_priority():
-    size, sampler = 2500, LAP(generator(), CPU, capacity=5000, alpha=0.4)
+    size = 2500
+    sampler = LAP(generator(), CPU, capacity=5000, alpha=0.4)
     sampler.added(range(size), size)
     errors = torch.randn(2, size, generator=generator()) * torch.linspace(0, 40, size)
     sampler.update(torch.arange(size), errors)

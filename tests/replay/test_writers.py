@@ -25,7 +25,8 @@ def check_counter_row(row, n, gamma):
     "envs", ["env.num_envs=1", "env.num_envs=3", "env.num_envs=2 env.subprocess=true"]
 )
 def test_stored_rows_hold_n_step_returns_and_never_span_a_reset(n, envs):
-    rows = stored_rows(toy("Counter"), f"hparams.n_step={n}", *envs.split()).tolist()
+    few_updates = "hparams.warmup_steps=116"  # The checked columns ignore the policy.
+    rows = stored_rows(toy("Counter"), f"hparams.n_step={n}", few_updates, *envs.split()).tolist()
     assert len({tuple(row[:2]) for row in rows}) == len(rows) >= 120 - 3 * (n - 1)
     for row in rows:
         check_counter_row(row, n, 0.99)
@@ -43,7 +44,9 @@ def test_hindsight_goals_come_from_later_in_the_same_episode(style):
         obs, _, reward, next_obs, discount = np.split(episode, [6, 8, 9, 15], axis=1)
         reached = [tuple(row[:2]) for row in next_obs[:10]]
         for i in range(10, 50):
-            achieved, goal, t = next_obs[i, :2], next_obs[i, 2:4], (i - 10) // 4
+            achieved = next_obs[i, :2]
+            goal = next_obs[i, 2:4]
+            t = (i - 10) // 4
             assert tuple(goal) == tuple(obs[i, 2:4]) and tuple(goal) in reached[t:]
             assert tuple(achieved) == reached[t] and discount[i] == pytest.approx(0.99)
             assert reward[i] == -float(np.linalg.norm(achieved - goal) > 0.15)
