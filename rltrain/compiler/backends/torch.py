@@ -25,29 +25,27 @@ PLACEMENT = ("dtype", "layout", "device", "pin_memory")  # an `out` tensor says 
 
 def record(function: Function, generators: Sequence[torch.Generator], opaque: bool) -> Function:
     """Returns a function that replays the traced operators in their order."""
-    run = on_first_call(reuse_scratch(trace(function)))
-    run()
-    return run
-
-
-def on_first_call(program: Program) -> Function:
-    """Returns a function that runs the program.
-
-    Binding runs the program too, so it waits for the first call, when the inputs are ready.
-    """
-    calls: list[Call] = []
+    calls = run_and_bind(reuse_scratch(trace(function)))
 
     def run() -> None:
         for call in calls:
             call()
-        if not calls:
-            calls.extend(_bind_all(program))
 
-    def run_in_inference_mode() -> None:
+    return run
+
+
+def run_and_bind(program: Program) -> list[Call]:
+    """Runs the program once, and returns the calls that run it again."""
+    if len(program.ops) <= FEW:
+        return _bind_all(program)
+    calls = bind(program)
+
+    def run() -> None:
         with torch.inference_mode():
-            run()
+            for call in calls:
+                call()
 
-    return run_in_inference_mode if len(program.ops) > FEW else run
+    return [run]
 
 
 @torch.inference_mode()

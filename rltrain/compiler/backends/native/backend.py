@@ -54,17 +54,20 @@ class Native:
     ) -> Function:
         """Returns a compiled function with the same effects."""
         kernels, buffers = plan(trace(function), self.scratch)
-        calls: list[Function] = []
+        parts: list[Program | Stretch] = []
         for for_torch, group in groupby(kernels, lambda kernel: isinstance(kernel.head, Op)):
             if for_torch:
                 ops = [kernel.head for kernel in group if isinstance(kernel.head, Op)]
-                calls.append(torch_backend.on_first_call(Program(ops, buffers)))
+                parts.append(Program(ops, buffers))
             else:
-                calls.append(self._compile(list(group), buffers))
+                parts.append(self._compile(list(group), buffers))
+        calls: list[Function] = []
 
         def run() -> None:
             for call in calls:
                 call()
+            if not calls:  # Binding runs torch's operators, so it waits until the inputs are ready.
+                calls.extend([call for part in parts for call in _run_and_bind(part)])
 
         return run
 
@@ -83,6 +86,13 @@ class Native:
             for kernel, function, code in zip(kernels, functions, codes, strict=True)
         ]
         return Stretch(tasks, self.threads, memory=buffers)
+
+
+def _run_and_bind(part: "Program | Stretch") -> list[Function]:
+    if isinstance(part, Program):
+        return torch_backend.run_and_bind(part)
+    part()
+    return [part]
 
 
 def plan(program: Program, pool: Scratch) -> tuple[list[Kernel], list[Buffer]]:
