@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 
@@ -32,6 +33,7 @@ from rltrain.logs.logged import Logged, transitions
 from rltrain.logs.open import open_log
 from rltrain.policy.history import History
 from rltrain.replay.n_step import NStep
+from rltrain.support.errors import BadInput
 from rltrain.training.offline_data import spaces_of
 
 h5py = pytest.importorskip("h5py")
@@ -51,8 +53,8 @@ CLEAN = """episode,t_s,angle_deg,volts,reward,terminated
 
 
 def read(path, *overrides):
-    chosen = settings(*NO_PLANT, f"data.path={path}", *overrides)
-    log = open_log(chosen.data)
+    chosen = settings(*NO_PLANT, "data.path=log.csv", *overrides)  # Composing is slow, but cached.
+    log = open_log(replace(chosen.data, path=path))
     spaces = spaces_of(log, chosen.env)
     return Logged(log, path, spaces, chosen.hparams, torch.device("cpu"), holds_out=False)
 
@@ -166,7 +168,19 @@ def test_a_table_is_read_the_same_however_it_was_saved(way):
         ("", "has no header"),
     ],
 )
-def test_a_faulty_table_gets_a_message_that_names_the_place(text, message, cli):
+def test_a_faulty_table_gets_a_message_that_names_the_place(text, message):
+    Path("log.csv").write_text(text)
+    with pytest.raises(BadInput) as refusal:
+        read("log.csv", *NAMED)
+    assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("", "has no header"), (CLEAN.replace("-1.0", "-2.5"), "row 3: action[0] is -2.5")],
+    ids=["on opening", "on reading"],
+)
+def test_a_faulty_table_leaves_no_run_behind(text, message, cli):
     Path("log.csv").write_text(text)
     result = cli(*tiny(*NO_PLANT, *NAMED, "data.path=log.csv", "out=run"))
     assert result.code == 2 and message in result.err and not Path("run").exists()

@@ -1,6 +1,7 @@
 """One log of an oven, saved in many ways. Each gives the clean one's rows, or the cause."""
 
 import gzip
+from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import cache
 from pathlib import Path
@@ -67,8 +68,8 @@ def dated(form):
 def read(content, *overrides, name="log.csv", holds_out=False):
     if content is not None:
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    chosen = settings(*OFFLINE, *NAMED, f"data.path={name}", *overrides)
-    log = open_log(chosen.data)
+    chosen = settings(*OFFLINE, *NAMED, "data.path=log.csv", *overrides)  # The result is cached.
+    log = open_log(replace(chosen.data, path=name))
     spaces = spaces_of(log, chosen.env)
     return Logged(log, name, spaces, chosen.hparams, torch.device("cpu"), holds_out)
 
