@@ -1,4 +1,4 @@
-"""rltrain report."""
+"""`rltrain report`: compares the runs in some folders."""
 
 from rltrain.cli.arguments import split_paths
 from rltrain.config.commands import ReportCommand

@@ -45,7 +45,8 @@ def _fewer_tries():
 @pytest.fixture(scope="module")
 def model(tmp_path_factory, _fewer_tries):
     folder = tmp_path_factory.mktemp("fit")
-    log, test = oven(folder / "log.csv", 0), oven(folder / "test.csv", 1)
+    log = oven(folder / "log.csv", 0)
+    test = oven(folder / "test.csv", 1)
     names = ["inputs=[valve]", "outputs=[temp]"]
     assert main(["fit", str(log), *names, f"test={test}", f"to={folder}/oven"]) == 0
     return folder / "oven"
@@ -70,7 +71,9 @@ def test_the_test_log_is_simulated_to_its_noise(model):
 
 def test_its_task_file_trains_a_controller_for_the_true_plant(cli, model, quick_tuning):
     assert "reached on a model" in cli(f"env={model}/task.yaml", *QUICK, "out=run").out
-    policy, temp, on_the_way = rltrain.load_policy("run"), 80.0, [50.0] * 3
+    policy = rltrain.load_policy("run")
+    temp = 80.0
+    on_the_way = [50.0] * 3
     for _ in range(200):
         on_the_way.append(policy([temp, 88])[0])
         temp += 0.15 * (on_the_way.pop(0) + 33 - temp)  # with a load that the log lacks
@@ -91,8 +94,10 @@ def test_a_model_of_a_later_format_or_a_damaged_one_is_refused(cli, model):
 
 
 def test_several_inputs_and_outputs_are_told_apart(cli):
-    a, b = steps(0), steps(1, hold=23)
-    y, z = lagged(a, 0.8) + lagged(b, 0.8, 2) / 2 + noise(2), -lagged(b, 0.6, 2) + noise(3)
+    a = steps(0)
+    b = steps(1, hold=23)
+    y = lagged(a, 0.8) + lagged(b, 0.8, 2) / 2 + noise(2)
+    z = -lagged(b, 0.6, 2) + noise(3)
     log = save("log.csv", a=a, b=b, y=y, z=z)
     assert cli("fit", log, "inputs=[a,b]", "outputs=[y,z]").code == 0
     found = response("env=model/task.yaml", [[0.5, -0.4]] * 60)[-1]

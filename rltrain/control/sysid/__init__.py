@@ -1,5 +1,6 @@
-"""`rltrain fit`: a plant's model from a log.
+"""System identification for `rltrain fit`: from a log to a model of the plant.
 
-records.py reads it and excitation.py judges it. search.py tries the shapes in structures.py, each
-fitted by descent.py to the error of a simulation.py. folder.py writes the result.
+data.py reads the log as experiments. search.py tries the model structures of structures.py, each
+of which optimiser.py fits to the error of a free run (simulation.py). fit.py leads the whole
+procedure, and results.py writes the model's folder. The model's equations are in models/fitted.py.
 """

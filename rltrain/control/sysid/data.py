@@ -1,6 +1,8 @@
-"""Refuses a log from which no model can be had, and says which experiment to run.
+"""Reads a log as experiments, and refuses a log that holds too little to identify a plant.
 
-A log as records: stretches of rows without a gap.
+An experiment is a stretch of rows without a gap. A log is refused if it is short, if a signal
+never moves, if two inputs always move together, or if an input is nothing but feedback from the
+outputs. In the last case the data would describe the controller as well as the plant.
 """
 
 import math
@@ -18,35 +20,57 @@ from rltrain.logs.base import FOLLOWS, Block
 from rltrain.logs.open import open_log, reading
 from rltrain.support.errors import BadInput
 
+FEWEST_ROWS = 200  # A quarter is held out, and fewer than 50 rows could not judge a model.
+SHORTEST_EXPERIMENT = 20  # A shorter experiment shows little but its own initial state.
+COLLINEAR = 0.995  # Two inputs with a higher correlation cannot be told apart.
+FEEDBACK_LAGS = 4  # A controller is taken to act on this many of the latest outputs.
+HOW_TO_LOG = (
+    "Log the plant again while you step each input in turn, or its loop's setpoint, up and down "
+    "five times or more, by far more than the noise, and let it nearly settle each time."
+)
 
-class Record(NamedTuple):
-    u: np.ndarray  # [row, input]
+
+class Experiment(NamedTuple):
+    """The inputs and outputs of a stretch without a gap, as [row, signal]."""
+
+    u: np.ndarray
     y: np.ndarray
-    first: int = 0  # the rows before this one are only the inputs' past
+    first: int = 0  # The rows before this one only supply the inputs' past.
 
     @property
     def length(self) -> int:
         return len(self.y) - self.first
 
-    def between(self, start: int, stop: int) -> "Record":
+    @property
+    def signals(self) -> np.ndarray:
+        return np.hstack([self.u, self.y])
+
+    def between(self, start: int, stop: int) -> "Experiment":
         end = self.first + stop
-        return Record(self.u[:end], self.y[:end], self.first + start)
+        return Experiment(self.u[:end], self.y[:end], first=self.first + start)
 
-    def from_idle(self) -> "Record":
-        """With standardised inputs that were at their mean until it began."""
-        u, y = (np.vstack([0 * x[0], x]) for x in (self.u, self.y))
-        return Record(u, y, self.first + 1)
+    def standardised(self, centre: np.ndarray, scale: np.ndarray) -> "Experiment":
+        u, y = np.split((self.signals - centre) / scale, [self.u.shape[1]], axis=1)
+        return Experiment(u, y)
+
+    def from_idle(self) -> "Experiment":
+        """Returns a standardised experiment whose inputs were at their mean until it began."""
+        u = np.vstack([0 * self.u[0], self.u])
+        y = np.vstack([0 * self.y[0], self.y])
+        return Experiment(u, y, first=self.first + 1)
 
 
-class Log(NamedTuple):
-    records: list[Record]
-    places: list[int]  # of each record's first row in the table
-    outputs: np.ndarray  # of every row of the table, with NaN in the gaps
-    period: float | None  # by its clock
+class PlantLog(NamedTuple):
+    """One log, cut into experiments."""
+
+    experiments: list[Experiment]
+    first_rows: list[int]  # Each experiment begins at this row of the log.
+    outputs: np.ndarray  # These cover every row of the log, with NaN in the gaps.
+    period: float | None  # This is the time between rows, if the log has a clock.
     remarks: list[str]
 
     def stride(self, dt: float) -> int:
-        """The rows in one sample. Without a clock, `dt` is that of a row."""
+        """Returns the number of rows in one sample. Without a clock, `dt` is a row's time."""
         stride = max(round(dt / (self.period or dt)), 1)
         if self.period and not math.isclose(stride * self.period, dt, rel_tol=0.05):
             raise BadInput(
@@ -55,18 +79,20 @@ class Log(NamedTuple):
             )
         return stride
 
-    def sampled(self, dt: float) -> list[Record]:
-        """An input becomes its mean over the sample, and an output its value at the start."""
-        k, sampled = self.stride(dt), []
-        for u, y, _ in self.records:
-            starts = np.arange(0, len(u), k)
+    def resampled(self, dt: float) -> list[Experiment]:
+        """Returns a row for each `dt`, with the inputs' means and the outputs at its start."""
+        stride = self.stride(dt)
+        resampled = []
+        for u, y, _ in self.experiments:
+            starts = np.arange(0, len(u), stride)
             counts = np.diff(starts, append=len(u))[:, None]
-            sampled.append(Record(np.add.reduceat(u, starts) / counts, y[starts]))
-        return sampled
+            resampled.append(Experiment(np.add.reduceat(u, starts) / counts, y[starts]))
+        return resampled
 
 
-def read(path: str, data: Data, inputs: Sequence[Any], outputs: Sequence[Any]) -> Log:
-    # The table's reader wants a reward, for which any column will do.
+def read(path: str, data: Data, inputs: Sequence[Any], outputs: Sequence[Any]) -> PlantLog:
+    """Reads the named columns of a log, with the reader that offline RL uses."""
+    # That reader wants a reward, for which any column will do.
     columns: Any = {"observation": list(outputs), "action": list(inputs), "reward": outputs[0]}
     try:
         table: Any = open_log(replace(data, path=path, **columns))
@@ -78,66 +104,81 @@ def read(path: str, data: Data, inputs: Sequence[Any], outputs: Sequence[Any]) -
     if not blocks:
         raise BadInput(f"{path} has no rows. Check the file.")
     rows = reduce(Block.then, blocks)
-    if (rows.action.shape[1], rows.obs.shape[1]) != (len(inputs), len(outputs)):
+    if rows.action.shape[1] != len(inputs) or rows.obs.shape[1] != len(outputs):
         raise BadInput(f"{path}: a name stands for several columns. Name each, as in 'q[0]'.")
-    starts = np.flatnonzero(rows.acted & ((rows.begins != FOLLOWS) | ~np.roll(rows.acted, 1)))
-    records = []
+    follows_a_break = (rows.begins != FOLLOWS) | ~np.roll(rows.acted, 1)
+    starts = np.flatnonzero(rows.acted & follows_a_break)
+    experiments = []
     for start, end in zip(starts, [*starts[1:], len(rows.acted)], strict=True):
-        stop = start + int(rows.acted[start:end].sum())
-        records.append(
-            Record(rows.action[start:stop].astype(float), rows.obs[start:stop].astype(float))
-        )
-    remarks = [remark for remark in table.remarks if remark[0].isupper() or remark[0].isdigit()]
-    shown = np.where(rows.acted[:, None], rows.obs, np.nan)
-    return Log(records, starts.tolist(), shown, table.period, remarks)
+        kept = slice(start, start + int(rows.acted[start:end].sum()))
+        u = rows.action[kept].astype(float)
+        y = rows.obs[kept].astype(float)
+        experiments.append(Experiment(u, y))
+    return PlantLog(
+        experiments=experiments,
+        first_rows=starts.tolist(),
+        outputs=np.where(rows.acted[:, None], rows.obs, np.nan),
+        period=table.period,
+        # Remarks that are no sentences list the columns by their roles in RL, which a fit lacks.
+        remarks=[remark for remark in table.remarks if remark[0].isupper() or remark[0].isdigit()],
+    )
 
 
-EXPERIMENT = (
-    "Log the plant again while you step each input in turn, or its loop's setpoint, up and down "
-    "five times or more, by far more than the noise, and let it nearly settle each time."
-)
-FEWEST_ROWS, SHORTEST_RECORD, LAGS = 200, 20, 4
-
-
-def check(records: Sequence[Record], inputs: Sequence[str], outputs: Sequence[str]) -> None:
-    if (rows := sum(record.length for record in records)) < FEWEST_ROWS:
+def check_excitation(
+    experiments: Sequence[Experiment], inputs: Sequence[str], outputs: Sequence[str]
+) -> None:
+    """Refuses experiments from which no model can be identified, and says how to log again."""
+    rows = sum(experiment.length for experiment in experiments)
+    if rows < FEWEST_ROWS:
         raise BadInput(
-            f"The log has {rows} rows in stretches of {SHORTEST_RECORD} or more without a gap, and "
-            f"a fit needs {FEWEST_ROWS}. {EXPERIMENT}"
+            f"The log has {rows} rows in stretches of {SHORTEST_EXPERIMENT} or more without a gap, "
+            f"and a fit needs {FEWEST_ROWS}. {HOW_TO_LOG}"
         )
-    u, y = (np.concatenate([record[k] for record in records]) for k in (0, 1))
-    for name, values in zip([*inputs, *outputs], np.hstack([u, y]).T, strict=True):
+    signals = np.concatenate([experiment.signals for experiment in experiments])
+    for name, values in zip([*inputs, *outputs], signals.T, strict=True):
         if np.ptp(values) <= 1e-6 * np.abs(values).max():
-            raise BadInput(f"{name} never moved: it is {values[0]:g} throughout. {EXPERIMENT}")
+            raise BadInput(f"{name} never moved: it is {values[0]:g} throughout. {HOW_TO_LOG}")
     for a, b in combinations(range(len(inputs)), 2):
-        if abs(np.corrcoef(u[:, a], u[:, b])[0, 1]) > 0.995:
+        if abs(np.corrcoef(signals[:, a], signals[:, b])[0, 1]) > COLLINEAR:
             raise BadInput(
                 f"{inputs[a]} and {inputs[b]} always moved together, so their effects cannot be "
-                f"told apart. {EXPERIMENT}"
+                f"told apart. {HOW_TO_LOG}"
             )
-    late = np.concatenate([record.y[record.length // 2 :] - record.y[-1] for record in records])
-    travel = np.concatenate([record.y - record.y[-1] for record in records])
-    if (np.ptp(travel, axis=0) > 5 * np.ptp(late, axis=0)).any():
-        return  # the way from the start to the setpoint is an experiment too
-    for j, name in enumerate(inputs):
-        if _only_reacts(records, j):
+    if _begins_with_a_transient(experiments):
+        return
+    for place, name in enumerate(inputs):
+        if _is_pure_feedback(experiments, place):
             raise BadInput(
                 f"{name} only ever answered the outputs, as in a loop whose setpoint stood still. "
-                f"A fit would find the controller, not the plant. {EXPERIMENT}"
+                f"A fit would find the controller, not the plant. {HOW_TO_LOG}"
             )
 
 
-def _only_reacts(records: Sequence[Record], j: int) -> bool:
-    """Whether the outputs explain what the input's own past cannot, with no surprise left over."""
-    own, outputs = (
-        np.concatenate([sliding_window_view(x, 3 * LAGS, axis=0) for x in signals])
-        for signals in ([r.u[:, j] for r in records], [r.y for r in records])
-    )
-    now, past = own[:, -1], np.column_stack([own[:, :-1], np.ones(len(own))])
-    recent = outputs[..., -LAGS:].reshape(len(own), -1)
-    alone, helped = (
-        now - known @ np.linalg.lstsq(known, now)[0] for known in (past, np.hstack([past, recent]))
-    )
-    is_smooth = alone.std() < 1e-3 * now.std()  # as a sum of sines is
-    has_surprises = np.abs(helped).max() > max(8 * helped.std(), 0.01 * alone.std())
-    return helped.std() < 0.3 * alone.std() and not (is_smooth or has_surprises)
+def _begins_with_a_transient(experiments: Sequence[Experiment]) -> bool:
+    """Tells whether an output travels far before it settles, which excites even a closed loop."""
+    whole = np.concatenate([e.y - e.y[-1] for e in experiments])
+    second_half = np.concatenate([e.y[e.length // 2 :] - e.y[-1] for e in experiments])
+    return bool((np.ptp(whole, axis=0) > 5 * np.ptp(second_half, axis=0)).any())
+
+
+def _is_pure_feedback(experiments: Sequence[Experiment], place: int) -> bool:
+    """Tells whether the outputs explain all of an input that the input's own past does not.
+
+    The input is regressed on its own past, first alone and then with the latest outputs. A step of
+    the setpoint would show as an outlier among the residuals of the second regression.
+    """
+    span = 3 * FEEDBACK_LAGS
+    u = np.concatenate([sliding_window_view(e.u[:, place], span) for e in experiments])
+    y = np.concatenate([sliding_window_view(e.y, span, axis=0) for e in experiments])
+    now = u[:, -1]
+    past = np.column_stack([u[:, :-1], np.ones(len(u))])
+    latest_outputs = y[..., -FEEDBACK_LAGS:].reshape(len(u), -1)
+    alone = _residuals(now, past)
+    with_outputs = _residuals(now, np.hstack([past, latest_outputs]))
+    is_predictable = alone.std() < 1e-3 * now.std()  # A sum of sines is, and it does excite.
+    has_outliers = np.abs(with_outputs).max() > max(8 * with_outputs.std(), 0.01 * alone.std())
+    return with_outputs.std() < 0.3 * alone.std() and not (is_predictable or has_outliers)
+
+
+def _residuals(values: np.ndarray, regressors: np.ndarray) -> np.ndarray:
+    return values - regressors @ np.linalg.lstsq(regressors, values)[0]

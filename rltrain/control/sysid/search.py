@@ -1,225 +1,303 @@
-"""Finds the order, the dead times, the loads and a nonlinear part, each by held-out data."""
+"""Chooses a model's structure by held-out data, and fits an ensemble of that structure.
+
+A quarter of the log is held out. Two figures judge a model: its `objective` on the training data,
+which is about log(mean squared error), and its RMS `error` on the held-out data. The search goes
+from small to large, since each fit is the first guess of the next:
+
+1. Linear models gain one state at a time. With gain = the objective's fall for each added state,
+   a larger model wins if   gain > COMPLEXITY_PRICE   and   error < IMPROVEMENT * the best error.
+2. Each window has had a load on each input so far. The loads stay only if they are needed.
+3. Networks are tried in several shapes, of which the k-th costs k COMPLEXITY_PRICE. The best
+   networks replace the linear model if their   error < IMPROVEMENT * its error.
+
+The ensemble is then fitted to the whole log. Its first model weighs all rows alike. Each of the
+others is a block-wise Bayesian bootstrap (after Rubin, 1981), in which
+
+    a row's weight = w[its block],      w ~ Gamma(2),      for BLOCKS blocks of neighbouring rows
+
+so the models differ where the log leaves room. An ensemble predicts its models' median.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from rltrain.control.sysid import structures
-from rltrain.control.sysid.data import Record
-from rltrain.control.sysid.simulation import Fitted, Simulation, Windows, descend, first_numbers
+from rltrain.control.sysid.data import Experiment
+from rltrain.control.sysid.optimiser import Candidate, estimate_local, optimise
+from rltrain.control.sysid.simulation import Simulation, Windows
 from rltrain.control.sysid.structures import Guess
 
-SEEN = 50  # rows whose outputs a simulation may use to find where it starts
-MOST_HIDDEN = 4  # states beside the outputs
-GAIN = 0.9  # a larger model must bring the held-out error down to this share
-DEARER = 0.4  # by how much each further state, or shape of network, must lower the objective
-CLOSE_ENOUGH = (
-    0.01  # of the outputs' spread. A network that is larger still learns the log's quirks
-)
-STARTS, KEPT, MEMBERS = 30, 10, 10  # networks that are tried, those that are kept, and final fits
-BLOCKS, ITERATIONS = 24, 60
-LONG_WINDOW, LONGEST_WINDOW = 1_024, 10_000
+SEEN = 50  # A free run may estimate its initial state from the outputs of this many rows.
+MOST_HIDDEN = 4  # A model has at most this many states beside its outputs, which bounds the time.
+IMPROVEMENT = 0.9  # A larger model must bring the held-out error down to this share.
+COMPLEXITY_PRICE = 0.4  # This fall of the objective is a third of the mean squared error.
+CLEAR_GAIN = 1  # A fall of the objective this large counts even if held-out data barely shows it.
+CLOSE_ENOUGH = 0.01  # Below this standardised error, a larger network would only learn quirks.
+ERROR_OFFSET = 1e-3  # Held-out errors include this, so that a gain in rounding counts for nothing.
+TRIALS = 3  # Each shape of network is judged by the median of this many random starts.
+STARTS = 30  # The chosen shape gets this many starts, since many end in poor minima.
+KEPT = 10  # This many of the best starts go on to the ensemble.
+MEMBERS = 10  # The ensemble has this many models. Each costs time in every step of training.
+BLOCKS = 24  # The bootstrap weighs blocks and not rows, since neighbouring errors are alike.
+QUICK_ITERATIONS = 15  # This many iterations rank first guesses.
+ITERATIONS = 60  # A full fit takes at most this many.
+SHORTEST_WINDOW = 150  # A shorter window would be explained mostly by its initial state.
+LONG_WINDOW = 1_024  # Longer windows pin down slower dynamics, but have more local minima.
+LONGEST_WINDOW = 10_000  # A held-out simulation runs for at most this many rows.
 
 
 class Choice(NamedTuple):
-    members: list[Fitted]
-    window: int  # the rows that were simulated at a stretch
+    """Models of one structure, and the length of the windows that they were fitted to."""
 
-
-def simulated(members: Sequence[Fitted], windows: Windows, seen: int = SEEN) -> np.ndarray:
-    """The members' median."""
-    runs = (Simulation(m.model, first_numbers(m, windows, seen), windows) for m in members)
-    return np.median([run.outputs for run in runs], axis=0)
-
-
-def unseen(windows: Windows) -> tuple[int, np.ndarray]:
-    """The rows that a held-out simulation sees, and a mask of the others."""
-    seen = min(SEEN, windows.y.shape[1] // 3)
-    return seen, (windows.weights > 0) & (np.arange(windows.y.shape[1]) >= seen)
+    ensemble: list[Candidate]
+    window: int
 
 
 class Search:
-    def __init__(self, records: Sequence[Record], seed: int, say: Callable[[str], None]) -> None:
-        """The records are standardised."""
-        self.records, self.rng, self.say = records, np.random.default_rng(seed), say
-        self.outputs = records[0].y.shape[1]
-        self.training, self.held_out = _split(records)
-        lengths = np.array([record.length for record in records])
-        self.whole = min(int(np.median(np.repeat(lengths, lengths))), LONGEST_WINDOW)
-        self.short = min(max(4 * _memory(records), 150), self.whole)
-        self.long = min(max(self.short, LONG_WINDOW), self.whole)
-        self.starts_idle, self.horizon = False, self.whole  # the latter, of held-out simulations
+    """The search over one log, whose experiments are standardised."""
+
+    def __init__(
+        self, experiments: Sequence[Experiment], seed: int, say: Callable[[str], None]
+    ) -> None:
+        self.experiments = experiments
+        self.rng = np.random.default_rng(seed)
+        self.say = say
+        self.outputs = experiments[0].y.shape[1]
+        self.training, self.held_out = _split(experiments)
+        lengths = np.array([experiment.length for experiment in experiments])
+        self.typical_length = min(int(np.median(np.repeat(lengths, lengths))), LONGEST_WINDOW)
+        short = max(4 * _correlation_time(experiments), SHORTEST_WINDOW)
+        self.short = min(short, self.typical_length)
+        self.long = min(max(self.short, LONG_WINDOW), self.typical_length)
+        self.horizon = self.typical_length  # Held-out simulations run for this many rows.
+        self.starts_idle = False
 
     def choose(self) -> Choice:
-        """A model of the training records."""
-        fits, linear = self._linear(self.training, self.held_out)
-        # Episodes often begin with an idle actuator, which shows in their dead time.
-        if len(self.records) > 1:
-            records = [record.from_idle() for record in self.records]
-            idle = self._linear(*_split(records))
-            if idle[1].objective < linear.objective - 0.05:
-                (fits, linear), self.records, self.starts_idle = idle, records, True
-                self.training, self.held_out = _split(records)
+        """Returns the best structure, fitted to the training data."""
+        each_order, linear = self._linear_with_best_past()
         best = self._with_or_without_loads(linear)
         self.say("Trying a nonlinear part")
-        highest = min(max(linear.model.order, self.outputs + 1), self.outputs + 2)
-        has_loads = best.members[0].has_loads
-        other = self._nonlinear([fit for fit in fits if fit.model.order <= highest], has_loads)
-        other = other if has_loads else self._lengthened(other.members)
-        members = sorted(other.members, key=lambda fitted: self._error([fitted]))[:KEPT]
-        fits_better = np.median([m.objective for m in members]) < best.members[0].objective - 0.1
-        is_better = fits_better and self._error(members) < GAIN * self._error(best.members)
-        return Choice(members, other.window) if is_better else best
+        highest_order = min(max(linear.model.order, self.outputs + 1), self.outputs + 2)
+        bases = [candidate for candidate in each_order if candidate.model.order <= highest_order]
+        has_loads = best.ensemble[0].has_loads
+        nonlinear = self._nonlinear(bases, has_loads)
+        if not has_loads:
+            nonlinear = self._on_long_windows(nonlinear.ensemble)
+        kept = sorted(nonlinear.ensemble, key=lambda candidate: self._error([candidate]))[:KEPT]
+        fits_better = _median_objective(kept) < best.ensemble[0].objective - 0.1
+        if fits_better and self._error(kept) < IMPROVEMENT * self._error(best.ensemble):
+            return Choice(kept, nonlinear.window)
+        return best
 
-    def _with_or_without_loads(self, loaded: Fitted) -> Choice:
-        """Loads would also soak up what a network should learn, so they must gain much."""
-        steady = self._refit(loaded, self.training, self.short, has_loads=False)
-        is_needed = loaded.objective < steady.objective - 1
-        unloaded = self._lengthened([steady])
-        both = unloaded.members, [loaded]
-        if min(map(self._free_error, both)) > 0.5:
-            self.horizon = self.short  # a load that drifts leaves only the near future foreseeable
-        without, with_loads = map(self._free_error, both)
-        is_better = with_loads < (1.3 if is_needed else 0.65) * without
-        return Choice([loaded], self.short) if is_better else unloaded
-
-    def _lengthened(self, members: list[Fitted]) -> Choice:
-        """Long windows pin down what is slow. They come second, as they have many false minima."""
-        if self.long > self.short:
-            members = [self._refit(fit, self.training, self.long, False) for fit in members]
-        return Choice(members, self.long)
-
-    def finish(self, choice: Choice) -> list[Fitted]:
-        """Fits all the records. Each member but the first weighs their parts at random."""
-        starts = (choice.members * MEMBERS)[:MEMBERS]
+    def fit_ensemble(self, choice: Choice) -> list[Candidate]:
+        """Fits the chosen structure to the whole log, once plainly and then by the bootstrap."""
+        starts = (choice.ensemble * MEMBERS)[:MEMBERS]
         return [
-            self._refit(start, self.records, choice.window, start.has_loads, is_weighted=k > 0)
+            self._refit(start, self.experiments, choice.window, start.has_loads, bootstrap=k > 0)
             for k, start in enumerate(starts)
         ]
 
-    def _error(self, members: Sequence[Fitted]) -> float:
-        """With loads, a free run's error is mostly that of guessing them."""
-        if members[0].has_loads:
-            return _misfit(members, Windows.of(self.held_out, self.short))
-        return self._free_error(members)
+    def _linear_with_best_past(self) -> tuple[list[Candidate], Candidate]:
+        """Runs the linear search, and decides what the inputs were before each experiment.
 
-    def _free_error(self, members: Sequence[Fitted]) -> float:
-        windows = Windows.of(self.held_out, self.horizon)
-        seen, mask = unseen(windows)
-        errors = (simulated(members, windows, seen) - windows.y)[mask]
-        return float(np.sqrt(np.mean(errors**2))) + 1e-3  # so that rounding is no gain
+        Episodes often begin with an idle actuator, which shows during their first dead time.
+        """
+        each_order, best = self._linear(self.training, self.held_out)
+        if len(self.experiments) > 1:
+            experiments = [experiment.from_idle() for experiment in self.experiments]
+            training, held_out = _split(experiments)
+            each_idle, best_idle = self._linear(training, held_out)
+            if best_idle.objective < best.objective - 0.05:
+                self.experiments = experiments
+                self.training = training
+                self.held_out = held_out
+                self.starts_idle = True
+                return each_idle, best_idle
+        return each_order, best
 
     def _linear(
-        self, training: Sequence[Record], held_out: Sequence[Record]
-    ) -> tuple[list[Fitted], Fitted]:
-        """One of each order, and the best. Each window has a load, which so needs no state."""
-        windows, others = Windows.of(training, self.short), Windows.of(held_out, self.short)
+        self, training: Sequence[Experiment], held_out: Sequence[Experiment]
+    ) -> tuple[list[Candidate], Candidate]:
+        """Returns a linear model of each order that was tried, and the best of them.
 
-        def best_of(guesses: Iterable[Guess]) -> Fitted:
-            tried = (descend(*guess, windows, 15) for guess in guesses)
-            best = min(tried, key=lambda fitted: fitted.objective)
-            others = (descend(*guess, windows, 15) for guess in structures.with_other_delays(best))
-            model, own, *_ = min([best, *others], key=lambda fitted: fitted.objective)
-            return structures.standardised(descend(model, own, windows, ITERATIONS), self.outputs)
+        Each window has loads, so that no state is spent on following a drift.
+        """
+        windows = Windows.of(training, self.short)
+        held_out_windows = Windows.of(held_out, self.short)
+        best = self._best_of(structures.simplest(windows), windows)
+        best_error = _residual_error([best], held_out_windows)
+        each_order = [best]
+        while len(each_order) <= MOST_HIDDEN and each_order[-1].model.order < best.model.order + 2:
+            guesses = list(structures.with_a_state(each_order[-1], windows, self.rng))
+            if len(each_order) == 1:
+                guesses += structures.two_lags(windows)
+            else:
+                guesses.append(structures.with_a_resonance(each_order[-2], windows))
+            larger = self._best_of(guesses, windows)
+            each_order.append(larger)
+            error = _residual_error([larger], held_out_windows)
+            gain = (best.objective - larger.objective) / (larger.model.order - best.model.order)
+            # Held-out data may be too quiet to show a gain that is plain in the training data.
+            allowed = best_error / IMPROVEMENT if gain > CLEAR_GAIN else IMPROVEMENT * best_error
+            if gain > COMPLEXITY_PRICE and error < allowed:
+                best = larger
+                best_error = error
+        return each_order, best
 
-        fits = [best_of(structures.simplest(windows))]
-        best, least = fits[0], _misfit(fits, others)
-        while len(fits) <= MOST_HIDDEN and fits[-1].model.order < best.model.order + 2:
-            guesses = list(structures.with_a_state(fits[-1], windows, self.rng))
-            guesses += [structures.with_a_resonance(fitted, windows) for fitted in fits[-2:-1]]
-            guesses += structures.in_series(windows) if len(fits) == 1 else ()
-            fits.append(best_of(guesses))
-            error = _misfit(fits[-1:], others)
-            # Held-out data may be too quiet to show a gain that is plain in the rest.
-            gain = (best.objective - fits[-1].objective) / (fits[-1].model.order - best.model.order)
-            if gain > DEARER and error < (least / GAIN if gain > 1 else GAIN * least):
-                best, least = fits[-1], error
-        return fits, best
+    def _best_of(self, guesses: Iterable[Guess], windows: Windows) -> Candidate:
+        """Fits each linear guess briefly, tries other delays on the best, and finishes that one."""
 
-    def _nonlinear(self, linears: Sequence[Fitted], has_loads: bool) -> Choice:
-        """A linear model may need more states to mimic a bend, so the order is chosen afresh."""
+        def brief_fits(guesses: Iterable[Guess]) -> list[Candidate]:
+            return [optimise(model, local, windows, QUICK_ITERATIONS) for model, local in guesses]
+
+        best = min(brief_fits(guesses), key=attrgetter("objective"))
+        others = brief_fits(structures.with_other_delays(best))
+        best = min([best, *others], key=attrgetter("objective"))
+        finished = optimise(best.model, best.local, windows, ITERATIONS)
+        return structures.standardised(finished, self.outputs)
+
+    def _with_or_without_loads(self, loaded: Candidate) -> Choice:
+        """Keeps the loads only for a large gain, as they absorb what a network should learn."""
+        steady = self._refit(loaded, self.training, self.short, has_loads=False)
+        unloaded = self._on_long_windows([steady])
+        if min(self._free_error(unloaded.ensemble), self._free_error([loaded])) > 0.5:
+            self.horizon = self.short  # A drifting load leaves only the near future predictable.
+        allowed = 1.3 if loaded.objective < steady.objective - CLEAR_GAIN else 0.65
+        if self._free_error([loaded]) < allowed * self._free_error(unloaded.ensemble):
+            return Choice([loaded], self.short)
+        return unloaded
+
+    def _nonlinear(self, bases: Sequence[Candidate], has_loads: bool) -> Choice:
+        """Returns many networks of the best shape, each added to one of the linear `bases`.
+
+        The order is chosen afresh, since a linear model may have spent states on mimicking a bend.
+        """
         windows = Windows.of(self.training, self.short)
-        refitted = (self._refit(fit, self.training, self.short, has_loads) for fit in linears)
-        starts = [structures.standardised(fit, self.outputs) for fit in refitted]
+        shapes = []
+        for base in bases:
+            base = self._refit(base, self.training, self.short, has_loads)
+            base = structures.standardised(base, self.outputs)
+            shapes += [(base, c) for c in structures.network_inputs(base.model, self.outputs)]
 
-        def tried(linear: Fitted, seen: range, count: int) -> list[Fitted]:
-            shape = linear, self.outputs, seen, self.rng
-            guesses = (structures.with_a_network(*shape) for _ in range(count))
-            return [descend(*guess, windows, ITERATIONS) for guess in guesses]
+        def random_start(base: Candidate, columns: range) -> Candidate:
+            model, local = structures.with_a_network(base, self.outputs, columns, self.rng)
+            return optimise(model, local, windows, ITERATIONS)
 
-        shapes = [
-            (fit, seen) for fit in starts for seen in structures.sights(fit.model, self.outputs)
-        ]
-        # One held-out stretch is too noisy to rank so many. It judges only the winner.
-        trials, merits = [], []
-        for shape in shapes:
-            trials.append(tried(*shape, count=3))
-            merits.append(np.median([fit.objective for fit in trials[-1]]))
-            if merits[-1] < 2 * np.log(CLOSE_ENOUGH):
+        # The held-out data is too noisy to rank so many shapes, so it judges only the winner.
+        trials = []
+        costs = []
+        for place, (base, columns) in enumerate(shapes):
+            trials.append([random_start(base, columns) for _ in range(TRIALS)])
+            objective = _median_objective(trials[-1])
+            costs.append(objective + COMPLEXITY_PRICE * place)
+            if objective < 2 * np.log(CLOSE_ENOUGH):
                 break
-        chosen = int(np.argmin(merits + DEARER * np.arange(len(merits))))
-        return Choice(trials[chosen] + tried(*shapes[chosen], count=STARTS - 3), self.short)
+        chosen = int(np.argmin(costs))
+        base, columns = shapes[chosen]
+        more = [random_start(base, columns) for _ in range(STARTS - TRIALS)]
+        return Choice(trials[chosen] + more, self.short)
+
+    def _on_long_windows(self, ensemble: list[Candidate]) -> Choice:
+        """Refits without loads on long windows, which is safe once short ones have led the way."""
+        if self.long > self.short:
+            ensemble = [self._refit(c, self.training, self.long, has_loads=False) for c in ensemble]
+        return Choice(ensemble, self.long)
 
     def _refit(
         self,
-        fitted: Fitted,
-        records: Sequence[Record],
+        candidate: Candidate,
+        experiments: Sequence[Experiment],
         window: int,
         has_loads: bool,
-        is_weighted: bool = False,
-    ) -> Fitted:
-        windows, n = Windows.of(records, window), fitted.model.order
+        bootstrap: bool = False,
+    ) -> Candidate:
+        """Fits a candidate's model again, to other windows."""
+        windows = Windows.of(experiments, window)
         if not has_loads:
-            fitted = fitted._replace(own=fitted.own[:, :n])
-        own = first_numbers(fitted, windows, SEEN)
-        if is_weighted:  # a Bayesian bootstrap, over blocks since neighbouring rows are alike
+            candidate = candidate._replace(local=candidate.local[:, : candidate.model.order])
+        local = estimate_local(candidate, windows, SEEN)
+        if bootstrap:
             blocks = np.arange(windows.weights.size) * BLOCKS // windows.weights.size
             shares = self.rng.gamma(2, size=BLOCKS)[blocks].reshape(windows.weights.shape)
             windows = windows._replace(weights=windows.weights * shares)
-        return descend(fitted.model, own, windows, ITERATIONS)
+        return optimise(candidate.model, local, windows, ITERATIONS)
+
+    def _error(self, ensemble: Sequence[Candidate]) -> float:
+        """Returns the held-out error. With loads, a free run would mostly test their guess."""
+        if ensemble[0].has_loads:
+            return _residual_error(ensemble, Windows.of(self.held_out, self.short))
+        return self._free_error(ensemble)
+
+    def _free_error(self, ensemble: Sequence[Candidate]) -> float:
+        """Returns the held-out RMS error over the rows that the free run has not seen."""
+        windows = Windows.of(self.held_out, self.horizon)
+        seen, is_unseen = seen_and_unseen(windows)
+        errors = (predict(ensemble, windows, seen) - windows.y)[is_unseen]
+        return float(np.sqrt(np.mean(errors**2))) + ERROR_OFFSET
 
 
-def _misfit(members: Sequence[Fitted], windows: Windows) -> float:
-    """The error that remains where each window's start and load are found from all its rows."""
-    errors = simulated(members, windows, windows.y.shape[1]) - windows.y
-    return float(np.sqrt(np.mean(errors[windows.weights > 0] ** 2))) + 1e-3
+def predict(ensemble: Sequence[Candidate], windows: Windows, seen: int) -> np.ndarray:
+    """Returns the median of the models' free runs, whose starts come from the first `seen` rows."""
+    runs = (Simulation(c.model, estimate_local(c, windows, seen), windows) for c in ensemble)
+    return np.median([run.outputs for run in runs], axis=0)
 
 
-def _split(records: Sequence[Record]) -> tuple[list[Record], list[Record]]:
-    """A quarter is held out: every fourth record if there are many alike, or a part of each."""
-    lengths = [record.length for record in records]
-    if len(records) >= 4 and max(lengths) < 3 * np.median(lengths):
-        return [r for k, r in enumerate(records) if k % 4 != 1], list(records[1::4])
-    training, held_out = [], []
-    for record in records:
-        if record.length < min(4 * SEEN, max(lengths)):
-            training.append(record)
+def seen_and_unseen(windows: Windows) -> tuple[int, np.ndarray]:
+    """Returns how many rows a held-out simulation sees, and a mask of the other rows."""
+    seen = min(SEEN, windows.length // 3)
+    return seen, (windows.weights > 0) & (np.arange(windows.length) >= seen)
+
+
+def _residual_error(ensemble: Sequence[Candidate], windows: Windows) -> float:
+    """Returns the RMS error that remains if the local parameters are estimated from all rows."""
+    errors = predict(ensemble, windows, windows.length) - windows.y
+    return float(np.sqrt(np.mean(errors[windows.weights > 0] ** 2))) + ERROR_OFFSET
+
+
+def _median_objective(candidates: Sequence[Candidate]) -> float:
+    return float(np.median([candidate.objective for candidate in candidates]))
+
+
+def _split(experiments: Sequence[Experiment]) -> tuple[list[Experiment], list[Experiment]]:
+    """Holds out a quarter: every fourth experiment if many are alike, or else a part of each."""
+    lengths = [experiment.length for experiment in experiments]
+    if len(experiments) >= 4 and max(lengths) < 3 * np.median(lengths):
+        return [e for k, e in enumerate(experiments) if k % 4 != 1], list(experiments[1::4])
+    training = []
+    held_out = []
+    for experiment in experiments:
+        if experiment.length < min(4 * SEEN, max(lengths)):
+            training.append(experiment)
             continue
-        start, stop = _most_typical_quarter(record)
-        parts = record.between(0, start), record.between(stop, record.length)
+        start, stop = _most_typical_quarter(experiment)
+        parts = (experiment.between(0, start), experiment.between(stop, experiment.length))
         training += [part for part in parts if part.length]
-        held_out.append(record.between(start, stop))
+        held_out.append(experiment.between(start, stop))
     return training, held_out
 
 
-def _most_typical_quarter(record: Record) -> tuple[int, int]:
-    """One whose outputs move, but not beyond the others', where no model can know them."""
-    y = record.y[record.first :]
+def _most_typical_quarter(experiment: Experiment) -> tuple[int, int]:
+    """Returns the quarter whose outputs move most while they stay in the range of the others."""
+    y = experiment.y[experiment.first :]
 
-    def merit(rows: tuple[int, int]) -> float:
-        part, rest = y[slice(*rows)], np.delete(y, slice(*rows), axis=0)
-        beyond = part - part.clip(*np.quantile(rest, [0.05, 0.95], axis=0))
-        return float(np.sum(np.minimum(part.std(axis=0), 0.5) - beyond.std(axis=0)))
+    def score(rows: tuple[int, int]) -> float:
+        start, stop = rows
+        quarter = y[start:stop]
+        low, high = np.quantile(np.vstack([y[:start], y[stop:]]), [0.05, 0.95], axis=0)
+        beyond = quarter - quarter.clip(low, high)
+        return float(np.sum(np.minimum(quarter.std(axis=0), 0.5) - beyond.std(axis=0)))
 
     edges = np.linspace(0, len(y), 5).astype(int).tolist()
-    return max(pairwise(edges), key=merit)
+    return max(pairwise(edges), key=score)
 
 
-def _memory(records: Sequence[Record]) -> int:
-    """The rows after which the slowest output is only half like itself."""
-    y = max(records, key=lambda record: record.length).y
+def _correlation_time(experiments: Sequence[Experiment]) -> int:
+    """Returns the lag in rows at which the slowest output's autocorrelation has halved."""
+    y = max(experiments, key=attrgetter("length")).y
     power = np.abs(np.fft.rfft(y - y.mean(axis=0), 2 * len(y), axis=0)) ** 2
-    likeness = np.fft.irfft(power, axis=0)[: len(y)]
-    return int(np.argmax(likeness < likeness[0] / 2, axis=0).max())
+    autocorrelation = np.fft.irfft(power, axis=0)[: len(y)]
+    return int(np.argmax(autocorrelation < autocorrelation[0] / 2, axis=0).max())

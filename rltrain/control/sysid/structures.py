@@ -1,131 +1,190 @@
-"""First guesses: the simplest model, one with more states, and one with a nonlinear part."""
+"""First guesses for each model structure: the simplest model, more states, and a network.
+
+The optimiser only finds a nearby minimum, so each larger structure starts from a smaller fit. The
+matrix L of models/fitted.py has columns for the states, then the inputs, then the constant 1. In
+its terms, with time constants T in samples, the building blocks are
+
+    a lag:          x[t + 1] - x[t] = (v[t] - x[t]) / T,  where v combines the inputs
+    a resonance:    two states with the poles exp(w (-DAMPING_RATIO +- i)),  w in radians a sample
+    a network:      V = 0, so that the linear fit is unchanged at first, and a random W
+"""
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import islice, product
+from typing import NamedTuple
 
 import numpy as np
 
 from rltrain.control.models.fitted import StateSpace
-from rltrain.control.sysid.simulation import LONGEST_DELAY, Fitted, Simulation, Windows
+from rltrain.control.sysid.optimiser import Candidate
+from rltrain.control.sysid.simulation import LONGEST_DELAY, Simulation, Windows
 
-Guess = tuple[StateSpace, np.ndarray]  # and each window's own numbers
-MOST_UNITS = 8
+SHORTEST_LAG = 1.5  # A faster lag, in samples, could not be told from a dead time.
+DELAY_OFFSET = 0.25  # Guesses avoid whole samples, where the error has a kink.
+DAMPING_RATIO = 0.1  # A new resonance is lightly damped, so that it shows in the outputs.
+MOST_UNITS = 8  # More units fit more bends, and more noise. Each further output adds two.
+FRICTION_STEEPNESS = 6  # A unit this steep switches within a third of a speed's spread.
 
 
-def _linear(matrix: np.ndarray, delays: np.ndarray) -> StateSpace:
-    return StateSpace(matrix, np.zeros((0, matrix.shape[1])), np.zeros((len(matrix), 0)), delays)
+class Guess(NamedTuple):
+    """A model and the windows' local parameters, from which the optimiser starts."""
+
+    model: StateSpace
+    local: np.ndarray
 
 
 def simplest(windows: Windows) -> Iterator[Guess]:
-    """A lag for each output, behind dead times that double. Each window has a load."""
-    (count, rows, outputs), inputs = windows.y.shape, windows.u.shape[2]
-    own = np.hstack([windows.y[:, 0], np.zeros((count, inputs))])
+    """Yields one lag for each output, behind dead times that double. Each window has a load."""
+    count, rows, outputs = windows.y.shape
+    inputs = windows.u.shape[2]
+    local = np.hstack([windows.y[:, 0], np.zeros((count, inputs))])
     is_known = windows.weights[:, 1:] > 0
-    for delay in (0, *2 ** np.arange(int(np.log2(min(rows / 3, LONGEST_DELAY))) + 1)):
-        delays = np.full(inputs, delay + 0.25)
-        u = windows.delayed(delays)[0][:, :-1][is_known]
-        pushes = np.linalg.lstsq(u, np.diff(windows.y, axis=1)[is_known])[0].T
-        lags = -8 / rows * np.eye(outputs)
-        yield _linear(np.hstack([lags, pushes, np.zeros((outputs, 1))]), delays), own
+    changes = np.diff(windows.y, axis=1)[is_known]
+    lags = -8 / rows * np.eye(outputs)  # The time constant is an eighth of a window.
+    doublings = int(np.log2(min(rows / 3, LONGEST_DELAY)))
+    for delay in (0, *2 ** np.arange(doublings + 1)):
+        delays = np.full(inputs, delay + DELAY_OFFSET)
+        u, _ = windows.delayed(delays)
+        gains = np.linalg.lstsq(u[:, :-1][is_known], changes)[0].T
+        yield Guess(_linear(np.hstack([lags, gains, np.zeros((outputs, 1))]), delays), local)
 
 
-def in_series(windows: Windows) -> Iterator[Guess]:
-    """A lag before each output's own. A fit without it may be too poor to build on."""
-    rows = windows.y.shape[1]
-    for (model, own), lag in product(list(simplest(windows))[:4], (rows / 30, rows / 8)):
-        yield _lagged(model, own, windows, max(lag, 1.5), model.delays)
+def two_lags(windows: Windows) -> Iterator[Guess]:
+    """Yields two lags in series, for plants on which the fit of one is too poor to build on."""
+    lags = (windows.length / 30, windows.length / 8)
+    for (model, local), lag in product(islice(simplest(windows), 4), lags):
+        yield _with_a_lag(model, local, windows, max(lag, SHORTEST_LAG), model.delays)
 
 
-def with_other_delays(fitted: Fitted) -> Iterator[Guess]:
-    """The error has a dip at each whole sample, in which a descent may stick."""
-    delays = fitted.model.delays
-    for j, delay in enumerate(delays):
+def with_other_delays(candidate: Candidate) -> Iterator[Guess]:
+    """Yields jumps of each delay, since the error has a local minimum at each whole sample."""
+    model = candidate.model
+    for place, delay in enumerate(model.delays):
         for other in (delay / 2, delay + 1.5, 2 * delay + 4):
-            changed = np.where(np.arange(len(delays)) == j, min(other, LONGEST_DELAY), delays)
-            yield fitted.model._replace(delays=changed), fitted.own
+            delays = model.delays.copy()
+            delays[place] = min(other, LONGEST_DELAY)
+            yield Guess(model._replace(delays=delays), candidate.local)
 
 
-def _grown(model: StateSpace, own: np.ndarray, more: int) -> tuple[np.ndarray, np.ndarray]:
-    """The matrix and the windows' own numbers, with further states that do nothing yet."""
-    places = [model.order] * more
-    matrix = np.insert(model.linear, places, 0, axis=1)
-    return np.pad(matrix, ((0, more), (0, 0))), np.insert(own, places, 0, axis=1)
-
-
-def _lagged(
-    model: StateSpace, own: np.ndarray, windows: Windows, lag: float, delays: np.ndarray
-) -> Guess:
-    """With a lag between the inputs' strongest combination and the rest."""
-    (matrix, own), n = _grown(model, own, 1), model.order
-    direction = np.linalg.svd(matrix[:, n + 1 : -1])[2][0]
-    matrix[:, n] = matrix[:, n + 1 : -1] @ direction
-    matrix[:, n + 1 : -1] -= np.outer(matrix[:, n], direction)
-    matrix[n, n:-1] = np.append(-1, direction) / lag
-    own[:, n] = windows.delayed(delays)[0][:, 0] @ direction
-    return _linear(matrix, delays), own
-
-
-def with_a_state(fitted: Fitted, windows: Windows, rng: np.random.Generator) -> Iterator[Guess]:
-    n, delays, rows = fitted.model.order, fitted.model.delays, windows.y.shape[1]
-    for lag in (max(0.6 * delays.max(), 1.5), max(rows / 30, 1.5)):  # it may have passed for delay
-        yield _lagged(*fitted[:2], windows, lag, (delays - lag).clip(0.25))
-    for lag in (max(rows / 30, 1.5), rows / 4):
-        matrix, own = _grown(*fitted[:2], 1)
+def with_a_state(
+    candidate: Candidate, windows: Windows, rng: np.random.Generator
+) -> Iterator[Guess]:
+    """Yields models with one more state: a lag after the inputs, or a randomly driven one."""
+    model = candidate.model
+    n = model.order
+    fast = max(windows.length / 30, SHORTEST_LAG)
+    # The smaller model may have taken a lag for dead time, so the new lag shortens the delays.
+    for lag in (max(0.6 * model.delays.max(), SHORTEST_LAG), fast):
+        delays = (model.delays - lag).clip(DELAY_OFFSET)
+        yield _with_a_lag(model, candidate.local, windows, lag, delays)
+    for lag in (fast, windows.length / 4):
+        matrix, local = _grown(model, candidate.local, 1)
         matrix[n] = rng.normal(0, 0.5 / lag, matrix.shape[1])
         matrix[n, n] = -1 / lag
-        yield _linear(matrix, delays), own
+        yield Guess(_linear(matrix, model.delays), local)
 
 
-def with_a_resonance(fitted: Fitted, windows: Windows) -> Guess:
-    """Two states that ring where the error does."""
-    errors = Simulation(fitted.model, fitted.own, windows).errors * windows.weights[..., None]
+def with_a_resonance(candidate: Candidate, windows: Windows) -> Guess:
+    """Returns a model with two more states, which ring at the peak of the error's spectrum."""
+    model = candidate.model
+    n = model.order
+    errors = Simulation(model, candidate.local, windows).errors * windows.weights[..., None]
     power = (np.abs(np.fft.rfft(errors, axis=1)) ** 2).sum(axis=(0, 2))
+    # The square root favours a true peak over slow drift.
     cycles = max(int(np.argmax(power * np.sqrt(np.arange(len(power))))), 1)
-    turn = 2 * np.pi * cycles / errors.shape[1]
-    pole = np.exp(turn * (-0.1 + 1j)) - 1
-    (matrix, own), n = _grown(*fitted[:2], 2), fitted.model.order
+    frequency = 2 * np.pi * cycles / windows.length
+    pole = np.exp(frequency * (-DAMPING_RATIO + 1j)) - 1
+    matrix, local = _grown(model, candidate.local, 2)
     matrix[n:, n : n + 2] = [[pole.real, pole.imag], [-pole.imag, pole.real]]
-    matrix[n + 1, n + 2 : -1] = turn
-    return _linear(matrix, fitted.model.delays), own
+    matrix[n + 1, n + 2 : -1] = frequency
+    return Guess(_linear(matrix, model.delays), local)
 
 
-def standardised(fitted: Fitted, outputs: int) -> Fitted:
-    """The same linear model, whose hidden states have no mean and a spread of 1.
+def standardised(candidate: Candidate, outputs: int) -> Candidate:
+    """Returns the same linear model in the states T x - mean, which suit a network.
 
-    Where they can be, the first of them are the outputs' speeds.
+    The hidden states get a mean of 0 and a spread of 1. Where the model allows it, the first of
+    them become the outputs' speeds.
     """
-    n, matrix = fitted.model.order, fitted.model.linear
-    turn = np.eye(n)
-    if n >= 2 * outputs and np.linalg.cond(matrix[:outputs, outputs : 2 * outputs]) < 1e3:
-        turn[outputs : 2 * outputs] = matrix[:outputs, :n]
-    turn[outputs:] /= (fitted.states @ turn.T).std(axis=0)[outputs:, None] + 1e-12
-    mean = turn @ fitted.states.mean(axis=0) * (np.arange(n) >= outputs)
-    by_state = matrix[:, :n] @ np.linalg.pinv(turn)
-    matrix = turn @ np.column_stack([by_state, matrix[:, n:-1], matrix[:, -1] + by_state @ mean])
-    own = np.hstack([fitted.own[:, :n] @ turn.T - mean, fitted.own[:, n:]])
-    model = fitted.model._replace(linear=matrix)
-    return fitted._replace(model=model, own=own, states=fitted.states @ turn.T - mean)
+    n = candidate.model.order
+    matrix = candidate.model.linear
+    speeds = slice(outputs, 2 * outputs)
+    transform = np.eye(n)
+    if n >= 2 * outputs and np.linalg.cond(matrix[:outputs, speeds]) < 1e3:
+        transform[speeds] = matrix[:outputs, :n]
+    transform[outputs:] /= (candidate.states @ transform.T).std(axis=0)[outputs:, None] + 1e-12
+    mean = transform @ candidate.states.mean(axis=0) * (np.arange(n) >= outputs)
+    by_state = matrix[:, :n] @ np.linalg.pinv(transform)
+    constant = matrix[:, -1] + by_state @ mean
+    matrix = transform @ np.column_stack([by_state, matrix[:, n:-1], constant])
+    return candidate._replace(
+        model=candidate.model._replace(linear=matrix),
+        local=np.hstack([candidate.local[:, :n] @ transform.T - mean, candidate.local[:, n:]]),
+        states=candidate.states @ transform.T - mean,
+    )
 
 
-def sights(model: StateSpace, outputs: int) -> list[range]:
-    """What a network may read, from the least on: the hidden states, all states, and the inputs.
+def network_inputs(model: StateSpace, outputs: int) -> list[range]:
+    """Returns the parts of z that a network may read: hidden states, all states, or inputs too.
 
-    A log in closed loop ties these together, so one that is not needed would stand in for another.
+    The smallest comes first. A closed loop ties these signals together, so a network could let one
+    that it does not need stand in for another.
     """
     n = model.order
-    return [seen for seen in (range(outputs, n), range(n), range(n + len(model.delays))) if seen]
+    choices = (range(outputs, n), range(n), range(n + len(model.delays)))
+    return [columns for columns in choices if columns]
 
 
-def with_a_network(fitted: Fitted, outputs: int, seen: range, rng: np.random.Generator) -> Guess:
-    """It starts without effect, and its units bend where plants often do."""
-    linear, _, _, delays = fitted.model
-    hidden = np.zeros((min(4 * len(seen), MOST_UNITS + 2 * (outputs - 1)), linear.shape[1]))
-    hidden[:, seen] = rng.normal(0, 0.2, (len(hidden), len(seen)))
-    for k, row in enumerate(hidden):  # at some level of one signal, as a saturation does
-        row[seen[k % len(seen)]] = steepness = rng.uniform(0.7, 2.5)
+def with_a_network(
+    candidate: Candidate, outputs: int, columns: range, rng: np.random.Generator
+) -> Guess:
+    """Adds a network that reads these columns of z, and whose units bend where plants often do."""
+    linear, _, _, delays = candidate.model
+    units = min(4 * len(columns), MOST_UNITS + 2 * (outputs - 1))
+    hidden = np.zeros((units, linear.shape[1]))
+    hidden[:, columns] = rng.normal(0, 0.2, (units, len(columns)))
+    # Each unit bends at some level of one signal, as a saturation does.
+    for unit, row in enumerate(hidden):
+        steepness = rng.uniform(0.7, 2.5)
+        row[columns[unit % len(columns)]] = steepness
         row[-1] = steepness * rng.uniform(-1.5, 1.5)
-    if len(linear) >= 2 * outputs:  # and where an output turns round, as dry friction does
-        for i in range(outputs):
-            hidden[-1 - i, [outputs + i, -1]] = 6, 6 * linear[i, -1] / linear[i, outputs + i]
-    mixing = np.zeros((len(linear), len(hidden)))
-    return StateSpace(linear, np.nan_to_num(hidden).clip(-10, 10), mixing, delays), fitted.own
+    # The last units switch where an output's speed changes sign, as dry friction does.
+    if len(linear) >= 2 * outputs:
+        for output in range(outputs):
+            speed = outputs + output
+            row = hidden[-1 - output]
+            row[speed] = FRICTION_STEEPNESS
+            row[-1] = FRICTION_STEEPNESS * linear[output, -1] / linear[output, speed]
+    hidden = np.nan_to_num(hidden).clip(-10, 10)
+    mixing = np.zeros((len(linear), units))
+    return Guess(StateSpace(linear, hidden, mixing, delays), candidate.local)
+
+
+def _linear(matrix: np.ndarray, delays: np.ndarray) -> StateSpace:
+    order, size = matrix.shape
+    return StateSpace(
+        matrix, hidden=np.zeros((0, size)), mixing=np.zeros((order, 0)), delays=delays
+    )
+
+
+def _grown(model: StateSpace, local: np.ndarray, more: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns L and the local parameters with `more` states, which do nothing yet."""
+    places = [model.order] * more
+    matrix = np.insert(model.linear, places, 0, axis=1)
+    return np.pad(matrix, ((0, more), (0, 0))), np.insert(local, places, 0, axis=1)
+
+
+def _with_a_lag(
+    model: StateSpace, local: np.ndarray, windows: Windows, lag: float, delays: np.ndarray
+) -> Guess:
+    """Puts a lag between the inputs' strongest combination and the rest of the model."""
+    n = model.order
+    matrix, local = _grown(model, local, 1)
+    inputs = slice(n + 1, -1)
+    direction = np.linalg.svd(matrix[:, inputs]).Vh[0]
+    matrix[:, n] = matrix[:, inputs] @ direction
+    matrix[:, inputs] -= np.outer(matrix[:, n], direction)
+    matrix[n, n:-1] = np.append(-1, direction) / lag
+    u, _ = windows.delayed(delays)
+    local[:, n] = u[:, 0] @ direction
+    return Guess(_linear(matrix, delays), local)
