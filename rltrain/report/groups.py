@@ -1,6 +1,7 @@
-"""Finds runs, and groups them by environment and by everything but the seed, code included.
+"""Finds runs, and groups those that differ only in their seeds.
 
-Tells apart runs that were made with different versions of the user's source files.
+Runs that used different versions of the user's source files fall into different groups. Every run
+either counts in a group, or is listed as left out with the reason.
 """
 
 from collections import defaultdict
@@ -25,50 +26,36 @@ from rltrain.runs.evaluations import Evaluation
 from rltrain.runs.folder import RunFolder, Summary, folders_under
 from rltrain.support.errors import BadInput
 
-Code = dict[str, str] | None  # the sha256 of each module's file; None if the run has not noted it
-
-
-def edited_modules(codes: Iterable[Code]) -> set[str]:
-    """Those of which these runs have used more than one version."""
-    versions = defaultdict(set)
-    for code in codes:
-        for module, checksum in (code or {}).items():
-            versions[module].add(checksum)
-    return {module for module, checksums in versions.items() if len(checksums) > 1}
-
-
-def version(code: Code, namesakes: Iterable[Code], edited: set[str]) -> str:
-    """Such as motor@1a2b3c4d, or nothing if the run uses none of the `edited` modules.
-
-    `namesakes` are the runs with the same settings, which show what an unknown run has used.
-    """
-    if code is None:
-        return "unknown" if any(edited.intersection(other or {}) for other in namesakes) else ""
-    return ",".join(f"{module}@{code[module][:8]}" for module in sorted(edited.intersection(code)))
-
+RETURN = "eval/return"
 
 Config = dict[str, Any]
-RETURN = "eval/return"
+Code = dict[str, str] | None  # It has the sha256 of each of the user's modules, if a run noted it.
 
 
 class Curve(NamedTuple):
+    """The metric over one run."""
+
     seed: int
     steps: np.ndarray
-    time: np.ndarray  # in seconds
-    values: np.ndarray  # of the metric
-    fresh: float | None = None  # the final policy's score on episodes of its own
-    shared_error: float = 0.0  # half the 95% interval of a score on episodes that all seeds share
+    time: np.ndarray  # The wall time is in seconds.
+    values: np.ndarray
+    fresh: float | None = None  # This is the final policy's score on episodes of its own.
+    shared_error: float = 0.0  # The episodes that all seeds share add this half 95% interval.
 
 
 class LeftOut(NamedTuple):
+    """A run that counts in no score."""
+
     path: Path
     status: str
     reason: str
 
 
 class Run(NamedTuple):
+    """What a run's folder says about how the run was made."""
+
     folder: RunFolder
-    config: Config  # without the seed
+    config: Config  # It lacks the seed.
     seed: int
     summary: Summary
     code: Code
@@ -76,15 +63,17 @@ class Run(NamedTuple):
 
 @dataclass
 class Group:
-    config: Config  # dotted, without the seed
+    """The runs of one setting, which differ only in their seeds."""
+
+    config: Config  # The keys are dotted. It is empty for runs of Stable-Baselines3.
     curves: list[Curve] = field(default_factory=list)
     left_out: list[LeftOut] = field(default_factory=list)
     method: str = ""
     label: str = ""
-    at: int | None = None  # the step that is scored, if not the last
-    is_fresh: bool = False  # whether the scores are those of `rltrain eval SWEEP`
-    with_skips: int = 0  # runs whose evaluations skipped episodes that failed
-    codes: list[Code] = field(default_factory=list)  # of the runs that have a curve
+    at: int | None = None  # This step is scored, and None stands for the last.
+    is_fresh: bool = False  # The scores are those of `rltrain eval SWEEP`.
+    with_skips: int = 0  # This many runs skipped evaluation episodes that failed.
+    codes: list[Code] = field(default_factory=list)  # Each run with a curve has an entry.
     baselines: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -104,7 +93,7 @@ class Group:
 def collect(
     folders: Sequence[Path], metric: str = RETURN, at: int | None = None
 ) -> tuple[dict[str, list[Group]], list[LeftOut]]:
-    """The groups of each environment, and every run that counts in none."""
+    """Returns the groups of each environment, and every run that counts in none."""
     groups: dict[str, Group] = {}
     runs: list[Run] = []
     unreadable: list[LeftOut] = []
@@ -112,7 +101,7 @@ def collect(
         if folder.holds_run() or folder.log.exists():
             with _noting_faults(folder, unreadable):
                 runs.append(_read(folder))
-    tags: set[str] = set()  # those that the runs have logged, if the metric is not the return
+    tags: set[str] = set()  # The runs have logged these. The return needs no such check.
     for run, config in zip(runs, _with_versions(runs), strict=True):
         with _noting_faults(run.folder, unreadable):
             kept = {k: v for k, v in dotted(config).items() if k not in OPERATIONAL}
@@ -122,23 +111,28 @@ def collect(
     if tags and metric not in tags:
         listed = ", ".join(sorted(tags))
         raise BadInput(f"No run has logged {metric}. Set metric= to one of: {listed}.")
-    by_task: dict[str, list[Group]] = defaultdict(list)
-    for group in groups.values():
-        by_task[experiment(scoring(group.config))].append(group)
-    tasks = [scoring(members[0].config) for members in by_task.values()]
-    environments: dict[str, list[Group]] = {}
-    for task, members in zip(tasks, by_task.values(), strict=True):
-        namesakes = [other for other in tasks if other["env.id"] == task["env.id"]]
-        name = f"{task['env.id']} {names.label(task, names.varying(namesakes))}".strip()
-        environments[names.unused(name, environments)] = members
-        labels = names.names([g.config for g in members], [g.method for g in members])
-        # Scores of the two kinds are never ranked together.
-        scores = [curve.fresh for group in members for curve in group.curves]
-        is_fresh = bool(scores) and None not in scores and not at
-        for group, label in zip(members, labels, strict=True):
-            group.label, group.is_fresh = label, is_fresh
     left_out = [run for group in groups.values() for run in group.left_out]
-    return dict(sorted(environments.items())), left_out + unreadable
+    return _by_environment(groups.values()), left_out + unreadable
+
+
+def _by_environment(groups: Iterable[Group]) -> dict[str, list[Group]]:
+    """Puts together the groups that were scored in the same way, and labels them."""
+    by_scoring: dict[str, list[Group]] = defaultdict(list)
+    for group in groups:
+        by_scoring[experiment(scoring(group.config))].append(group)
+    scorings = [scoring(rivals[0].config) for rivals in by_scoring.values()]
+    environments: dict[str, list[Group]] = {}
+    for keys, rivals in zip(scorings, by_scoring.values(), strict=True):
+        namesakes = [other for other in scorings if other["env.id"] == keys["env.id"]]
+        name = f"{keys['env.id']} {names.label(keys, names.varying(namesakes))}".strip()
+        environments[names.unused(name, environments)] = rivals
+        labels = names.names([g.config for g in rivals], [g.method for g in rivals])
+        # Fresh scores are never ranked against those of training, so every run must have one.
+        fresh = [curve.fresh for group in rivals for curve in group.curves]
+        for group, label in zip(rivals, labels, strict=True):
+            group.label = label
+            group.is_fresh = bool(fresh) and None not in fresh and not group.at
+    return dict(sorted(environments.items()))
 
 
 @contextmanager
@@ -154,70 +148,106 @@ def _noting_faults(folder: RunFolder, unreadable: list[LeftOut]) -> Iterator[Non
 def _read(folder: RunFolder) -> Run:
     if not folder.config.exists():
         raise BadInput(f"It never started; see {folder.log.name}.")
-    config, summary = folder.read_config(), folder.read_summary()
+    config = folder.read_config()
+    summary = folder.read_summary()
     seed = parse(Settings, config).seed
     del config["seed"]
-    if changes := summary.get("changes"):
-        config["changed"] = "; ".join(changes)  # it is not a run of its last settings
+    if summary.get("changes"):  # A run that changed on resuming is no run of its last settings.
+        config["changed"] = "; ".join(summary["changes"])
     noted = summary.get("code")
     code = {module: str(noted[module]) for module in noted} if isinstance(noted, dict) else None
     return Run(folder, config, seed, summary, code)
 
 
 def _with_versions(runs: Sequence[Run]) -> Iterator[Config]:
-    """Each run's config, with `code` added if its environment's runs differ in a module it uses."""
-    by_task, by_settings = defaultdict(list), defaultdict(list)
+    """Yields each run's config, with a `code` key if the run uses a module that was edited."""
+    by_scoring = defaultdict(list)
+    by_settings = defaultdict(list)
     for run in runs:
-        by_task[experiment(scoring(run.config))].append(run.code)
+        by_scoring[experiment(scoring(run.config))].append(run.code)
         by_settings[experiment(run.config)].append(run.code)
-    edited = {task: edited_modules(codes) for task, codes in by_task.items()}
+    edited = {key: _edited_modules(codes) for key, codes in by_scoring.items()}
     for run in runs:
-        namesakes = by_settings[experiment(run.config)]
-        name = version(run.code, namesakes, edited[experiment(scoring(run.config))])
-        yield run.config | {"code": name} if name else run.config
+        same_settings = by_settings[experiment(run.config)]
+        version = _version(run.code, same_settings, edited[experiment(scoring(run.config))])
+        yield (run.config | {"code": version}) if version else run.config
+
+
+def _edited_modules(codes: Iterable[Code]) -> set[str]:
+    """Returns the modules of which these runs have used more than one version."""
+    versions = defaultdict(set)
+    for code in codes:
+        for module, checksum in (code or {}).items():
+            versions[module].add(checksum)
+    return {module for module, checksums in versions.items() if len(checksums) > 1}
+
+
+def _version(code: Code, same_settings: Iterable[Code], edited: set[str]) -> str:
+    """Returns text such as motor@1a2b3c4d, or "" if the run uses none of the `edited` modules.
+
+    A run that has not noted its code is taken to use the modules of runs with the same settings.
+    """
+    if code is None:
+        return "unknown" if any(edited.intersection(other or {}) for other in same_settings) else ""
+    return ",".join(f"{module}@{code[module][:8]}" for module in sorted(edited.intersection(code)))
 
 
 def _add(group: Group, run: Run, metric: str, tags: set[str]) -> None:
-    folder, _, seed, summary, code = run
-    rows = evaluations.read(folder.evaluations)
+    """Adds a run to its group's curves, or to the runs that the group leaves out."""
+    rows = evaluations.read(run.folder.evaluations)
     points = [(row.step, row.return_mean) for row in rows]
     if metric != RETURN:
-        logged = tensorboard.read(folder)
+        logged = tensorboard.read(run.folder)
         tags.update(logged)
         points = logged.get(metric, [])
-    if summary.get("status") == "failed":
-        fault = ("failed", summary["error"])
-    elif summary.get("status") == "pruned":
-        fault = ("pruned", f"Its study gave it up at step {summary['steps']:,}.")
-    elif summary.get("status") != "finished":
-        fault = ("unfinished", f"It is at step {summary.get('steps', 0):,}.")
-    elif not points and metric == RETURN:
-        fault = ("unscored", "It was never evaluated. metric= compares runs by another curve.")
-    elif not points:
-        fault = ("unscored", f"It has not logged {metric}.")
-    elif group.at and not points[0][0] <= group.at <= points[-1][0]:
-        fault = ("unscored", f"Its curve runs from step {points[0][0]:,} to {points[-1][0]:,}.")
-    elif any(curve.seed == seed for curve in group.curves):
-        fault = ("duplicate", f"Another run has the same settings and seed {seed}.")
-    elif len(rows) != len(summary["eval_seconds"]):
-        fault = ("unreadable", "Its eval.csv and summary.json disagree.")
-    else:
-        group.with_skips += bool(summary.get("skipped_evaluation_episodes"))
-        if metric == RETURN and (baseline := summary.get("baseline")):
+    fault = _fault(group, run, metric, [step for step, _ in points], len(rows))
+    if fault:
+        status, reason = fault
+        group.left_out.append(LeftOut(run.folder.path, status, reason))
+        return
+    group.with_skips += bool(run.summary.get("skipped_evaluation_episodes"))
+    group.codes.append(run.code)
+    steps, values = np.array(points).T
+    curve = Curve(run.seed, steps, _time_at(steps, rows, run.summary), values)
+    if metric == RETURN:
+        baseline = run.summary.get("baseline")
+        if baseline:
             group.baselines[baseline["name"]] = baseline["return"]
-        group.codes.append(code)
-        steps, values = np.array(points).T
-        curve = Curve(seed, steps, _time_at(steps, rows, summary), values)
-        if metric == RETURN:
-            returns = fresh_scores.read(folder)
-            error = _shared_error(rows, group.at, run.config["eval"]["episodes"])
-            curve = curve._replace(fresh=fmean(returns) if returns else None, shared_error=error)
-        return group.curves.append(curve)
-    group.left_out.append(LeftOut(folder.path, *fault))
+        returns = fresh_scores.read(run.folder)
+        error = _shared_error(rows, group.at, run.config["eval"]["episodes"])
+        curve = curve._replace(fresh=fmean(returns) if returns else None, shared_error=error)
+    group.curves.append(curve)
+
+
+def _fault(
+    group: Group, run: Run, metric: str, steps: list[int], evaluation_count: int
+) -> tuple[str, str] | None:
+    """Returns a status and a reason if the run cannot count. `steps` are those of its curve."""
+    summary = run.summary
+    if summary.get("status") == "failed":
+        return "failed", summary["error"]
+    if summary.get("status") == "pruned":
+        return "pruned", f"Its study gave it up at step {summary['steps']:,}."
+    if summary.get("status") != "finished":
+        return "unfinished", f"It is at step {summary.get('steps', 0):,}."
+    if not steps and metric == RETURN:
+        return "unscored", "It was never evaluated. metric= compares runs by another curve."
+    if not steps:
+        return "unscored", f"It has not logged {metric}."
+    if group.at and not steps[0] <= group.at <= steps[-1]:
+        return "unscored", f"Its curve runs from step {steps[0]:,} to {steps[-1]:,}."
+    if any(curve.seed == run.seed for curve in group.curves):
+        return "duplicate", f"Another run has the same settings and seed {run.seed}."
+    if evaluation_count != len(summary["eval_seconds"]):
+        return "unreadable", "Its eval.csv and summary.json disagree."
+    return None
 
 
 def _shared_error(rows: list[Evaluation], at: int | None, episodes: int) -> float:
-    """Every seed is evaluated from the same few starts, so more seeds do not average this out."""
+    """Returns half of Student's 95% interval for the mean return of one evaluation.
+
+    Every seed is evaluated from the same few starts, so more seeds do not average this error out.
+    """
     if episodes < 2:
         return 0.0
     spread = np.interp(at or np.inf, [row.step for row in rows], [row.return_std for row in rows])
@@ -225,7 +255,7 @@ def _shared_error(rows: list[Evaluation], at: int | None, episodes: int) -> floa
 
 
 def _time_at(steps: np.ndarray, rows: list[Evaluation], summary: Summary) -> np.ndarray:
-    """The run's clock, which stands still between resumes, is noted at each evaluation."""
+    """Interpolates the run's clock, which is noted at each evaluation and pauses with the run."""
     known = {0: 0.0, summary["steps"]: summary.get("seconds", 0.0)}
     known |= zip((row.step for row in rows), summary["eval_seconds"], strict=True)
     return np.interp(steps, sorted(known), [known[step] for step in sorted(known)])

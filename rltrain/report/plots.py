@@ -1,5 +1,6 @@
-"""Learning curves: the interquartile mean across seeds, with its bootstrap band."""
+"""Draws learning curves: the interquartile mean across seeds, with its bootstrap band."""
 
+import math
 import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,56 +10,42 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from rltrain.report.comparison import Comparison
 from rltrain.report.groups import Group
-from rltrain.report.statistics import Comparison, Estimate, iqm
+from rltrain.report.statistics import Estimate, iqm
 from rltrain.support.pages import COLOURS, rendered, styled
 
-POINTS = 100
+POINTS = 100  # A line has at most this many points, since each is bootstrapped.
 AXES = {"steps": "Environment steps", "time": "Wall time (s)"}
-COLUMN_INCHES, PAGE_INCHES = 3.25, 6.5  # of a paper's text
-MOST_PANELS = 4  # side by side
-DASHES = ("-", "--", "-.", ":")  # for print in grey
+COLUMN_INCHES = 3.25  # A paper's column is usually this wide.
+PAGE_INCHES = 6.5  # Its whole text is this wide.
+MOST_PANELS = 4  # This many panels are still legible side by side on a page.
+DASHES = ("-", "--", "-.", ":")  # Dashes tell lines apart when they are printed in grey.
 IN_A_PAPER = {"font.size": 8, "legend.fontsize": 7, "axes.titlesize": 8, "lines.linewidth": 1.2}
 
 
-def aggregate(group: Group, against: str, smooth: int = 1) -> tuple[np.ndarray, Estimate] | None:
-    """Over the stretch that every seed covers, if there is one."""
-    xs = [getattr(curve, against) for curve in group.curves]
-    start, end = max(x[0] for x in xs), min(x[-1] for x in xs)
-    if not start <= end:
-        return None
-    grid = np.unique(np.concatenate(xs))
-    grid = grid[(start <= grid) & (grid <= end)]
-    if len(grid) > POINTS:
-        grid = np.linspace(start, end, POINTS)
-    ys = (_smoothed(curve.values, smooth) for curve in group.curves)
-    values = [np.interp(grid, x, y) for x, y in zip(xs, ys, strict=True)]
-    return grid, iqm(np.stack(values, axis=-1))
-
-
-def _smoothed(values: np.ndarray, points: int) -> np.ndarray:
-    """The mean of each and those before it, so that nothing seems to be learnt early."""
-    sums = np.convolve(values, np.ones(min(points, len(values))))[: len(values)]
-    return sums / np.minimum(np.arange(len(values)) + 1, points)
-
-
 class Curves(NamedTuple):
+    """A report's learning curves. `against` always names one of AXES."""
+
     comparisons: Sequence[Comparison]
     ylabel: str
     smooth: int
 
     def rows(self, against: str) -> Iterator[list[Any]]:
-        """The lines and bands as a table."""
+        """Yields the lines and their bands as a table."""
         x = "step" if against == "steps" else "seconds"
         yield ["environment", "setting", "seeds", x, "iqm", "iqm_low", "iqm_high"]
-        for environment, standings, *_ in self.comparisons:
-            for group in (standing.group for standing in standings if standing.score):
-                if curve := aggregate(group, against, self.smooth):
-                    for point in zip(curve[0], *curve[1], strict=True):
-                        yield [environment, group.label, len(group.curves), *map(float, point)]
+        for comparison in self.comparisons:
+            for group in comparison.scored:
+                curve = _aggregate(group, against, self.smooth)
+                if curve is None:
+                    continue
+                grid, (middle, low, high) = curve
+                for point in np.column_stack([grid, middle, low, high]).tolist():
+                    yield [comparison.environment, group.label, len(group.curves), *point]
 
     def for_a_screen(self, against: Sequence[str]) -> bytes:
-        """A row for each environment, and a column for each axis."""
+        """Returns a PNG with a row for each environment, and a column for each axis."""
         count = len(self.comparisons)
         with styled():
             figure = Figure(figsize=(10, 3.6 * count), layout="constrained")
@@ -73,10 +60,11 @@ class Curves(NamedTuple):
             return rendered(figure, "png", dpi=min(200, 8000 // count))
 
     def for_a_paper(self, against: str) -> dict[str, bytes]:
-        """As PDF and as SVG: one column wide for one environment, and a page wide for several."""
+        """Returns a PDF and an SVG, a column wide for one environment and a page for several."""
         count = len(self.comparisons)
-        rows = -(-count // MOST_PANELS)
-        columns, width = -(-count // rows), COLUMN_INCHES if count == 1 else PAGE_INCHES
+        rows = math.ceil(count / MOST_PANELS)
+        columns = math.ceil(count / rows)
+        width = COLUMN_INCHES if count == 1 else PAGE_INCHES
         with styled(IN_A_PAPER):
             figure = Figure(layout="constrained")
             lines: dict[str, Any] = {}
@@ -85,6 +73,7 @@ class Curves(NamedTuple):
                 lines |= self._panel(axes, comparison, against, DASHES)
                 axes.set_title(textwrap.fill(_title(comparison), round(13 * width / columns)))
                 axes.set_ylabel("" if place % columns else textwrap.fill(self.ylabel, 28))
+            # The legend gets as many columns as fit, at about 16 characters to the inch.
             names = sorted(lines)
             labels = [textwrap.fill(name, 46) for name in names]
             longest = max((min(len(name), 46) for name in names), default=0)
@@ -100,14 +89,14 @@ class Curves(NamedTuple):
     def _panel(
         self, axes: Axes, comparison: Comparison, against: str, dashes: Sequence[str]
     ) -> dict[str, Any]:
-        """Returns the legend's lines by their labels."""
+        """Draws one environment, and returns the legend's lines by their labels."""
         labels = sorted({group.label for other in self.comparisons for group in _shown(other)})
         lines = {}
         for group in _shown(comparison):
             # A setting keeps its look across environments. Once colours repeat, dashes differ.
             turn, index = divmod(labels.index(group.label), len(COLOURS))
             dash = DASHES[(index + turn) % len(DASHES)] if turn else dashes[index % len(dashes)]
-            line = draw(axes, group, against, COLOURS[index], dash, self.smooth)
+            line = _draw(axes, group, against, COLOURS[index], dash, self.smooth)
             lines[f"{group.label} (n={len(group.curves)})"] = line
         for name, score in comparison.baselines.items():
             line = axes.axhline(score, color="#555555", linestyle=(0, (1, 1)), linewidth=1.2)
@@ -119,19 +108,19 @@ class Curves(NamedTuple):
 
 
 def _shown(comparison: Comparison) -> list[Group]:
-    return [standing.group for standing in comparison.standings if standing.score][: len(COLOURS)]
+    """Returns as many of the best groups as there are colours."""
+    return comparison.scored[: len(COLOURS)]
 
 
 def _title(comparison: Comparison) -> str:
-    shown, count = len(_shown(comparison)), sum(bool(s.score) for s in comparison.standings)
-    return comparison.environment + (f" (best {shown} of {count})" if count > shown else "")
+    if len(comparison.scored) > len(COLOURS):
+        return f"{comparison.environment} (best {len(COLOURS)} of {len(comparison.scored)})"
+    return comparison.environment
 
 
-def draw(
-    axes: Axes, group: Group, against: str, colour: str, dash: str = "-", smooth: int = 1
-) -> Any:
-    """Returns the line. The seeds are drawn singly if they share no stretch."""
-    curve = aggregate(group, against, smooth)
+def _draw(axes: Axes, group: Group, against: str, colour: str, dash: str, smooth: int) -> Any:
+    """Draws a group and returns its line. Seeds that share no stretch are drawn singly."""
+    curve = _aggregate(group, against, smooth)
     if curve is None or len(curve[0]) == 1:
         for one in group.curves:
             (line,) = axes.plot(getattr(one, against), one.values, ".-", color=colour)
@@ -139,3 +128,25 @@ def draw(
     grid, (middle, low, high) = curve
     axes.fill_between(grid, low, high, color=colour, alpha=0.18, linewidth=0)
     return axes.plot(grid, middle, color=colour, linestyle=dash)[0]
+
+
+def _aggregate(group: Group, against: str, smooth: int) -> tuple[np.ndarray, Estimate] | None:
+    """Returns a grid over the stretch that every seed covers, if any, and the IQM on that grid."""
+    xs = [getattr(curve, against) for curve in group.curves]
+    start = max(x[0] for x in xs)
+    end = min(x[-1] for x in xs)
+    if not start <= end:
+        return None
+    grid = np.unique(np.concatenate(xs))
+    grid = grid[(start <= grid) & (grid <= end)]
+    if len(grid) > POINTS:
+        grid = np.linspace(start, end, POINTS)
+    ys = (_smoothed(curve.values, smooth) for curve in group.curves)
+    values = [np.interp(grid, x, y) for x, y in zip(xs, ys, strict=True)]
+    return grid, iqm(np.stack(values, axis=-1))
+
+
+def _smoothed(values: np.ndarray, points: int) -> np.ndarray:
+    """Returns a trailing mean, since a centred one would show learning before it happened."""
+    sums = np.convolve(values, np.ones(min(points, len(values))))[: len(values)]
+    return sums / np.minimum(np.arange(len(values)) + 1, points)

@@ -1,143 +1,46 @@
-"""Makes a report: prints its tables, and writes its page, its figures and its tables.
-
-A report's tables: as cells of text, as CSV and as LaTeX.
-"""
+"""Makes a report: prints its tables, and writes its page, its figures and its tables."""
 
 import base64
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from rltrain.config.commands import ReportCommand
-from rltrain.report import labels, plots, stable_baselines
+from rltrain.report import names, plots, stable_baselines, tables
+from rltrain.report.comparison import FEWEST_SEEDS, Aggregates, Comparison, compare, normalised
 from rltrain.report.groups import RETURN, LeftOut, collect
-from rltrain.report.names import varying
-from rltrain.report.statistics import (
-    FEWEST_SEEDS,
-    RESAMPLES,
-    Aggregates,
-    Comparison,
-    Estimate,
-    Standing,
-    across,
-    compare,
-    normalised,
-)
+from rltrain.report.statistics import RESAMPLES
 from rltrain.support import files
 from rltrain.support.errors import BadInput
 from rltrain.support.files import check_writable, make_folder, replacing, user_path, write_text
 from rltrain.support.pages import CREATOR, page
-from rltrain.support.terminal import command, latex, say, say_wrapped, show_table, write_csv
+from rltrain.support.terminal import command, say, say_wrapped, show_table, write_csv
 
-COLUMNS = (
-    "environment,setting,seeds,left_out,iqm,iqm_low,iqm_high,"
-    "p_leader_beats,p_leader_beats_low,p_leader_beats_high,verdict"
+DEFAULTS = ReportCommand(
+    to=None,
+    metric=RETURN,
+    better=None,
+    x=None,
+    labels=None,
+    ylabel=None,
+    at=None,
+    smooth=1,
+    reference=None,
 )
-MOST_ACROSS_A_PAGE = 4  # columns of figures
-STACKED = r"\begin{tabular}[t]{@{}r@{}}%s\\[-2pt]\scriptsize%s\end{tabular}"
-
-
-class Table(NamedTuple):
-    headings: list[str]
-    rows: list[list[str]]
-
-
-def of_one(comparison: Comparison) -> Table:
-    at = comparison.standings[0].group.at
-    score = f"IQM at step {at:,} [95%]" if at else "Final IQM [95%]"
-    headings = ["Setting", "Seeds", score, "P(leader beats it)"]
-    return Table(headings, [_cells(standing) for standing in comparison.standings])
-
-
-def _cells(standing: Standing) -> list[str]:
-    group, score, leader_wins, _ = standing
-    left_out = f" (+{len(group.left_out)} left out)" if group.left_out else ""
-    seeds = f"{len(group.curves)}{left_out}"
-    return [group.label, seeds, estimate(score), estimate(leader_wins, ".2f")]
-
-
-def overview_table(comparisons: Sequence[Comparison], aggregates: Aggregates) -> Table:
-    """Environments by settings, with the aggregates below."""
-    labels = sorted({standing.group.label for c in comparisons for standing in c.standings})
-    rows = []
-    for comparison in comparisons:
-        scores = {standing.group.label: standing.score for standing in comparison.standings}
-        rows.append([comparison.environment, *(estimate(scores.get(label)) for label in labels)])
-    for name in next(iter(aggregates.values()), ()):
-        found = (aggregates.get(label, {}).get(name) for label in labels)
-        rows.append([f"{name}, normalised", *(estimate(value, ".2f") for value in found)])
-    return Table(["Environment", *labels], rows)
-
-
-def estimate(value: Estimate | None, form: str | None = None) -> str:
-    if value is None:
-        return ""
-    size = abs(value.value)
-    form = form or (",.0f" if size >= 1000 else ",.1f" if size >= 10 else ".3g")
-    interval = "" if math.isnan(value.low) else f" [{value.low:{form}}, {value.high:{form}}]"
-    return f"{value.value:{form}}{interval}"
-
-
-def across_lines(comparisons: Sequence[Comparison]) -> list[str]:
-    return [f"P({a} beats {b}) = {estimate(p, '.2f')}" for a, b, p in across(comparisons)]
-
-
-def csv_rows(comparisons: Sequence[Comparison], aggregates: Aggregates) -> Iterator[list[Any]]:
-    yield COLUMNS.split(",")
-    for environment, standings, verdict, _ in comparisons:
-        for group, score, leader_wins, _ in standings:
-            figures = [*(score or [math.nan] * 3), *(leader_wins or [math.nan] * 3)]
-            counts = len(group.curves), len(group.left_out)
-            yield [environment, group.label, *counts, *figures, verdict]
-    for label, found in aggregates.items():
-        yield ["all, normalised", label, "", "", *found["IQM"], "", "", "", ""]
-
-
-def as_latex(comparisons: Sequence[Comparison], aggregates: Aggregates) -> str:
-    """A tabular that needs no package."""
-    if len(comparisons) > 1 or aggregates:
-        headings, rows = overview_table(comparisons, aggregates)
-        rules = {1, 1 + len(comparisons)}
-        if len(headings) - 1 > max(MOST_ACROSS_A_PAGE, len(rows)):  # it fits better on its side
-            (headings, *rows), rules = map(list, zip(headings, *rows, strict=True)), {1}
-        return _tabular([headings, *rows], rules, stacks=True)
-    (environment, _, _, baselines), (headings, rows) = comparisons[0], of_one(comparisons[0])
-    for name, score in baselines.items():
-        rows.append([f"baseline {name}", "", estimate(Estimate(score, math.nan, 0)), ""])
-    return _tabular([[environment, *headings[1:]], *rows], {1}, stacks=False)
-
-
-def _tabular(rows: list[list[str]], rules: set[int], stacks: bool) -> str:
-    """`rules` are the rows with a line above. It `stacks` an interval under its figure."""
-
-    def figure(cell: str) -> str:
-        value, bracket, interval = cell.partition(" [")
-        value, interval = (latex(x).replace("{-}", "$-$") for x in (value, bracket + interval))
-        if stacks and interval:
-            return STACKED % (value, interval)
-        return value + interval
-
-    lines = [rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}", r"\hline"]
-    for number, (label, *cells) in enumerate(rows):
-        if number in rules:
-            lines.append(r"\hline")
-        lines.append(" & ".join([latex(label), *map(figure if number else latex, cells)]) + r" \\")
-    return "\n".join([*lines, r"\hline", r"\end{tabular}", ""])
-
-
-PLAIN = ReportCommand(None, RETURN, None, None, None, None, None, 1, None)
 FILES = [*(f"report.{kind}" for kind in ("html", "png", "pdf", "svg", "csv", "tex")), "curves.csv"]
-HIGHER_IS_BETTER = ("/return", "/success_rate")
+HIGHER_IS_BETTER = ("/return", "/success_rate")  # Metrics with these endings need no `better=`.
 
 
 def files_in(folder: Path) -> list[Path]:
     return [folder / name for name in FILES]
 
 
-def report(folders: Sequence[Path], to: Path, options: ReportCommand = PLAIN) -> None:
-    """If a user's file is in the way, it writes to a folder inside `to`: a sweep must not fail."""
+def report(folders: Sequence[Path], to: Path, options: ReportCommand = DEFAULTS) -> None:
+    """Reports on all runs under the folders.
+
+    If a user's file is in the way, the report goes to a folder inside `to`, so that a sweep does
+    not fail at its very end.
+    """
     check_writable(to, "to")
     comparisons, left_out = _compared(folders, options)
     aggregates: Aggregates = {}
@@ -145,16 +48,18 @@ def report(folders: Sequence[Path], to: Path, options: ReportCommand = PLAIN) ->
         aggregates = normalised(comparisons, user_path(options.reference))
     overview = None
     if len(comparisons) > 1 or aggregates:
-        overview = overview_table(comparisons, aggregates)
+        overview = tables.overview(comparisons, aggregates)
     _show(comparisons, overview, left_out, options.metric)
-    settings = {s.group.label for comparison in comparisons for s in comparison.standings}
-    if options.reference and (lacking := sorted(settings - aggregates.keys())):
-        say(f"These lack a score in some environment, and so an aggregate: {'; '.join(lacking)}")
     if not comparisons:
         raise BadInput(f"There are no runs in {', '.join(map(str, folders))}. Check the path.")
+    settings = {s.group.label for comparison in comparisons for s in comparison.standings}
+    lacking = sorted(settings - aggregates.keys())
+    if options.reference and lacking:
+        say(f"These lack a score in some environment, and so an aggregate: {'; '.join(lacking)}")
 
     ylabel = options.ylabel or ("Evaluation return" if options.metric == RETURN else options.metric)
-    curves, x = plots.Curves(comparisons, ylabel, options.smooth), options.x or "steps"
+    curves = plots.Curves(comparisons, ylabel, options.smooth)
+    x = options.x or "steps"
     png = curves.for_a_screen([options.x] if options.x else list(plots.AXES))
     figures = {"png": png} | curves.for_a_paper(x)
     html = page(
@@ -164,13 +69,14 @@ def report(folders: Sequence[Path], to: Path, options: ReportCommand = PLAIN) ->
         overview=overview,
         left_out=left_out,
         image=base64.b64encode(png).decode(),
-        across=across_lines(comparisons),
-        table_of=of_one,
-        varying=lambda standings: varying([s.group.config for s in standings if s.group.config]),
+        across=tables.across_lines(comparisons),
+        ranking=tables.ranking,
+        varying=_varying_keys,
         resamples=f"{RESAMPLES:,}",
         fewest_seeds=FEWEST_SEEDS,
     )
-    if reason := files.why_kept(files_in(to)):
+    reason = files.why_kept(files_in(to))
+    if reason:
         to = _free_folder_in(to)
         say(f"\n{reason} It is left as it is, and the report goes to {to}.")
     make_folder(to, "to")
@@ -178,13 +84,13 @@ def report(folders: Sequence[Path], to: Path, options: ReportCommand = PLAIN) ->
         for kind, content in figures.items():
             with replacing(to / f"report.{kind}") as partial:
                 partial.write_bytes(content)
-        write_text(to / "report.tex", f"% {CREATOR}\n{as_latex(comparisons, aggregates)}")
+        write_text(to / "report.tex", f"% {CREATOR}\n{tables.as_latex(comparisons, aggregates)}")
         write_csv(to / "curves.csv", curves.rows(x))
-        write_csv(to / "report.csv", csv_rows(comparisons, aggregates))
+        write_csv(to / "report.csv", tables.csv_rows(comparisons, aggregates))
         write_text(to / "report.html", html)
     say(f"\nWrote {to / 'report.html'}")
     say("Beside it are report.png, .pdf, .svg, .csv and .tex, and curves.csv.")
-    groups = (s.group for comparison in comparisons for s in comparison.standings if s.score)
+    groups = (group for comparison in comparisons for group in comparison.scored)
     if not options.at and any(group.shared_error for group in groups):
         say("All seeds were scored from the same few starts. For sharper figures, on fresh ones:")
         for folder in folders:
@@ -198,27 +104,41 @@ def _compared(
     if options.metric == RETURN and environments:
         left_out += stable_baselines.add_rivals(environments, folders, options.at)
     if options.labels and environments:
-        for setting, label in labels.rename(environments, options.labels).items():
+        for setting, label in names.rename(environments, options.labels).items():
             say(f"{label} stands for {setting}")
     better = options.better or ("higher" if options.metric.endswith(HIGHER_IS_BETTER) else None)
     return [compare(name, groups, better) for name, groups in environments.items()], left_out
 
 
 def _show(
-    comparisons: list[Comparison], overview: Table | None, left_out: list[LeftOut], tag: str
+    comparisons: list[Comparison],
+    overview: tables.Table | None,
+    left_out: list[LeftOut],
+    metric: str,
 ) -> None:
     for comparison in comparisons:
-        fresh = ", on fresh episodes" if comparison.standings[0].group.is_fresh else ""
-        say(f"\n{comparison.environment}{fresh if tag == RETURN else f': {tag}'}")
-        show_table(*of_one(comparison))
+        heading = comparison.environment
+        if metric != RETURN:
+            heading += f": {metric}"
+        elif comparison.standings[0].group.is_fresh:
+            heading += ", on fresh episodes"
+        say(f"\n{heading}")
+        show_table(*tables.ranking(comparison))
         say_wrapped(comparison.verdict)
     if overview:
         say("")
         show_table(*overview)
-    if lines := across_lines(comparisons):
-        say("\n  ".join(["\nAveraged over the environments:", *lines]))
+    chances = tables.across_lines(comparisons)
+    if chances:
+        say("\n  ".join(["\nAveraged over the environments:", *chances]))
     if left_out:
-        say("\n  ".join(["\nLeft out:", *(f"{r.path}: {r.status}. {r.reason}" for r in left_out)]))
+        say("\nLeft out:")
+        for run in left_out:
+            say(f"  {run.path}: {run.status}. {run.reason}")
+
+
+def _varying_keys(comparison: Comparison) -> list[str]:
+    return names.varying([s.group.config for s in comparison.standings if s.group.config])
 
 
 def _free_folder_in(parent: Path) -> Path:

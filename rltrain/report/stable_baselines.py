@@ -16,7 +16,7 @@ FILE = "evaluations.npz"
 def add_rivals(
     environments: dict[str, list[Group]], folders: Sequence[Path], at: int | None
 ) -> list[LeftOut]:
-    """Returns the runs that cannot be used."""
+    """Adds the files under the folders to the groups, and returns those that cannot be used."""
     left_out = []
     for top, path in folders_under(folders):
         if not (path / FILE).is_file():
@@ -27,18 +27,24 @@ def add_rivals(
         except BadInput as error:
             left_out.append(LeftOut(path, "unusable", str(error)))
             continue
-        groups, label = environments[name], _label(top, path, environments[name][0])
-        if not (group := next((g for g in groups if g.label == label and not g.config), None)):
-            groups.append(group := Group({}, label=label, at=at, is_fresh=groups[0].is_fresh))
-        group.curves.append(Curve(len(group.curves), steps, steps * np.nan, values))
+        groups = environments[name]
+        label = _label(top, path, groups[0])
+        group = next((g for g in groups if g.label == label and not g.config), None)
+        if group is None:
+            group = Group({}, label=label, at=at, is_fresh=groups[0].is_fresh)
+            groups.append(group)
+        curve = Curve(seed=len(group.curves), steps=steps, time=steps * np.nan, values=values)
+        group.curves.append(curve)
     return left_out
 
 
 def _read(file: Path, at: int | None) -> tuple[np.ndarray, np.ndarray]:
     try:
         with np.load(file) as arrays:
-            steps, values = arrays["timesteps"].astype(float), arrays["results"].mean(axis=1)
-        (first, last), _ = steps[[0, -1]], np.column_stack([steps, values])
+            steps = arrays["timesteps"].astype(float)
+            values = arrays["results"].mean(axis=1)
+        # This line also raises if the arrays are empty or differ in length.
+        first, last = np.column_stack([steps, values])[[0, -1], 0]
     except (OSError, ValueError, LookupError, EOFError, BadZipFile) as error:
         raise BadInput(f"Its {FILE} cannot be read ({error}).") from None
     if at and not first <= at <= last:
@@ -47,14 +53,15 @@ def _read(file: Path, at: int | None) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _plain_id(group: Group) -> str:
-    """As RL Zoo writes it in a path."""
+    """Returns the environment's id as RL Zoo writes it in a path."""
     return group.config["env.id"].rpartition(":")[2].replace("/", "-")
 
 
 def _environment(path: Path, environments: dict[str, list[Group]]) -> str:
-    """The file does not say, so its path must."""
+    """Returns the environment that the path names, since the file itself names none."""
     ids = {name: _plain_id(groups[0]) for name, groups in environments.items()}
     inside = [name for name, plain in ids.items() if plain in str(path.resolve())]
+    # An id does not count if it is only a part of a longer id in the path.
     named = [a for a in inside if not any(ids[a] != ids[b] and ids[a] in ids[b] for b in inside)]
     if len(named) > 1:
         raise BadInput(f"It fits each of {'; '.join(named)}. Report on one of those at a time.")
@@ -64,6 +71,6 @@ def _environment(path: Path, environments: dict[str, list[Group]]) -> str:
 
 
 def _label(top: Path, path: Path, beside: Group) -> str:
-    """The folder above a run's own, as in RL Zoo's logs/sac/Pendulum-v1_1."""
+    """Names a run after the folder above its own, as in RL Zoo's logs/sac/Pendulum-v1_1."""
     above = (top.resolve() / path.relative_to(top)).parents
     return "SB3 " + next(folder.name for folder in above if _plain_id(beside) not in folder.name)

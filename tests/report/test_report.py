@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 from rltrain.config.commands import ReportCommand
 from rltrain.config.overrides import command_settings
+from rltrain.report.comparison import compare
 from rltrain.report.groups import collect
-from rltrain.report.labels import rename
+from rltrain.report.names import rename
 from rltrain.report.report import FILES, files_in, report
 from rltrain.report.statistics import chance_of_beating, iqm
 from rltrain.runs import evaluations
@@ -23,10 +24,11 @@ from rltrain.support.files import CHECKSUMS
 
 
 def made_up_runs(name, scores, *overrides, status="finished", changes=(), code=None):
+    config = asdict(settings(*overrides))
     for seed, score in enumerate(scores):
         folder = RunFolder(Path("runs", f"{name}-{seed}"))
         folder.path.mkdir(parents=True)
-        folder.write_config(asdict(settings(*overrides)) | {"seed": seed})
+        folder.write_config(config | {"seed": seed})
         folder.write_summary(
             {
                 "status": status,
@@ -45,6 +47,12 @@ def table():
         return list(csv.DictReader(file))
 
 
+def verdicts():
+    """Returns each environment's verdict, without the time that drawing a report takes."""
+    environments, _ = collect([Path("runs")])
+    return [compare(name, groups, "higher").verdict for name, groups in environments.items()]
+
+
 def test_iqm_by_hand():
     assert iqm(np.array([100.0, 1, 5, 2, 4, 3, -50, 6])).value == (2 + 3 + 4 + 5) / 4
     # Two seeds resample to 0, 5 or 10, with chances of a quarter, a half and a quarter.
@@ -54,25 +62,33 @@ def test_iqm_by_hand():
 
 
 def test_the_chance_of_beating_by_hand():
-    a, b = np.array([1.0, 3, 5]), np.array([3.0, 2])
+    a = np.array([1.0, 3, 5])
+    b = np.array([3.0, 2])
     assert chance_of_beating([a], [b]).value == pytest.approx((0 + 1.5 + 2) / 6)
-    far = chance_of_beating(
-        [a, a + 1e6], [b, b]
-    )  # environments count equally, whatever their scale
+    # Environments count equally, whatever their scale.
+    far = chance_of_beating([a, a + 1e6], [b, b])
     assert far.value == pytest.approx((3.5 / 6 + 1) / 2)
 
 
 @pytest.mark.parametrize(
     ("td3", "ddpg", "verdict"),
     [
-        ([6, 7, 8, 9, 10], [1, 2, 3, 4, 5], "td3 wins"),
         ([1, 3, 5, 7, 9], [2, 4, 6, 8, 10], "within noise"),
         ([5, 5, 5, 5, 5], [5, 5, 5, 5, 5], "within noise"),
         ([100, 101, 102], [1, 2, 3], "Too few seeds"),
-        ([100], [1], "Too few seeds"),
     ],
 )
-def test_verdicts(cli, td3, ddpg, verdict):
+def test_no_winner_is_named_without_evidence(td3, ddpg, verdict):
+    made_up_runs("a", td3, "algo=td3")
+    made_up_runs("b", ddpg, "algo=ddpg")
+    assert verdict in verdicts()[0]
+
+
+@pytest.mark.parametrize(
+    ("td3", "ddpg", "verdict"),
+    [([6, 7, 8, 9, 10], [1, 2, 3, 4, 5], "td3 wins"), ([100], [1], "Too few seeds")],
+)
+def test_a_report_gives_its_verdict_its_table_and_its_picture(cli, td3, ddpg, verdict):
     made_up_runs("a", td3, "algo=td3")
     made_up_runs("b", ddpg, "algo=ddpg")
     assert verdict in cli("report", "runs").out
@@ -126,24 +142,22 @@ def test_the_users_text_stays_text(cli):
 @pytest.mark.parametrize(
     ("seeds", "verdict"), [(5, "at least 6 of each"), (6, "every other setting")]
 )
-def test_many_rivals_need_more_seeds(cli, seeds, verdict):
+def test_many_rivals_need_more_seeds(seeds, verdict):
     for i in range(8):
         made_up_runs(f"r{i}", [100 * i + s for s in range(seeds)], f"hparams.n_step={i + 1}")
-    assert verdict in cli("report", "runs").out
+    assert verdict in verdicts()[0]
 
 
-def test_a_run_changed_on_resuming_is_a_group_of_its_own(cli):
+def test_a_run_changed_on_resuming_is_a_group_of_its_own():
     made_up_runs("a", [1])
     made_up_runs("b", [2], changes=["hparams.tau: 1 -> 0.005 at step 10"])
-    cli("report", "runs")
-    assert [row["setting"][:19] for row in table()] == ["changed=hparams.tau", "td3"]
+    assert {label[:19] for label in seeds_by_label()} == {"changed=hparams.tau", "td3"}
 
 
-def test_scores_that_were_measured_differently_are_not_ranked_together(cli):
+def test_scores_that_were_measured_differently_are_not_ranked_together():
     made_up_runs("short", [9] * 5, "eval.max_steps=5")
     made_up_runs("long", [1] * 5, "eval.max_steps=50")
-    assert "wins" not in cli("report", "runs").out
-    assert len({row["environment"] for row in table()}) == 2
+    assert verdicts() == ["There is one setting, so nothing to compare."] * 2
 
 
 VALUES = st.sampled_from([None, "None", 1, "1", 1.0, True, [1], {}, {"a": None}])
@@ -164,7 +178,8 @@ VALUES = st.sampled_from([None, "None", 1, "1", 1.0, True, [1], {}, {"a": None}]
 def test_every_run_is_in_one_group_or_is_left_out(tmp_path_factory, runs):
     home = tmp_path_factory.mktemp("runs")
     for i, (kwargs, key, status) in enumerate(runs):
-        folder, config = RunFolder(home / str(i)), asdict(settings())
+        folder = RunFolder(home / str(i))
+        config = asdict(settings())
         config["env"][key] = kwargs
         folder.path.mkdir()
         folder.write_config(config)
@@ -241,7 +256,7 @@ def test_a_sweeps_report_goes_elsewhere_if_a_users_file_is_in_the_way(capsys):
 
 
 def test_an_evaluations_edited_file_is_kept(cli):
-    train("run", "steps=45")
+    train("run", "steps=42")
     words = ("eval", "run", "episodes=1", "trace=true")
     cli(*words)
     Path("run/eval", CHECKSUMS).unlink()  # as an evaluation of an earlier version is
@@ -298,10 +313,10 @@ def test_versions_of_the_users_code_are_kept_apart():
     }
 
 
-def test_other_modules_are_no_other_version(cli):
+def test_other_modules_are_no_other_version():
     made_up_runs("a", [1, 2], "algo=ddpg", code={"plant": "a" * 64, "agent": "b" * 64})
     made_up_runs("b", [1, 2], code={"plant": "a" * 64})
     shutil.rmtree("runs/b-0")
     made_up_runs("old", [3])
     assert seeds_by_label() == {"ddpg": 2, "td3": 2}
-    assert "1 of the runs did not note the version" in cli("report", "runs").out
+    assert "1 of the runs did not note the version" in verdicts()[0]

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from evaluation.test_report import made_up_runs, table
 from helpers import tiny, toy, train
+from report.test_report import made_up_runs, table
 
 import rltrain
 from rltrain.report.statistics import aggregates
@@ -28,13 +28,13 @@ def test_settings_carry_the_names_that_the_user_gave(cli):
 
 def test_a_sweep_is_scored_on_episodes_that_differ_from_seed_to_seed(cli):
     for seed in (0, 1):
-        train(f"runs/{seed}", f"seed={seed}")
+        train(f"runs/{seed}", f"seed={seed}", "steps=42")
     assert "on fresh episodes" in cli("eval", "runs", "episodes=7").out
     played = [rltrain.evaluate(f"runs/{s}", {"episodes": 7, "seed": 1000 + 7 * s}) for s in (0, 1)]
     expected = np.mean([row["return"] for rows in played for row in rows])
     assert float(table()[0]["iqm"]) == pytest.approx(expected)
     assert json.loads(Path("runs/1/scores.json").read_text())["format"] == 1
-    cli("resume", "runs/1", "steps=140")
+    cli("resume", "runs/1", "steps=44")
     assert "fresh episodes" not in cli("report", "runs").out
     assert "is for one run" in cli("eval", "runs", "video=true").err
 
