@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from scipy.signal import lfilter
-from task_plants import QUICK, response
+from task_plants import response
 
 import rltrain
 from rltrain.cli.main import main
@@ -70,7 +70,8 @@ def test_the_test_log_is_simulated_to_its_noise(model):
 
 
 def test_its_task_file_trains_a_controller_for_the_true_plant(cli, model, quick_tuning):
-    assert "reached on a model" in cli(f"env={model}/task.yaml", *QUICK, "out=run").out
+    brief = ["steps=4", "hparams.batch_size=16", "eval.every=4", "eval.episodes=4"]
+    assert "reached on a model" in cli(f"env={model}/task.yaml", *brief, "out=run").out
     policy = rltrain.load_policy("run")
     temp = 80.0
     on_the_way = [50.0] * 3

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from rltrain.config.commands import ReportCommand
 from rltrain.config.overrides import command_settings
 from rltrain.report.comparison import compare
-from rltrain.report.groups import collect
+from rltrain.report.groups import Curve, Group, collect
 from rltrain.report.names import rename
 from rltrain.report.report import FILES, files_in, report
 from rltrain.report.statistics import chance_of_beating, iqm
@@ -143,9 +143,12 @@ def test_the_users_text_stays_text(cli):
     ("seeds", "verdict"), [(5, "at least 6 of each"), (6, "every other setting")]
 )
 def test_many_rivals_need_more_seeds(seeds, verdict):
-    for i in range(8):
-        made_up_runs(f"r{i}", [100 * i + s for s in range(seeds)], f"hparams.n_step={i + 1}")
-    assert verdict in verdicts()[0]
+    groups = [Group({}, label=str(i)) for i in range(8)]
+    for i, group in enumerate(groups):
+        for seed in range(seeds):
+            score = np.array([100.0 * i + seed])
+            group.curves.append(Curve(seed, steps=np.ones(1), time=np.ones(1), values=score))
+    assert verdict in compare("env", groups, "higher").verdict
 
 
 def test_a_run_changed_on_resuming_is_a_group_of_its_own():
