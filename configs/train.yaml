@@ -125,7 +125,7 @@ log:
   label: null  # the experiment's name, if one is chosen
 
 init_from: null
-steps: null  # 100,000 with preset=auto, 400,000 for a task's batch, and otherwise a million
+steps: null  # 100,000 with preset=auto, 400,000 for a simulated task, and otherwise a million
 stop_at_return: null
 seed: 0
 device: auto
@@ -135,4 +135,4 @@ backend: auto
 graphs: true
 out: null
 jobs: 1
-auto: null  # filled in with the keys that were `auto`
+auto: null  # rltrain fills this in with the keys that were `auto`.

@@ -11,7 +11,7 @@ network:
   activation: tanh
   normalize_obs: true
 hparams:
-  batch_size: 64  # closed loops
+  batch_size: 64  # An update simulates this many closed loops.
   actor_lr: 1e-2
   lr_schedule: linear
   max_grad_norm: 1.0

@@ -15,4 +15,4 @@ algo:
   checkpoint_reset: 0.9
 
 hparams:
-  tau: 1.0  # the targets are hard copies
+  tau: 1.0  # The targets are hard copies.

@@ -28,7 +28,7 @@ hparams:
   warmup_steps: auto
   update_every: auto
   updates_per_step: 2
-  n_step: 1  # with 3, Hopper and Ant learn far less
+  n_step: 1  # With 3, Hopper and Ant learn far less.
   reward_scale: auto
   lr_schedule: linear
 

@@ -1,4 +1,4 @@
-# Chosen by preset=auto: pink noise and held actions, and almost none of either at the end.
+# Chosen by preset=auto: pink noise and repeated random actions, which both fade out.
 name: holding
 sigma: auto
 final_sigma: 0.02

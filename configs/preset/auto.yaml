@@ -5,4 +5,4 @@ defaults:
   - override /hparams: auto
   - override /noise: auto
 
-stop_at_return: null  # the falling learning rate does its best work at the end
+stop_at_return: null  # The falling learning rate does its best work at the end.

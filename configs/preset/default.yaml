@@ -1,3 +1,3 @@
 # @package _global_
 # Stands for preset=auto, unless the environment has a file or is one of Gymnasium's MuJoCo tasks.
-# rltrain/config/composing/presets.py decides that.
+# rltrain/config/compose.py decides that.

@@ -9,12 +9,20 @@ from rltrain.support.files import user_path
 
 
 def split_paths(arguments: Sequence[str]) -> tuple[list[Path], list[str]]:
-    """The paths and the key=value pairs. A folder's name may hold an equals sign."""
-    paths = [a for a in arguments if Path(a).exists() or not ("=" in a or a[:4] == "~env")]
-    return [user_path(path) for path in paths], [a for a in arguments if a not in paths]
+    """Returns the paths and the key=value pairs. A folder's name may hold an equals sign."""
+    paths = []
+    pairs = []
+    for argument in arguments:
+        looks_like_pair = "=" in argument or argument.startswith("~env")
+        if looks_like_pair and not Path(argument).exists():
+            pairs.append(argument)
+        else:
+            paths.append(user_path(argument))
+    return paths, pairs
 
 
 def split_run(command: str, arguments: Sequence[str]) -> tuple[RunFolder, list[str]]:
+    """Returns the one run that the arguments name, and the key=value pairs."""
     paths, pairs = split_paths(arguments)
     if len(paths) != 1:
         raise BadInput(f"Give one run's folder: rltrain {command} RUN [key=value ...].")

@@ -1,4 +1,4 @@
-"""The entry point: picks the command."""
+"""The entry point, which hands the arguments to the module of their command."""
 
 import sys
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from rltrain.support.signals import raising_signals
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit code. Without `argv`, the process is rltrain's own."""
     if argv is None:
         startup.own_the_process()
     arguments = list(sys.argv[1:] if argv is None else argv)
@@ -27,7 +28,8 @@ def _dispatch(arguments: list[str]) -> int:
     if first == "--version":
         print(f"rltrain {rltrain.__version__}")
         return 0
-    if first not in PAGES and "=" not in first and first[:1] not in ("-", "~"):
+    is_flag_or_pair = "=" in first or first.startswith(("-", "~"))
+    if first not in PAGES and not is_flag_or_pair:
         raise BadInput(f"Unknown command {first}. {suggest(first, PAGES)} Settings are key=value.")
     with raising_signals():
         with startup.importing():

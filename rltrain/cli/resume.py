@@ -1,4 +1,4 @@
-"""rltrain resume."""
+"""`rltrain resume`, which continues a run from its checkpoint."""
 
 from rltrain.cli.arguments import split_run
 from rltrain.config.overrides import run_settings

@@ -1,4 +1,4 @@
-"""rltrain train, which is the command when none is named."""
+"""`rltrain train`, the command when none is named: trains one run, or a sweep of them."""
 
 from contextlib import suppress
 from dataclasses import asdict
@@ -32,10 +32,7 @@ def main(arguments: list[str]) -> int:
     if request.show:
         print(_shown(config, request), end="")
         return 0
-    earlier = RunFolder(Path(*request.config_folders[:1]))
-    if request.config_name == earlier.config.stem and earlier.holds_run():
-        for note in provenance.notes(earlier, from_the_start=True):
-            say(note)
+    _say_what_differs(request)
     if is_sweep(config, request):
         from rltrain.sweep.launch import sweep
 
@@ -43,8 +40,16 @@ def main(arguments: list[str]) -> int:
     return conclude(train_one(composer, config, request))
 
 
+def _say_what_differs(request: Request) -> None:
+    """Says which code and versions have changed, if the command repeats a run's config.yaml."""
+    earlier = RunFolder(Path(request.config_folders[0] if request.config_folders else "."))
+    if request.config_name == earlier.config.stem and earlier.holds_run():
+        for note in provenance.notes(earlier, from_the_start=True):
+            say(note)
+
+
 def _complete(composer: Composer, arguments: list[str]) -> int:
-    """Hydra's own shell completion, which calls the command again with query=SHELL."""
+    """Runs Hydra's shell completion, which calls the command again with query=SHELL."""
     plugins: Any = Plugins.instance().discover(CompletionPlugin)
     shells = {plugin.provides(): plugin for plugin in plugins}
     action, _, shell = " ".join(arguments).partition("=")
@@ -54,7 +59,7 @@ def _complete(composer: Composer, arguments: list[str]) -> int:
         )
     plugin = shells[shell](composer.loader)
     if action == "query":
-        with suppress(HydraException, BadInput):  # a line that is half typed completes to nothing
+        with suppress(HydraException, BadInput):  # A half-typed line completes to nothing.
             plugin.query(composer.name)
     else:
         getattr(plugin, action)()
@@ -62,13 +67,15 @@ def _complete(composer: Composer, arguments: list[str]) -> int:
 
 
 def _shown(config: DictConfig, request: Request) -> str:
+    """Returns what --cfg prints: the settings, or the part of them that --package names."""
     shown: Any = {}
     if request.show != "job":
         shown["hydra"] = OmegaConf.to_container(config.hydra, enum_to_str=True)
     if request.show != "hydra":
         settings = validate(resolve(config))
         shown |= asdict(settings) | {"out": request.out or settings.out}
-    for key in request.package.split(".") if request.package else ():
+    path = request.package.split(".") if request.package else []
+    for key in path:
         if not isinstance(shown, dict) or key not in shown:
             known = shown if isinstance(shown, dict) else ()
             raise BadInput(f"--package: there is no {request.package}. {suggest(key, known)}")

@@ -1,1 +1,1 @@
-"""What can be set, and how YAML becomes checked settings. It runs no plant and needs no torch."""
+"""The settings, and how YAML becomes checked settings. Nothing here needs torch."""

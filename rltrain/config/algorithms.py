@@ -1,56 +1,17 @@
-"""The one list of algorithms. The rest of rltrain reaches them through it, by name.
+"""The one list of algorithms, and the settings that each cannot work with.
 
-It imports no torch, so that settings are checked at once.
-
-For each algorithm: a message for every combination of settings that it cannot work with.
+The rest of rltrain reaches an agent through this list, by name. Nothing here imports torch, so
+that settings are checked at once.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rltrain.config.schema import Settings, TD7Algo
 
-
-def td3(settings: Settings) -> Iterator[str]:
-    if settings.precision == "bf16" and len(settings.network.hidden) < 2:
-        yield (
-            "precision=bf16 applies between hidden layers, and network.hidden has only one. "
-            "Use precision=fp32."
-        )
-
-
-def xqc(s: Settings) -> Iterator[str]:
-    for is_set, key, reason in (
-        (s.network.has_users_class, "your own networks", "Its own are the algorithm"),
-        (s.network.layer_norm or s.network.critic_layer_norm, "layer norm", "It has batch norm"),
-        (s.replay.name == "lap", "replay=lap", "Its loss is a cross-entropy"),
-        (s.hparams.reward_scale != "auto", "hparams.reward_scale", "It fits rewards to its atoms"),
-        (s.hparams.batch_size < 2, "hparams.batch_size=1", "Batch norm needs several rows"),
-        (s.precision == "bf16", "precision=bf16", "It computes in fp32"),
-    ):
-        if is_set:
-            yield f"algo=xqc cannot use {key}. {reason}. Drop it, or use algo=sac."
-
-
-def td7(settings: Settings) -> Iterator[str]:
-    assert isinstance(settings.algo, TD7Algo)
-    if settings.hparams.tau != 1:
-        yield "algo=td7 copies its targets and has no hparams.tau. Set algo.target_every."
-    if settings.network.actor or settings.network.critic:
-        yield "algo=td7 cannot use network.actor or network.critic. Use algo=td3."
-    if settings.env.critic_only:
-        yield "algo=td7's actor shares the critics' encoder, so it cannot use env.critic_only."
-    if settings.algo.policy_checkpoints and settings.env.num_envs > 1:
-        yield (
-            "algo=td7 judges its policy checkpoints on whole episodes, which env.num_envs "
-            "above 1 would mix. Add algo.policy_checkpoints=false."
-        )
-
-
-# These keys are about playing, so they must stay as the algorithm's file has them.
-UNUSED = {
-    "data.share": 1,
+# These keys are about collecting transitions. An algorithm that collects none needs these values.
+_COLLECTING = {
     "env.num_envs": 1,
     "env.train_kwargs": {},
     "env.train_wrappers": [],
@@ -60,34 +21,9 @@ UNUSED = {
     "hparams.warmup_steps": 0,
     "replay.name": "uniform",
 }
-
-
-def td3_bc(settings: Settings) -> Iterator[str]:
-    if not settings.data.path:
-        yield "algo=td3_bc learns from a log. Name it with data.path=FILE."
-    for key, value in UNUSED.items():
-        if attrgetter(key)(settings) != value:
-            name = key.removesuffix(".name")
-            yield f"algo=td3_bc learns from the log alone, so {name} means nothing to it. Drop it."
-    yield from td3(settings)
-
-
-def drqv2(s: Settings) -> Iterator[str]:
-    for is_set, key, remedy in (
-        (s.env.history, "env.history", "It stacks env.frames pictures instead."),
-        (s.network.normalize_obs, "network.normalize_obs", "Its preset is preset=pixels_small."),
-        (s.network.has_users_class, "network.actor or network.critic", "Use algo=td3."),
-        (s.replay.name != "uniform", f"replay={s.replay.name}", "Use replay=uniform."),
-        (s.data.path, "data.path", "Logs of pictures are not read."),
-        (s.env.critic_only or s.env.keep_info, "env.critic_only or env.keep_info", "Drop it."),
-    ):
-        if is_set:
-            yield f"algo=drqv2 cannot use {key}. {remedy}"
-    yield from td3(s)
-
-
-# These are about replay and critics, and must stay as train.yaml has them.
-UNUSED_BY_APG = {key: value for key, value in UNUSED.items() if key != "data.share"} | {
+UNUSED_BY_TD3_BC = {"data.share": 1} | _COLLECTING
+# APG has no critics either, so their keys must stay as train.yaml has them.
+UNUSED_BY_APG = _COLLECTING | {
     "env.on_error": "stop",
     "hparams.gamma": 0.99,
     "hparams.tau": 0.005,
@@ -103,69 +39,144 @@ UNUSED_BY_APG = {key: value for key, value in UNUSED.items() if key != "data.sha
 }
 
 
-def apg(s: Settings) -> Iterator[str]:
-    for key, value in UNUSED_BY_APG.items():
-        if attrgetter(key)(s) != value:
-            name = key.removesuffix(".name")
-            yield f"{name} means nothing to algo=apg. Drop it, or use algo=td3."
-    if s.device not in ("auto", "cpu") or s.precision == "bf16":
+class Algorithm(NamedTuple):
+    """What the rest of rltrain needs to know about an algorithm without importing it."""
+
+    agent: str  # The agent's class is named as "module:Class".
+    # This yields a message for each setting that the algorithm cannot work with.
+    conflicts: Callable[[Settings], Iterable[str]]
+    offline: bool = False  # It learns from a log alone.
+    adds_noise: bool = True  # It explores by adding noise to its actions.
+    overrules: tuple[str, ...] = ()  # Its YAML file would void the arguments that start so.
+    has_own_size: bool = False  # Its YAML file suits every environment, without a preset.
+    sees_pictures: bool = False
+    controls_tasks: bool = False
+    unrolls: bool = False  # It learns by differentiating a task's model, and so has no replay.
+
+
+def _bf16_conflicts(settings: Settings) -> Iterator[str]:
+    if settings.precision == "bf16" and len(settings.network.hidden) < 2:
+        yield (
+            "precision=bf16 applies between hidden layers, and network.hidden has only one. "
+            "Use precision=fp32."
+        )
+
+
+def _td3_bc_conflicts(settings: Settings) -> Iterator[str]:
+    if not settings.data.path:
+        yield "algo=td3_bc learns from a log. Name it with data.path=FILE."
+    for key in _changed(settings, UNUSED_BY_TD3_BC):
+        yield f"algo=td3_bc learns from the log alone, so {key} means nothing to it. Drop it."
+    yield from _bf16_conflicts(settings)
+
+
+def _td7_conflicts(settings: Settings) -> Iterator[str]:
+    assert isinstance(settings.algo, TD7Algo)
+    if settings.hparams.tau != 1:
+        yield "algo=td7 copies its targets and has no hparams.tau. Set algo.target_every."
+    if settings.network.has_users_class:
+        yield "algo=td7 cannot use network.actor or network.critic. Use algo=td3."
+    if settings.env.critic_only:
+        yield "algo=td7's actor shares the critics' encoder, so it cannot use env.critic_only."
+    if settings.algo.policy_checkpoints and settings.env.num_envs > 1:
+        yield (
+            "algo=td7 judges its policy checkpoints on whole episodes, which env.num_envs "
+            "above 1 would mix. Add algo.policy_checkpoints=false."
+        )
+
+
+def _xqc_conflicts(settings: Settings) -> Iterator[str]:
+    message = "algo=xqc cannot use {}. {}. Drop it, or use algo=sac."
+    if settings.network.has_users_class:
+        yield message.format("your own networks", "Its own are the algorithm")
+    if settings.network.layer_norm or settings.network.critic_layer_norm:
+        yield message.format("layer norm", "It has batch norm")
+    if settings.replay.name == "lap":
+        yield message.format("replay=lap", "Its loss is a cross-entropy")
+    if settings.hparams.reward_scale != "auto":
+        yield message.format("hparams.reward_scale", "It fits rewards to its atoms")
+    if settings.hparams.batch_size < 2:
+        yield message.format("hparams.batch_size=1", "Batch norm needs several rows")
+    if settings.precision == "bf16":
+        yield message.format("precision=bf16", "It computes in fp32")
+
+
+def _drqv2_conflicts(settings: Settings) -> Iterator[str]:
+    if settings.env.history:
+        yield "algo=drqv2 cannot use env.history. It stacks env.frames pictures instead."
+    if settings.network.normalize_obs:
+        yield "algo=drqv2 cannot use network.normalize_obs. Its preset is preset=pixels_small."
+    if settings.network.has_users_class:
+        yield "algo=drqv2 cannot use network.actor or network.critic. Use algo=td3."
+    if settings.replay.name != "uniform":
+        yield f"algo=drqv2 cannot use replay={settings.replay.name}. Use replay=uniform."
+    if settings.data.path:
+        yield "algo=drqv2 cannot use data.path. Logs of pictures are not read."
+    if settings.env.critic_only or settings.env.keep_info:
+        yield "algo=drqv2 cannot use env.critic_only or env.keep_info. Drop it."
+    yield from _bf16_conflicts(settings)
+
+
+def _apg_conflicts(settings: Settings) -> Iterator[str]:
+    for key in _changed(settings, UNUSED_BY_APG):
+        yield f"{key} means nothing to algo=apg. Drop it, or use algo=td3."
+    if settings.device not in ("auto", "cpu") or settings.precision == "bf16":
         yield "algo=apg runs on the CPU in fp32, beside its model. Drop device and precision."
 
 
-class Algorithm(NamedTuple):
-    agent: str  # "module:Class"
-    # A message for each combination of settings that it cannot work with.
-    conflicts: Callable[[Settings], Iterable[str]]
-    offline: bool = False  # whether it learns from a log alone
-    adds_noise: bool = True  # to the actions that it plays
-    overrules: tuple[str, ...] = ()  # the starts of arguments that its file would make void
-    has_own_size: bool = False  # whether its file suits every environment, without a preset
-    sees_pictures: bool = False
-    controls_tasks: bool = False
-    unrolls: bool = False  # whether it learns through a task's model, and so has no replay
+def _changed(settings: Settings, usual: dict[str, Any]) -> Iterator[str]:
+    """Yields the keys that lack their usual value, as the command line names them."""
+    for key, value in usual.items():
+        if attrgetter(key)(settings) != value:
+            yield key.removesuffix(".name")
 
 
 ALGORITHMS = {
-    "td3": Algorithm("rltrain.agents.td3:TD3", td3, controls_tasks=True),
-    "ddpg": Algorithm("rltrain.agents.td3:TD3", td3, controls_tasks=True),
+    "td3": Algorithm(
+        agent="rltrain.agents.td3:TD3", conflicts=_bf16_conflicts, controls_tasks=True
+    ),
+    "ddpg": Algorithm(
+        agent="rltrain.agents.td3:TD3", conflicts=_bf16_conflicts, controls_tasks=True
+    ),
     "td3_bc": Algorithm(
-        "rltrain.agents.td3:TD3BC",
-        td3_bc,
+        agent="rltrain.agents.td3:TD3BC",
+        conflicts=_td3_bc_conflicts,
         offline=True,
         adds_noise=False,
         overrules=("noise=",),
     ),
-    "td7": Algorithm("rltrain.agents.td7:TD7", td7),
+    "td7": Algorithm(agent="rltrain.agents.td7:TD7", conflicts=_td7_conflicts),
     "sac": Algorithm(
-        "rltrain.agents.sac:SAC",
-        td3,
+        agent="rltrain.agents.sac:SAC",
+        conflicts=_bf16_conflicts,
         adds_noise=False,
         overrules=("noise=",),
         controls_tasks=True,
     ),
     "xqc": Algorithm(
-        "rltrain.agents.xqc:XQC",
-        xqc,
+        agent="rltrain.agents.xqc:XQC",
+        conflicts=_xqc_conflicts,
         adds_noise=False,
         overrules=("noise=", "network=", "hparams="),
         has_own_size=True,
         controls_tasks=True,
     ),
     "drqv2": Algorithm(
-        "rltrain.agents.drqv2:DrQv2",
-        drqv2,
+        agent="rltrain.agents.drqv2:DrQv2",
+        conflicts=_drqv2_conflicts,
         sees_pictures=True,
         overrules=("network=", "hparams=", "preset=auto"),
     ),
     "apg": Algorithm(
-        "rltrain.control.apg:APG",
-        apg,
+        agent="rltrain.control.apg:APG",
+        conflicts=_apg_conflicts,
         adds_noise=False,
         overrules=("noise=", "network=", "hparams=", "preset="),
         controls_tasks=True,
         unrolls=True,
     ),
 }
+# Messages recommend these algorithms.
 FOR_PICTURES = next(name for name, algorithm in ALGORITHMS.items() if algorithm.sees_pictures)
 FOR_LOGS = next(name for name, algorithm in ALGORITHMS.items() if algorithm.offline)
 FOR_MODELS = next(name for name, algorithm in ALGORITHMS.items() if algorithm.unrolls)

@@ -15,11 +15,13 @@ from rltrain.config.schema import (
 )
 
 Episodes = Annotated[int, within(1, MOST_EPISODES)]
-WhichPolicy = Literal["latest", "best", "pid"] | Whole  # or the step of one that was kept
+WhichPolicy = Literal["latest", "best", "pid"] | Whole  # A number is a kept policy's step.
 
 
 @dataclass(frozen=True)
 class EvalCommand:
+    """The keys of `rltrain eval`."""
+
     policy: WhichPolicy
     episodes: Episodes
     seed: Whole
@@ -33,6 +35,8 @@ class EvalCommand:
 
 @dataclass(frozen=True)
 class ExportCommand:
+    """The keys of `rltrain export`."""
+
     policy: WhichPolicy
     to: str | None
     wrappers_applied: bool
@@ -40,6 +44,8 @@ class ExportCommand:
 
 @dataclass(frozen=True)
 class FitCommand:
+    """The keys of `rltrain fit`."""
+
     inputs: list[ColumnName] | ColumnName
     outputs: list[ColumnName] | ColumnName
     to: str | None
@@ -49,6 +55,8 @@ class FitCommand:
 
 @dataclass(frozen=True)
 class RecordCommand:
+    """The keys of `rltrain record`."""
+
     policy: WhichPolicy
     episodes: Episodes
     seed: Whole
@@ -58,11 +66,13 @@ class RecordCommand:
 
 @dataclass(frozen=True)
 class ReportCommand:
+    """The keys of `rltrain report`."""
+
     to: str | None
     metric: str
     better: Literal["higher", "lower"] | None
     x: Literal["steps", "time"] | None
-    labels: Any  # {name: label}, where a name may be a number. The report checks it
+    labels: Any  # The report checks this {name: label} itself, since a name may be a number.
     ylabel: str | None
     at: Count | None
     smooth: Count

@@ -1,7 +1,4 @@
-"""Composes the YAML files and the command line with Hydra.
-
-Which settings a run starts from when the user has chosen no preset.
-"""
+"""Composes the YAML files and the command line with Hydra, and chooses the default preset."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -21,51 +18,20 @@ from omegaconf.errors import OmegaConfBaseException
 from rltrain.config import overrides
 from rltrain.config.algorithms import ALGORITHMS
 from rltrain.config.hydra_internals import ConfigLoaderImpl, create_config_search_path
-from rltrain.config.problems import (
-    Defaults,
-    problem_class,
-)
+from rltrain.config.problems import Defaults, problem_class
 from rltrain.config.sources import CONFIGS, SHIPPED, AnyEnvironment, YamlFolder
 from rltrain.support.errors import BadInput, missing_extra, suggest
 
-STEPS = {"auto": 100_000, "task": 100_000}  # by the preset
-STEPS_OTHERWISE = 1_000_000
+GROUPS = ("algo", "env", "network", "hparams", "noise", "replay", "preset")
+STEPS_BY_PRESET = {"auto": 100_000, "task": 100_000}
+STEPS_OTHERWISE = 1_000_000  # The papers train for this long.
 MUJOCO = re.compile(
     r"(.*:)?(Ant|HalfCheetah|Hopper|Humanoid|HumanoidStandup|InvertedDoublePendulum"
     r"|InvertedPendulum|Pusher|Reacher|Swimmer|Walker2d)-v\d+"
 )
+PLUGIN_EXTRAS = {"submitit": "slurm", "launcher/ray": "ray"}  # Each extra installs that plugin.
 
-
-class Default(NamedTuple):
-    option: str  # of the group `preset`. "default" is the one that changes nothing
-    description: str  # for the run's first lines
-
-
-def default_for(
-    algo: str | None, env: str, has_own_file: bool, has_shipped_file: bool, wanted: Defaults
-) -> Default:
-    algorithm = ALGORITHMS.get(algo or "td3", ALGORITHMS["td3"])
-    if algorithm.unrolls or (algorithm.has_own_size and not wanted.preset):
-        return Default("default", f"none, since algo={algo} has its own settings")
-    if wanted.preset:
-        return Default(wanted.preset, f"{wanted.preset}, {wanted.reason}")
-    # The shipped files are tuned for playing with vector observations, not for a log or pictures.
-    is_tuned = has_shipped_file and not (algorithm.offline or algorithm.sees_pictures)
-    if has_own_file or is_tuned:
-        return Default(
-            "default", f"none, since env/{env}.yaml has the settings for this environment"
-        )
-    paper = "paper" if has_shipped_file else "default"
-    if algorithm.sees_pictures:
-        return Default(paper, "paper, the default for pictures; preset=pixels_small suits a CPU")
-    if MUJOCO.fullmatch(env) and not has_shipped_file:
-        return Default(paper, "paper, the default for MuJoCo tasks; preset=auto learns sooner")
-    return Default("auto", "auto, the default; preset=paper gives the authors' settings")
-
-
-GROUPS = ("algo", "env", "network", "hparams", "noise", "replay", "preset")
-PLUGIN_EXTRAS = {"submitit": "slurm", "launcher/ray": "ray"}
-# Hydra's keys that rltrain would not act on: the values that agree with what it does, and a remedy.
+# rltrain does not act on these keys of Hydra. Each has its harmless values, and a remedy.
 _IGNORED = {
     "job.chdir": ((None, False), "rltrain never changes directory"),
     "output_subdir": ((".hydra", None), "A run's settings are in its config.yaml"),
@@ -82,10 +48,19 @@ IGNORED_IN_A_SWEEP: dict[str, Any] = _IGNORED | {
 }
 
 
+class DefaultPreset(NamedTuple):
+    """The preset that a run gets if the user has chosen none."""
+
+    option: str  # The option "default" changes nothing.
+    description: str  # A run prints this among its first lines.
+
+
 class Composer:
+    """Composes the config called `name`. The files in the user's `folders` replace shipped ones."""
+
     def __init__(self, folders: Sequence[str] = (), name: str = "train") -> None:
-        """The user's `folders` are searched first, so their files replace those shipped."""
-        self.folders, self.name = folders, name
+        self.folders = folders
+        self.name = name
         if version.getbase() is None:
             version.setbase("1.3")
         setup_globals()
@@ -100,16 +75,40 @@ class Composer:
         path.prepend("any-env", "any-env://", anchor=SearchPathQuery(provider="schema"))
         self.loader = ConfigLoaderImpl(path)
 
+    def compose(self, arguments: Sequence[str], sweep: bool = False) -> DictConfig:
+        """Returns the config for these arguments, with the defaults that its environment wants."""
+        mode = RunMode.MULTIRUN if sweep else RunMode.RUN
+        for argument in arguments:
+            key, _, value = argument.partition("=")
+            if key == "log.to" and "[" not in value:
+                raise BadInput(f"{argument} must be a list. Write 'log.to=[{value}]'.")
+        with self._explaining_errors():
+            prepared = self.prepare(arguments)
+            config = self.loader.load_configuration(self.name, prepared, mode)
+            # The environment is known only now, since any of the files may have chosen it.
+            wanted = _wanted_by_problem(config)
+            if wanted.algo and not self._is_algo_chosen(config, prepared):
+                prepared.append(f"algo={wanted.algo}")
+                config = self.loader.load_configuration(self.name, prepared, mode)
+            default = self._default_preset(config)
+            if choice(config, "preset") == "default" and default and default.option != "default":
+                prepared.append(f"preset={default.option}")
+                config = self.loader.load_configuration(self.name, prepared, mode)
+            _fill_in(config, wanted)
+            self.check_env(config)
+            _refuse_overruled(config, arguments)
+        return config
+
     def prepare(self, arguments: Sequence[str]) -> list[str]:
-        """Lets new keys such as env.kwargs.g through. The schema refuses the unknown ones."""
+        """Lets new keys such as env.kwargs.g past Hydra. The schema refuses the unknown ones."""
         prepared = []
         for argument in arguments:
             override = overrides.read(argument)
             key = override.key_or_group
-            if key in ("algo.name", "noise.name", "replay.name") or (
-                key in GROUPS and override.is_add()
-            ):
-                group, option = key.partition(".")[0], argument.partition("=")[2]
+            sets_name = key in ("algo.name", "noise.name", "replay.name")
+            if sets_name or (key in GROUPS and override.is_add()):
+                group = key.partition(".")[0]
+                option = argument.partition("=")[2]
                 raise BadInput(
                     f"{argument} would not load that option's values. Write {group}={option}."
                 )
@@ -121,107 +120,119 @@ class Composer:
                     f"{argument}: no config folder has an experiment/ in it. Name yours with "
                     "--config-dir FOLDER."
                 )
-            plain = not (is_group or override.is_hydra_override() or override.is_delete())
-            prepared.append(f"++{argument.lstrip('+')}" if plain else argument)
+            if is_group or override.is_hydra_override() or override.is_delete():
+                prepared.append(argument)
+            else:
+                prepared.append(f"++{argument.lstrip('+')}")
         return prepared
 
-    def compose(self, arguments: Sequence[str], sweep: bool = False) -> DictConfig:
-        mode = RunMode.MULTIRUN if sweep else RunMode.RUN
-        for argument in arguments:
-            if argument.startswith("log.to=") and "[" not in argument:
-                raise BadInput(f"{argument} must be a list. Write 'log.to=[{argument[7:]}]'.")
-        with self._explaining():
-            prepared = self.prepare(arguments)
-            config = self.loader.load_configuration(self.name, prepared, mode)
-            # The environment is known only now, since any of the files may have chosen it.
-            wanted = _wanted_by_problem(config)
-            if wanted.algo and not self._has_algo(config, prepared):
-                prepared.append(f"algo={wanted.algo}")
-                config = self.loader.load_configuration(self.name, prepared, mode)
-            default = self._default_for(config)
-            is_unchosen = config.hydra.runtime.choices.get("preset") == "default"
-            if is_unchosen and default and default.option != "default":
-                prepared.append(f"preset={default.option}")
-                config = self.loader.load_configuration(self.name, prepared, mode)
-            _fill_in_sizes(config, wanted)
-            if OmegaConf.is_dict(config.get("log")) and _is_null(config.log, "label"):
-                config.log.label = config.hydra.runtime.choices.get("experiment")
-            self.check_env(config)
-            _refuse_overruled(config, arguments)
-        return config
-
-    def _has_algo(self, config: DictConfig, arguments: list[str]) -> bool:
-        """Whether the user has chosen one, in a file or on the command line."""
-        if not config.hydra.runtime.choices.get("algo"):  # a run's config.yaml has it filled in
-            return True
-        defaults = self.loader.compute_defaults_list(self.name, arguments, RunMode.MULTIRUN)
-        return "algo" in defaults.overrides.override_choices
-
     def describe_preset(self, config: DictConfig) -> str:
-        """Which one applies, and why if the user did not choose it."""
-        chosen, default = config.hydra.runtime.choices.get("preset"), self._default_for(config)
+        """Says which preset applies, and why if the user did not choose it."""
+        chosen = choice(config, "preset")
+        default = self._default_preset(config)
         if default and chosen in ("default", default.option):
             return default.description
-        return chosen or ""
-
-    def _default_for(self, config: DictConfig) -> Default | None:
-        choices = config.hydra.runtime.choices
-        if not (env := choices.get("env")):  # a run's config.yaml has everything filled in
-            return None
-        files = _has_env(env, self.folders), _has_env(env, [str(CONFIGS)])
-        return default_for(
-            OmegaConf.select(config, "algo.name"), env, *files, _wanted_by_problem(config)
-        )
+        return chosen
 
     def refuse_ignored(self, config: DictConfig, ignored: dict[str, Any]) -> None:
+        """Raises if the user has set one of these keys of Hydra, on which nothing would act."""
+        hydra = OmegaConf.to_container(config.hydra)
         for key, (harmless, remedy) in ignored.items():
-            value: Any = OmegaConf.to_container(config.hydra)
+            value: Any = hydra
             for part in key.split("."):
                 value = value[part]
             if value not in harmless:
                 raise BadInput(f"hydra.{key} would do nothing here, so remove it. {remedy}.")
 
     def check_env(self, config: DictConfig) -> None:
-        """Another id under a shipped environment's file would keep that one's tuning."""
-        choice, env = config.hydra.runtime.choices.get("env"), config.get("env")
-        if not isinstance(env, DictConfig) or OmegaConf.is_interpolation(env, "id") or not choice:
+        """Refuses an `env.id` that would silently get the tuning of another environment's file."""
+        chosen = choice(config, "env")
+        env = config.get("env")
+        if not isinstance(env, DictConfig) or OmegaConf.is_interpolation(env, "id") or not chosen:
             return
-        if not _has_env(choice, self.folders) and env.get("id") != choice:
+        if not _has_env_file(chosen, self.folders) and env.get("id") != chosen:
             raise BadInput(
-                f"env.id is {env.get('id')}, but the settings are those of env={choice}. Choose it "
+                f"env.id is {env.get('id')}, but the settings are those of env={chosen}. Choose it "
                 "as an option instead: env=ID, or `- override env: ID` in your file's defaults."
             )
 
+    def _is_algo_chosen(self, config: DictConfig, arguments: list[str]) -> bool:
+        """Returns whether the user has chosen the algorithm, in a file or on the command line."""
+        if not choice(config, "algo"):  # A run's config.yaml has the algorithm filled in.
+            return True
+        defaults = self.loader.compute_defaults_list(self.name, arguments, RunMode.MULTIRUN)
+        return "algo" in defaults.overrides.override_choices
+
+    def _default_preset(self, config: DictConfig) -> DefaultPreset | None:
+        """Returns None for a run's config.yaml, which has everything filled in."""
+        env = choice(config, "env")
+        if not env:
+            return None
+        algo = OmegaConf.select(config, "algo.name")
+        algorithm = ALGORITHMS.get(algo, ALGORITHMS["td3"])
+        wanted = _wanted_by_problem(config)
+        if algorithm.unrolls or (algorithm.has_own_size and not wanted.preset):
+            return DefaultPreset("default", f"none, since algo={algo} has its own settings")
+        if wanted.preset:
+            return DefaultPreset(wanted.preset, f"{wanted.preset}, {wanted.reason}")
+        has_shipped_file = _has_env_file(env, [str(CONFIGS)])
+        # The shipped files are tuned for online learning from vectors, not for a log or pictures.
+        is_tuned = has_shipped_file and not (algorithm.offline or algorithm.sees_pictures)
+        if is_tuned or _has_env_file(env, self.folders):
+            reason = f"env/{env}.yaml has the settings for this environment"
+            return DefaultPreset("default", f"none, since {reason}")
+        if algorithm.sees_pictures:
+            return DefaultPreset(
+                option="paper" if has_shipped_file else "default",
+                description="paper, the default for pictures; preset=pixels_small suits a CPU",
+            )
+        if MUJOCO.fullmatch(env) and not has_shipped_file:
+            return DefaultPreset(
+                option="default",  # train.yaml has the paper's values.
+                description="paper, the default for MuJoCo tasks; preset=auto learns sooner",
+            )
+        return DefaultPreset("auto", "auto, the default; preset=paper gives the authors' settings")
+
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
+        """Turns Hydra's errors into messages that name a remedy."""
         try:
             yield
         except MissingConfigException as error:
-            wanted = re.sub(r"\.ya?ml$", "", error.missing_cfg_file or self.name)
-            if wanted.endswith(SHIPPED):
-                name = wanted.removesuffix(SHIPPED)
-                raise BadInput(f"{name}.yaml names itself in its defaults. Remove that.") from None
-            for plugin, extra in PLUGIN_EXTRAS.items():
-                if wanted.startswith("hydra/") and plugin in wanted and not _installed(plugin):
-                    raise missing_extra(wanted, extra) from None
-            group, _, option = wanted.rpartition("/")
-            hint = suggest(option, self.loader.get_group_options(group))
-            raise BadInput(
-                f"Unknown {group or 'config'} {option}. {hint}\n"
-                f"For your own, write {wanted}.yaml in a folder and add --config-dir FOLDER."
-            ) from None
+            raise self._missing_config(error.missing_cfg_file or self.name) from None
         except RecursionError:
             raise BadInput(
                 "The files' defaults lists name each other in a circle. Break it."
             ) from None
         except (HydraException, OmegaConfBaseException, ValueError, AssertionError) as error:
-            if group := next((g for g in GROUPS if f"override '{g}'. No match" in str(error)), ""):
-                raise BadInput(
-                    f"{self.name}.yaml has its {group} filled in, so {group}= cannot swap it. "
-                    f"Set single keys, as in {group}.KEY=VALUE."
-                ) from None
+            for group in GROUPS:
+                if f"override '{group}'. No match" in str(error):
+                    raise BadInput(
+                        f"{self.name}.yaml has its {group} filled in, so {group}= cannot swap it. "
+                        f"Set single keys, as in {group}.KEY=VALUE."
+                    ) from None
             cause = f"\n{error.__cause__}" if error.__cause__ else ""
             raise BadInput(f"The settings cannot be composed: {error}{cause}") from None
+
+    def _missing_config(self, file: str) -> Exception:
+        wanted = re.sub(r"\.ya?ml$", "", file)
+        if wanted.endswith(SHIPPED):
+            name = wanted.removesuffix(SHIPPED)
+            return BadInput(f"{name}.yaml names itself in its defaults. Remove that.")
+        for plugin, extra in PLUGIN_EXTRAS.items():
+            if wanted.startswith("hydra/") and plugin in wanted and not _is_installed(plugin):
+                return missing_extra(wanted, extra)
+        group, _, option = wanted.rpartition("/")
+        hint = suggest(option, self.loader.get_group_options(group))
+        return BadInput(
+            f"Unknown {group or 'config'} {option}. {hint}\n"
+            f"For your own, write {wanted}.yaml in a folder and add --config-dir FOLDER."
+        )
+
+
+def choice(config: DictConfig, group: str) -> str:
+    """Returns the option that was chosen for a group, or "" if the config has no such group."""
+    return config.hydra.runtime.choices.get(group) or ""
 
 
 def _wanted_by_problem(config: DictConfig) -> Defaults:
@@ -229,24 +240,32 @@ def _wanted_by_problem(config: DictConfig) -> Defaults:
     return problem_class(env).defaults(env)
 
 
-def _fill_in_sizes(config: DictConfig, wanted: Defaults) -> None:
-    """The preset's file cannot do this, since it would overrule an environment's `steps`."""
-    preset = config.hydra.runtime.choices.get("preset")
+def _fill_in(config: DictConfig, wanted: Defaults) -> None:
+    """Sets the keys that no file can. A preset's `steps` would overrule an environment's."""
+    preset = choice(config, "preset")
     if preset != wanted.preset:
         wanted = Defaults()
     if _is_null(config, "steps"):
-        config.steps = wanted.steps or STEPS.get(preset, STEPS_OTHERWISE)
-    if OmegaConf.is_dict(config.get("env")) and _is_null(config.env, "num_envs"):
+        config.steps = wanted.steps or STEPS_BY_PRESET.get(preset, STEPS_OTHERWISE)
+    if _is_null(config.get("env"), "num_envs"):
         config.env.num_envs = wanted.num_envs or 1
+    if _is_null(config.get("log"), "label"):
+        config.log.label = choice(config, "experiment") or None
+    if "auto" in config:
+        config.auto = None  # The numbers in a copy of a run's config.yaml count as typed.
 
 
-def _is_null(section: DictConfig, key: str) -> bool:
-    return key in section and not OmegaConf.is_interpolation(section, key) and section[key] is None
+def _is_null(section: Any, key: str) -> bool:
+    if not (OmegaConf.is_dict(section) and key in section):
+        return False
+    return not OmegaConf.is_interpolation(section, key) and section[key] is None
 
 
 def _refuse_overruled(config: DictConfig, arguments: Sequence[str]) -> None:
-    name = config.hydra.runtime.choices.get("algo")
-    for argument in arguments if name in ALGORITHMS else ():
+    name = choice(config, "algo")
+    if name not in ALGORITHMS:
+        return
+    for argument in arguments:
         if argument.startswith(ALGORITHMS[name].overrules):
             raise BadInput(
                 f"{argument} cannot apply, since algo={name} overrules it. Drop it, and set single "
@@ -254,11 +273,11 @@ def _refuse_overruled(config: DictConfig, arguments: Sequence[str]) -> None:
             )
 
 
-def _has_env(name: str, folders: Sequence[str]) -> bool:
+def _has_env_file(name: str, folders: Sequence[str]) -> bool:
     files = (Path(folder, "env", name + end) for folder in folders for end in (".yaml", ".yml"))
     return any(file.exists() for file in files)
 
 
-def _installed(plugin: str) -> bool:
+def _is_installed(plugin: str) -> bool:
     name = plugin.rpartition("/")[2]
-    return any(f"hydra_{name}_" in c for c in Plugins.instance().class_name_to_class)
+    return any(f"hydra_{name}_" in path for path in Plugins.instance().class_name_to_class)

@@ -1,4 +1,4 @@
-"""Every private part of Hydra that rltrain uses. A new Hydra can break only these imports."""
+"""Imports every private part of Hydra that rltrain uses, so a new Hydra can break only this."""
 
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl

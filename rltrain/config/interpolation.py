@@ -1,4 +1,4 @@
-"""Turns a composed config into plain values."""
+"""Turns a composed config into plain values, with its ${...} references filled in."""
 
 import re
 from collections.abc import Iterator
@@ -13,9 +13,12 @@ from omegaconf.errors import OmegaConfBaseException
 from rltrain.config.yaml_files import MOST_VALUES
 from rltrain.support.errors import BadInput
 
+MOST_RESOLVED = 5 * MOST_VALUES  # Several files, each within its own limit, make up a config.
+REFERENCE = re.compile(r"\$\{(\.*)([\w.\[\]-]+)\}")  # Its groups are the leading dots and the key.
+
 
 def resolve(config: DictConfig) -> dict[str, Any]:
-    """The settings as plain values, without Hydra's own."""
+    """Returns the settings as plain values, without Hydra's own."""
     with resolving(config):
         return values_of(config)
 
@@ -25,7 +28,7 @@ def resolving(config: DictConfig) -> Iterator[None]:
     """Lets `values_of` work. Entering is slow, so a sweep does it once for many runs."""
     _refuse_explosion(config)
     hydra = HydraConfig.instance()
-    callers = hydra.cfg  # rltrain.train may be called from another Hydra application
+    callers_config = hydra.cfg  # Another Hydra application may be calling rltrain.train.
     try:
         if "hydra" in config:
             hydra.set_config(config)
@@ -34,58 +37,55 @@ def resolving(config: DictConfig) -> Iterator[None]:
         reason = str(error).splitlines()[0]
         raise BadInput(f"{error.full_key}: {reason}. Give it a value.") from None
     finally:
-        hydra.cfg = callers
+        hydra.cfg = callers_config
 
 
 def values_of(config: DictConfig) -> dict[str, Any]:
-    def plain(value: Any) -> Any:
-        is_section = OmegaConf.is_config(value)
-        return (
-            OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
-            if is_section
-            else value
-        )
-
-    return {str(key): plain(config[key]) for key in config if key != "hydra"}
+    """Does the work of `resolve`, inside a `resolving` block."""
+    values = {}
+    for key in config:
+        if key == "hydra":
+            continue
+        value = config[key]
+        if OmegaConf.is_config(value):
+            value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+        values[str(key)] = value
+    return values
 
 
 def _refuse_explosion(config: DictConfig) -> None:
-    """Values that each name the one before ten times over would take for ever to fill in."""
-    root, open_paths = OmegaConf.to_container(config), set()
+    """Refuses references that multiply, as when each value names the one before ten times."""
+    root = OmegaConf.to_container(config)
+    being_counted = set()
 
     @cache
     def size(path: tuple[str, ...]) -> int:
+        if path in being_counted:  # The references form a circle, which OmegaConf explains.
+            return 0
         node: Any = root
         for part in path:
             node = _children(node).get(part)
-        if path in open_paths:  # a circle, which OmegaConf explains
-            return 0
-        open_paths.add(path)
         parts = [(*path, key) for key in _children(node)]
-        for dots, name in re.findall(
-            r"\$\{(\.*)([\w.\[\]-]+)\}", node if isinstance(node, str) else ""
-        ):
-            parts.append((*path[: -len(dots) or 0], *re.findall(r"[\w-]+", name)))
+        if isinstance(node, str):
+            for dots, name in REFERENCE.findall(node):
+                start = path[: -len(dots)] if dots else ()
+                parts.append((*start, *re.findall(r"[\w-]+", name)))
+        being_counted.add(path)
         total = 1 + sum(map(size, parts))
-        open_paths.remove(path)
+        being_counted.remove(path)
         return total
 
     try:
-        fits = size(()) <= 5 * MOST_VALUES
+        fits = size(()) <= MOST_RESOLVED
     except RecursionError:
         fits = False
     if not fits:
-        raise BadInput(
-            f"The ${{...}} references come to over {5 * MOST_VALUES:,} values. Use fewer."
-        )
+        raise BadInput(f"The ${{...}} references come to over {MOST_RESOLVED:,} values. Use fewer.")
 
 
 def _children(node: Any) -> dict[str, Any]:
-    items = (
-        node.items()
-        if isinstance(node, dict)
-        else enumerate(node)
-        if isinstance(node, list)
-        else ()
-    )
-    return {str(key): value for key, value in items}
+    if isinstance(node, dict):
+        return {str(key): value for key, value in node.items()}
+    if isinstance(node, list):
+        return {str(index): value for index, value in enumerate(node)}
+    return {}

@@ -1,25 +1,22 @@
-"""The settings that name Python code."""
+"""Finds the settings that name Python code, so that it can be checked, copied and labelled."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from rltrain.config.problems import (
-    BUILT_IN,
-    problem_of,
-)
+from rltrain.config.problems import BUILT_IN, problem_of
 from rltrain.config.schema import Settings
 from rltrain.support import imports
 from rltrain.support.files import user_path
 
 
 def names_code(baseline: str | None) -> bool:
-    """A baseline may also be a task's PID, or a run's folder."""
+    """Returns whether a baseline is code, rather than a built-in controller or a run's folder."""
     return baseline not in (None, *BUILT_IN) and not user_path(str(baseline)).is_dir()
 
 
 def code_names(settings: Settings) -> dict[str, list[str]]:
-    """For each such key, what it names: `module:name` or `module.Name`."""
-    env, network = settings.env, settings.network
+    """Returns the `module:name` or `module.Name` of the code that each such key names."""
+    env = settings.env
     baseline = settings.eval.baseline
     named: dict[str, list[Any]] = {
         "env": [],
@@ -28,8 +25,8 @@ def code_names(settings: Settings) -> dict[str, list[str]]:
         **problem_of(env).code_names(),
         "env.wrappers": env.wrappers,
         "env.train_wrappers": env.train_wrappers,
-        "network.actor": [network.actor],
-        "network.critic": [network.critic],
+        "network.actor": [settings.network.actor],
+        "network.critic": [settings.network.critic],
         "algo._target_": [settings.algo._target_],
         "eval.baseline": [baseline if names_code(baseline) else None],
     }
@@ -40,6 +37,6 @@ def code_names(settings: Settings) -> dict[str, list[str]]:
 
 
 def method_name(config: Mapping[str, Any]) -> str:
-    """What the user calls a run's method: its experiment, its agent's class or its algorithm."""
+    """Returns what the user calls a run's method: its label, agent class or algorithm."""
     algo = config["algo"]
     return config["log"]["label"] or imports.split(algo["_target_"] or algo["name"])[1]

@@ -41,7 +41,10 @@ class Problem:
         "verdict": "rltrain.evaluation.paired:Verdict",
         "findings": "rltrain.evaluation.results:Findings",
     }
-    UNUSED_KEYS: ClassVar[tuple[str, ...]] = (*TASK_KEYS, *TASK_SECTIONS)  # of `env`
+    UNUSED_KEYS: ClassVar[tuple[str, ...]] = (
+        *TASK_KEYS,
+        *TASK_SECTIONS,
+    )  # They lie under `env`.
     baseline: ClassVar[str | None] = None  # The policy is compared with this unless told otherwise.
     starts_trained: ClassVar[bool] = False  # Its policy acts sensibly before the first update.
 

@@ -1,6 +1,6 @@
 """Every setting, with its type, range and meaning, and whether it may change on resume.
 
-The default values are in configs/. fields.py explains the four resume rules. scripts/list-keys
+The default values are in configs/. parse.py explains the four resume rules. scripts/list-keys
 makes the manual's page of keys from all this, so the links here lead to pages in docs/.
 """
 
@@ -9,29 +9,29 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from rltrain.config.parse import Rule, adjustable, ending, fixed, operational
 
+MOST_EPISODES = 100_000  # More episodes than this are taken for a typing error.
+# A task file sets these keys and sections of `env`.
+TASK_KEYS = ("plant", "output", "dt", "duration", "spread")
+TASK_SECTIONS = ("states", "inputs", "outputs", "disturbances", "parameters")
+
 Count = Annotated[int, Rule("at least 1", lambda n: n >= 1)]
 Whole = Annotated[int, Rule("at least 0", lambda n: n >= 0)]
 Positive = Annotated[float, Rule("above 0", lambda x: x > 0)]
 NonNegative = Annotated[float, Rule("at least 0", lambda x: x >= 0)]
 Fraction = Annotated[float, Rule("from 0 to 1", lambda x: 0 <= x <= 1)]
-if TYPE_CHECKING:  # a run puts a number in place of "auto" before any of its parts reads it
+if TYPE_CHECKING:  # A run puts a number in place of "auto" before any of its parts reads it.
     Discount = float
 else:
     Discount = Fraction | Literal["auto"]
 Rate = Annotated[float, Rule("above 0 and at most 1", lambda x: 0 < x <= 1)]
 Widths = Annotated[list[Count], Rule("one width or more, such as [256,256]", bool)]
 Activation = Literal["relu", "elu", "tanh", "silu", "gelu", "leaky_relu"]
-# A class and its keyword arguments: {"_target_": "module.Class", "width": 64}.
+ColumnName = str | int
+# This names a class and its keyword arguments: {"_target_": "module.Class", "width": 64}.
 UserClass = Annotated[
     dict[str, Any],
     Rule("a mapping with _target_: module.Class", lambda d: isinstance(d.get("_target_"), str)),
 ]
-
-
-MOST_EPISODES = 100_000
-# A task file sets these keys and sections of `env`.
-TASK_KEYS = ("plant", "output", "dt", "duration", "spread")
-TASK_SECTIONS = ("states", "inputs", "outputs", "disturbances", "parameters")
 
 
 def is_task_file(name: str) -> bool:
@@ -47,27 +47,29 @@ Jobs = Annotated[int, within(1, 1_024)]
 
 def _is_device(name: str) -> bool:
     kind, colon, index = name.partition(":")
-    return kind == "cuda" and index.isdecimal() if colon else kind in ("auto", "cpu", "cuda", "mps")
+    if colon:
+        return kind == "cuda" and index.isdecimal()
+    return kind in ("auto", "cpu", "cuda", "mps")
 
 
 @dataclass(frozen=True)
 class AnyAlgo:
     critics: Count = fixed()
-    """The target is the smallest of their values."""
+    """The number of critics. The target is the smallest of their values."""
     _target_: str | None = fixed(earlier=None)
     """[Your own agent](own-algorithm.md)."""
     kwargs: dict[str, Any] = adjustable(earlier={})
-    """Its keys, which are set as `algo.NAME`."""
+    """Your agent's own keys, which are set as `algo.NAME`."""
 
 
 @dataclass(frozen=True)
 class TD3Family(AnyAlgo):
     policy_delay: Count = adjustable()
-    """Updates for each step of the actor, and of TD3's targets."""
+    """The critic updates for each update of the actor, and of TD3's targets."""
     target_noise: NonNegative = adjustable()
-    """Smoothing noise on the target action."""
+    """The standard deviation of the smoothing noise on the target action."""
     target_noise_clip: NonNegative = adjustable()
-    """Its limit."""
+    """The limit at which the smoothing noise is clipped."""
 
 
 @dataclass(frozen=True)
@@ -86,31 +88,32 @@ class TD3BCAlgo(TD3Family):
 class TD7Algo(TD3Family):
     name: Literal["td7"] = fixed()
     embedding: Count = fixed()
-    """The size of zs and zsa."""
+    """The size of the state and state-action embeddings, zs and zsa."""
     encoder_lr: Positive = adjustable()
-    """The encoder's Adam rate."""
+    """Adam's learning rate for the encoder."""
     critic_activation: Activation = fixed()
-    """In the critics and the encoder; the actor uses `network.activation`."""
+    """The activation in the critics and the encoder; the actor uses `network.activation`."""
     target_every: Count = fixed()
     """Updates between hard copies of the targets."""
     policy_checkpoints: bool = fixed()
-    """Evaluate and save the best-judged policy rather than the live one. Updates then wait for an
+    """Evaluate and save the best policy so far rather than the live one. Updates then wait for an
     episode's end, or 10,000 steps; those of a last, unfinished episode are not made."""
     checkpoint_episodes: Count = fixed()
-    """Episodes that judge a policy late in training; before that, one does."""
+    """The episodes that assess a policy late in training; before that, one episode does."""
     checkpoint_after: Whole = fixed()
-    """The update at which "late" begins."""
+    """The update from which `algo.checkpoint_episodes` applies."""
     checkpoint_reset: Rate = fixed()
-    """The best score is scaled down by this at that point."""
+    """The factor that scales the best score down at `algo.checkpoint_after`."""
 
 
 @dataclass(frozen=True)
 class SACFamily(AnyAlgo):
     policy_delay: Count = adjustable(earlier=1)
     initial_alpha: Positive = fixed()
-    """The temperature at first. It is learnt at `hparams.actor_lr`."""
+    """The initial entropy temperature. It is learnt at `hparams.actor_lr`."""
     target_entropy: float | None = adjustable()
-    """null is minus the number of actions for SAC, and half of that for XQC."""
+    """The entropy that the temperature aims for. null is minus the number of actions for SAC, and
+    half of that for XQC."""
 
 
 @dataclass(frozen=True)
@@ -135,7 +138,7 @@ class DrQv2Algo(AnyAlgo):
     strides: Annotated[list[Count], Rule("one stride or more, such as [2,1]", bool)] = fixed()
     """A stride for each 3x3 convolution."""
     trunk: Count = fixed()
-    """The features that the heads read."""
+    """The number of features that the actor and the critics read from the encoder."""
     padding: Whole = adjustable()
     """The largest random shift, in pixels."""
     noise_clip: NonNegative = adjustable()
@@ -144,7 +147,7 @@ class DrQv2Algo(AnyAlgo):
 
 @dataclass(frozen=True)
 class APGAlgo:
-    _target_: str | None = fixed(earlier=None)  # train.yaml has these two, which must stay empty
+    _target_: str | None = fixed(earlier=None)  # train.yaml has these two; both must stay empty.
     kwargs: dict[str, Any] = adjustable(earlier={})
     name: Literal["apg"] = fixed()
 
@@ -180,21 +183,21 @@ class Env:
     frames: Annotated[int, within(1, 100)] = fixed(earlier=1)
     """Pictures that the policy sees at once."""
     action_repeat: Annotated[int, within(1, 1_000)] = fixed(earlier=1)
-    """Holds each action for this many steps."""
+    """Repeats each action for this many steps."""
     action_low: float | list[Any] | None = fixed()
     """Narrows the action space from below: one number, or one for each dimension."""
     action_high: float | list[Any] | None = fixed()
-    """And from above."""
+    """Narrows the action space from above, in the same way."""
     success: Literal["last", "any"] = adjustable(earlier="last")
     """An episode succeeds if `info` says so at its `last` step, or at `any`."""
     on_error: Literal["stop", "skip_episode"] = operational(earlier="stop")
     """Or `skip_episode`: [go on past a simulator's
     failure](environments.md#when-the-simulator-fails)."""
     num_envs: Annotated[int, within(1, 4_096)] = fixed()
-    """Copies that step together, each with its own noise: separate environments, or [one
-    batch](batches.md)."""
+    """The environments that step together, each with its own noise: separate ones, or [a vector
+    environment](batches.md)."""
     subprocess: bool = operational()
-    """Step each in a process of its own."""
+    """Step each environment in a process of its own."""
     # control/task.py reads a control task's keys. Its PID is tuned for them, so they cannot change.
     plant: str | None = fixed(earlier=None)
     """A [task file's](task-file.md) key, as are `env.output`, `env.dt`, `env.duration`,
@@ -218,8 +221,10 @@ class Env:
 
     @property
     def wanted_length(self) -> int | None:
-        """`max_episode_steps`, which counts the plant's steps, in the policy's."""
-        return self.max_episode_steps and -(-self.max_episode_steps // self.action_repeat)
+        """`max_episode_steps`, which counts the environment's steps, in the policy's steps."""
+        if self.max_episode_steps is None:
+            return None
+        return -(-self.max_episode_steps // self.action_repeat)
 
 
 @dataclass(frozen=True)
@@ -229,7 +234,7 @@ class Network:
     activation: Activation = fixed()
     """`relu`, `elu`, `tanh`, `silu`, `gelu` or `leaky_relu`."""
     layer_norm: bool = fixed()
-    """Before each hidden activation."""
+    """Layer norm before each hidden activation."""
     critic_layer_norm: bool = fixed(earlier=False)
     """Layer norm in the critics alone."""
     normalize_obs: bool = fixed()
@@ -237,7 +242,7 @@ class Network:
     actor: UserClass | None = fixed()
     """[Your own class](own-algorithm.md#your-own-network), in place of the shape above."""
     critic: UserClass | None = fixed()
-    """The same for the critics."""
+    """Your own class for the critics."""
 
     @property
     def has_users_class(self) -> bool:
@@ -247,21 +252,21 @@ class Network:
 @dataclass(frozen=True)
 class Hparams:
     gamma: Discount = fixed()
-    """Discount."""
+    """The discount factor."""
     tau: Rate = adjustable()
-    """Share by which the targets move."""
+    """The share by which the target networks move towards the live ones."""
     batch_size: Count = adjustable()
-    """Rows in an update; closed loops with `algo=apg`."""
+    """The transitions in an update; with `algo=apg`, the closed-loop simulations."""
     buffer_size: Count = fixed()
-    """Rows of replay at most; no more are allocated than the run fills."""
+    """The most transitions that replay holds; no more are allocated than the run fills."""
     actor_lr: Positive = adjustable()
-    """Adam's rate for the actor."""
+    """Adam's learning rate for the actor."""
     critic_lr: Positive = adjustable()
-    """And for the critics."""
+    """Adam's learning rate for the critics."""
     actor_weight_decay: NonNegative = adjustable()
-    """An L2 penalty, as in `torch.optim.Adam`."""
+    """An L2 penalty on the actor's weights, as in `torch.optim.Adam`."""
     critic_weight_decay: NonNegative = adjustable()
-    """The same for the critics."""
+    """The same penalty on the critics' weights."""
     warmup_steps: Whole = fixed()
     """Steps with random actions and no updates."""
     critic_warmup: Whole = fixed(earlier=0)
@@ -289,11 +294,11 @@ class Hparams:
 @dataclass(frozen=True)
 class _Noise:
     sigma: NonNegative = adjustable()
-    """In units of the action range scaled to [-1, 1]."""
+    """The noise's standard deviation, for actions that are scaled to [-1, 1]."""
     final_sigma: NonNegative | None = adjustable()
-    """Where a linear decay ends."""
+    """The value at which a linear decay of `noise.sigma` ends."""
     decay_steps: Count | None = adjustable()
-    """How long that takes, from the end of warm-up."""
+    """The steps that the decay takes, from the end of warm-up."""
 
 
 @dataclass(frozen=True)
@@ -332,15 +337,12 @@ class HERReplay:
 AnyReplay = UniformReplay | LAPReplay | HERReplay
 
 
-ColumnName = str | int
-
-
 @dataclass(frozen=True)
 class Data:
-    path: str | None = adjustable(earlier=None)  # a checksum guards the contents
+    path: str | None = adjustable(earlier=None)  # A checksum guards the log's contents.
     """[A log](logs.md)."""
     share: Rate = adjustable(earlier=0.5)
-    """Of each batch, the part that comes from it."""
+    """The share of each batch that is drawn from `data.path`."""
     past_actions: bool | Literal["auto"] = fixed(earlier=True)
     """Whether a policy that learns from a log alone [sees the actions in its
     history](logs.md#learn-from-the-logs-actions)."""
@@ -348,9 +350,9 @@ class Data:
     """The [columns](formats.md#logs) that the controller sees. null is `observation_0` and so
     on."""
     action: list[ColumnName] | ColumnName | None = fixed(earlier=None)
-    """Those that it sets. null is `action_0` and so on."""
+    """The columns that the controller sets. null is `action_0` and so on."""
     reward: ColumnName | None = fixed(earlier=None)
-    """A column or a formula. null is `reward`."""
+    """The reward's column, or a formula for it. null is `reward`."""
     episode: ColumnName | None = fixed(earlier=None)
     """The column that marks a new episode. null finds one of this name, as for the next two."""
     terminated: ColumnName | None = fixed(earlier=None)
@@ -388,7 +390,7 @@ class Checkpoint:
     every: Whole = operational()
     """Steps between checkpoints, 10 minutes at most; 0 saves only at the end and on signals."""
     replay_episode: bool = operational()
-    """On resuming, repeat the episode in progress for as long as the plant repeats itself."""
+    """On resuming, repeat the episode in progress for as long as the environment repeats itself."""
     keep_policies: bool = operational(earlier=False)
     """Keep the policy of every evaluation."""
 
@@ -411,7 +413,7 @@ class Settings:
     env: Env
     network: Network
     hparams: Hparams
-    noise: Noise | OUNoise | None  # None for an algorithm that adds none
+    noise: Noise | OUNoise | None  # This is None for an algorithm that adds no noise.
     replay: AnyReplay
     data: Data
     eval: Eval
@@ -435,10 +437,10 @@ class Settings:
     """How the CPU runs an update: `native` [compiles](performance.md#the-compiler) it, and `torch`
     calls torch. `auto` is native, except with pictures or `graphs=false`."""
     graphs: bool = operational()
-    """Record the update once and run the recording; false is for debugging."""
+    """Trace the update once and run the compiled graph; false is for debugging."""
     out: str | None = operational()
     """The run's or the sweep's folder; null makes a new one under `outputs/`."""
     jobs: Jobs = operational()
-    """Runs at a time in a sweep."""
+    """The runs of a sweep that go at a time."""
     auto: list[str] | None = operational(earlier=None)
     """The keys whose numbers rltrain chose. It writes this list, and you cannot set it."""

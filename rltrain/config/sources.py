@@ -1,4 +1,4 @@
-"""Where Hydra finds configs: folders of YAML files, and one that answers for any environment."""
+"""Where Hydra finds configs: folders of YAML files, and a source that has any environment."""
 
 import re
 from functools import cache
@@ -18,11 +18,9 @@ from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-# Inside the package once installed, beside it in a checkout.
+# The shipped configs lie inside the package once it is installed, and beside it in a checkout.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-
-
-SHIPPED = "-as-shipped"  # after a name, this asks for rltrain's own file and not the user's
+SHIPPED = "-as-shipped"  # After a name, this asks for rltrain's own file and not the user's.
 # A dot in a key below these is part of the key.
 VERBATIM = ("kwargs", "train_kwargs", "params", "env_set", "additional_parameters")
 
@@ -36,14 +34,16 @@ class YamlFolder(FileConfigSource):
 
     def _file(self, config_path: str) -> Path:
         name = re.sub(r"\.ya?ml$", "", config_path)
-        name = name.removesuffix(SHIPPED) if self.provider == "rltrain" else name
-        usual, other = (Path(self.path, name + suffix) for suffix in (".yaml", ".yml"))
+        if self.provider == "rltrain":
+            name = name.removesuffix(SHIPPED)
+        usual = Path(self.path, f"{name}.yaml")
+        other = Path(self.path, f"{name}.yml")
         if usual.is_file() and other.is_file():
             raise BadInput(f"Both {usual} and {other.name} exist. Remove or rename one.")
         return other if other.is_file() else usual
 
     def is_config(self, config_path: str) -> bool:
-        return not _task_file(config_path) and self._file(config_path).is_file()
+        return not _names_task_file(config_path) and self._file(config_path).is_file()
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = self._file(config_path)
@@ -58,80 +58,8 @@ class YamlFolder(FileConfigSource):
         return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)
 
 
-def _load(file: Path) -> tuple[dict[str, Any], str]:
-    """The file's values, and its text."""
-    try:
-        text = yaml_files.read(file)
-        if not isinstance(yaml.compose(text), yaml.MappingNode | None):
-            raise ValueError("it must hold key: value lines")
-        yaml_files.refuse_traps(text, file)
-        values: Any = _nested(OmegaConf.to_container(OmegaConf.create(text)))
-    except yaml.MarkedYAMLError as error:
-        marks = [mark.line + 1 for mark in (error.problem_mark, error.context_mark) if mark]
-        context = f" {error.context} from line {marks[-1]}" if error.context else ""
-        raise BadInput(f"{file}, line {marks[0]}: {error.problem}{context}. Fix it.") from None
-    except (UnicodeError, yaml.reader.ReaderError):
-        raise BadInput(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
-    except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
-        raise BadInput(f"{file} cannot be read: {error}") from None
-    if isinstance(defaults := values.get("defaults"), list):  # it may build on its namesake
-        values["defaults"] = [f"{d}{SHIPPED}" if d == file.stem else d for d in defaults]
-    if version := yaml_files.version(text):
-        values = _upgraded(values, version, file)
-    return values, text
-
-
-_load_shipped = cache(_load)
-
-
-def _nested(values: Any) -> Any:
-    """Reads `hparams.gamma: 0.5` as the command line does."""
-    if not isinstance(values, dict):
-        return values
-    result: dict[Any, Any] = {}
-    for key, value in values.items():
-        *parents, name = key.split(".") if isinstance(key, str) else [key]
-        is_verbatim = name in TASK_SECTIONS or {name, *parents} & {*VERBATIM}  # as in drive.speed
-        value = value if is_verbatim else _nested(value)
-        for part in reversed([*parents, name]):
-            value = {part: value}
-        _join(result, value, key)
-    return result
-
-
-def _join(values: dict[Any, Any], more: dict[Any, Any], key: str) -> None:
-    for name, value in more.items():
-        if name not in values:
-            values[name] = value
-        elif isinstance(values[name], dict) and isinstance(value, dict):
-            _join(values[name], value, key)
-        else:
-            raise ValueError(f"it sets {name} twice, once in {key}. Keep one")
-
-
-def _upgraded(values: dict[str, Any], version: int, file: Path) -> dict[str, Any]:
-    """A run's config.yaml, or an edited copy that may have sections for Hydra too."""
-    for_hydra = {key: values.pop(key) for key in ("defaults", "hydra") if key in values}
-    return for_hydra | stored.upgraded(values, version, file)
-
-
-def _task_file(config_path: str) -> str | None:
-    """The FILE of env=FILE.yaml, if there is such a file."""
-    group, _, name = config_path.partition("/")
-    return name if group == "env" and is_task_file(name) and user_path(name).is_file() else None
-
-
-def read_task(name: str) -> dict[str, Any]:
-    """The keys of `env` that a task file sets."""
-    if not user_path(name).is_file():
-        raise BadInput(f"There is no task file {name}. The path counts from the current folder.")
-    values = _load(user_path(name))[0]
-    # A heading with nothing under it is YAML's null.
-    return {key: {} if key in TASK_SECTIONS and v is None else v for key, v in values.items()}
-
-
 class AnyEnvironment(ConfigSource):
-    """A task file's keys, or an empty config for an id, which is checked when it is built."""
+    """Answers any `env=`: with a task file's keys, or with none for an id that has no file."""
 
     @staticmethod
     def scheme() -> str:
@@ -153,3 +81,78 @@ class AnyEnvironment(ConfigSource):
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
         return []
+
+
+def read_task(name: str) -> dict[str, Any]:
+    """Returns the keys of `env` that a task file sets."""
+    if not user_path(name).is_file():
+        raise BadInput(f"There is no task file {name}. The path counts from the current folder.")
+    values, _ = _load(user_path(name))
+    for section in TASK_SECTIONS:
+        if section in values and values[section] is None:  # YAML reads an empty heading as null.
+            values[section] = {}
+    return values
+
+
+def _names_task_file(config_path: str) -> bool:
+    group, _, name = config_path.partition("/")
+    return group == "env" and is_task_file(name) and user_path(name).is_file()
+
+
+def _load(file: Path) -> tuple[dict[str, Any], str]:
+    """Returns the file's values, and its text."""
+    try:
+        text = yaml_files.read(file)
+        if not isinstance(yaml.compose(text), yaml.MappingNode | None):
+            raise ValueError("it must hold key: value lines")
+        yaml_files.refuse_traps(text, file)
+        values: Any = _nested(OmegaConf.to_container(OmegaConf.create(text)))
+    except yaml.MarkedYAMLError as error:
+        marks = [mark.line + 1 for mark in (error.problem_mark, error.context_mark) if mark]
+        context = f" {error.context} from line {marks[-1]}" if error.context else ""
+        raise BadInput(f"{file}, line {marks[0]}: {error.problem}{context}. Fix it.") from None
+    except (UnicodeError, yaml.reader.ReaderError):
+        raise BadInput(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise BadInput(f"{file} cannot be read: {error}") from None
+    defaults = values.get("defaults")
+    if isinstance(defaults, list):  # A user's file may build on the shipped file of its name.
+        values["defaults"] = [
+            f"{name}{SHIPPED}" if name == file.stem else name for name in defaults
+        ]
+    version = yaml_files.version(text)
+    if version:  # This is a run's config.yaml, or an edited copy with sections for Hydra too.
+        for_hydra = {key: values.pop(key) for key in ("defaults", "hydra") if key in values}
+        values = for_hydra | stored.upgraded(values, version, file)
+    return values, text
+
+
+_load_shipped = cache(_load)
+
+
+def _nested(values: Any) -> Any:
+    """Reads `hparams.gamma: 0.5` as the command line does."""
+    if not isinstance(values, dict):
+        return values
+    result: dict[Any, Any] = {}
+    for key, value in values.items():
+        *parents, name = key.split(".") if isinstance(key, str) else [key]
+        # A task's signals may have dots in their names too, as in drive.speed.
+        is_verbatim = name in TASK_SECTIONS or any(part in VERBATIM for part in (*parents, name))
+        if not is_verbatim:
+            value = _nested(value)
+        for part in reversed([*parents, name]):
+            value = {part: value}
+        _join(result, value, key)
+    return result
+
+
+def _join(values: dict[Any, Any], more: dict[Any, Any], key: str) -> None:
+    """Merges `more`, which the file wrote as `key`, into `values`."""
+    for name, value in more.items():
+        if name not in values:
+            values[name] = value
+        elif isinstance(values[name], dict) and isinstance(value, dict):
+            _join(values[name], value, key)
+        else:
+            raise ValueError(f"it sets {name} twice, once in {key}. Keep one")

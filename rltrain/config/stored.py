@@ -1,8 +1,7 @@
-"""Compares settings, key by key, under the resume rules that their fields name.
+"""Reads the settings that a run has stored, and compares settings key by key.
 
-Settings as a run has stored them, brought up to today's schema.
-
-A new key needs nothing here: its field says what earlier runs did, and that is filled in.
+A new key needs nothing here: its field in schema.py says what earlier runs did, which is filled in,
+and whether it may change on resume.
 """
 
 import copy
@@ -24,17 +23,40 @@ from rltrain.config.parse import (
     options,
     refuse_unknown_keys,
 )
-from rltrain.config.problems import (
-    problem_class,
-)
+from rltrain.config.problems import problem_class
 from rltrain.config.schema import Settings
 from rltrain.support.errors import BadInput
 
 Content = dict[str, Any]
-FORMAT, NAME = 1, "config.yaml"
+NAME = "config.yaml"
+FORMAT = 1
+UNSET = "(not set)"
+
+
+def _keys_with(*rules: Any) -> tuple[str, ...]:
+    return tuple(key for key, field in keys(Settings) if field.metadata["resume"] in rules)
+
+
+OPERATIONAL = _keys_with(operational)
+# Changing these leaves each step of training as it would have been, but for rounding.
+HARMLESS = _keys_with(operational, ending)
+CHANGEABLE = _keys_with(operational, ending, adjustable)
+# These decide what a score means. Scores that differ in one of them are never ranked together.
+SCORING = (
+    *("env.id", "env.kwargs", "env.max_episode_steps", "env.wrappers", "env.success"),
+    *("env.plant", "env.output", "env.dt", "env.duration", "env.states", "env.inputs"),
+    *("env.outputs", "env.disturbances", "env.parameters"),
+    *("eval.episodes", "eval.seed", "eval.max_steps"),
+)
+# These decide the shapes of a critic's weights, besides the keys that also shape the actor.
+CRITIC_LAYOUT = (
+    *("network.critic", "network.critic_layer_norm", "env.critic_only"),
+    *("algo.atoms", "algo.critic_width", "algo.kwargs.critic_outputs"),
+)
 
 
 def read(file: Path) -> Content:
+    """Returns the settings in a run's config.yaml, with every key of today's schema."""
     try:
         text = yaml_files.read(file)
         yaml_files.refuse_traps(text, file)
@@ -47,6 +69,7 @@ def read(file: Path) -> Content:
 
 
 def upgraded(config: Content, version: int, file: Path) -> Content:
+    """Checks that this rltrain can read the settings, and fills in the keys that they lack."""
     refuse_later(version, FORMAT, file)
     refuse_unknown(config, file)
     fill_in(config)
@@ -67,47 +90,32 @@ def fill_in(values: Content, kind: Any = Settings) -> None:
     for field in fields(schema):
         if "earlier" in field.metadata:
             values.setdefault(field.name, copy.deepcopy(field.metadata["earlier"]))
-        elif options(field.type) and isinstance(section := values.get(field.name, {}), dict):
+            continue
+        section = values.get(field.name, {})
+        if options(field.type) and isinstance(section, dict):
             fill_in(section, field.type)
             if section:
                 values[field.name] = section
 
 
 def refuse_unknown(settings: Content, file: Path) -> None:
-    """A later rltrain may add keys and options without changing the format."""
+    """Refuses keys and options that a later rltrain has added without changing the format."""
     try:
         refuse_unknown_keys(Settings, settings)
         for field in fields(Settings):
-            if isinstance(section := settings.get(field.name), dict):
-                option_for(field.type, section, field.name)
+            if isinstance(settings.get(field.name), dict):
+                option_for(field.type, settings[field.name], field.name)
     except BadInput as error:
         raise BadInput(f"{file}: {error}\nUpgrade rltrain if a later version wrote it.") from None
 
 
-def _keys_with(*rules: Any) -> tuple[str, ...]:
-    return tuple(key for key, field in keys(Settings) if field.metadata["resume"] in rules)
-
-
-UNSET = "(not set)"
-OPERATIONAL = _keys_with(operational)
-# Changing these leaves each step of training as it would have been, but for rounding.
-HARMLESS = _keys_with(operational, ending)
-CHANGEABLE = _keys_with(operational, ending, adjustable)
-# These decide what a score means. Scores that differ in one of them are never ranked together.
-SCORING = (
-    *("env.id", "env.kwargs", "env.max_episode_steps", "env.wrappers", "env.success"),
-    *("env.plant", "env.output", "env.dt", "env.duration", "env.states", "env.inputs"),
-    *("env.outputs", "env.disturbances", "env.parameters"),
-    *("eval.episodes", "eval.seed", "eval.max_steps"),
-)
-
-
 def is_among(key: str, names: tuple[str, ...]) -> bool:
-    """A name covers its parts."""
+    """Returns whether the key is one of the names, or lies under one of them."""
     return any(f"{key}.".startswith(f"{name}.") for name in names)
 
 
 def scoring(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings that decide what a run's score means."""
     values = dotted(config)
     env = {key.removeprefix("env."): values[key] for key in values if key.startswith("env.")}
     unused = [f"env.{key}" for key in problem_class(env).UNUSED_KEYS]
@@ -115,7 +123,7 @@ def scoring(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def dotted(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings by the keys that the command line uses."""
+    """Flattens nested settings into the dotted keys that the command line uses."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, Mapping):
@@ -126,27 +134,28 @@ def dotted(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def experiment(config: Mapping[str, Any]) -> str:
-    """The same text for any two configs that differ only in how they are carried out."""
+    """Returns the same text for any two configs that differ only in how they are carried out."""
     return repr(sorted(item for item in dotted(config).items() if item[0] not in OPERATIONAL))
 
 
 def critics_carry_over(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
-    """Whether one run's critics have the layout that another needs."""
-    before, after = dotted(old), dotted(new)
-    keys: tuple[str, ...] = ("network.critic", "network.critic_layer_norm", "env.critic_only")
-    keys += ("algo.atoms", "algo.critic_width", "algo.kwargs.critic_outputs")
-    is_same = all(before.get(k) == after.get(k) for k in before | after if is_among(k, keys))
+    """Returns whether the old run's critics have the layout that the new run needs."""
+    before = dotted(old)
+    after = dotted(new)
+    layout = [key for key in before | after if is_among(key, CRITIC_LAYOUT)]
+    is_same = all(before.get(key) == after.get(key) for key in layout)
     return is_same and before["algo.critics"] >= after["algo.critics"]
 
 
 def differences(
     old: Mapping[str, Any], new: Mapping[str, Any], apart_from: tuple[str, ...] = ()
 ) -> list[str]:
-    """Each key that differs, as "key: old -> new"."""
-    before, after = dotted(old), dotted(new)
+    """Returns each key that differs, as "key: old -> new"."""
+    before = dotted(old)
+    after = dotted(new)
     return [
         f"{key}: {before.get(key, UNSET)} -> {after.get(key, UNSET)}"
         for key in before | after
-        if repr(before.get(key, ...)) != repr(after.get(key, ...))  # so a NaN equals itself
+        if repr(before.get(key, ...)) != repr(after.get(key, ...))  # As text, NaN equals itself.
         and not is_among(key, apart_from)
     ]

@@ -1,4 +1,4 @@
-"""eval.csv, which has a row for each evaluation."""
+"""Reads and writes eval.csv, which has a row for each evaluation of a run."""
 
 import csv
 from collections.abc import Iterable
@@ -10,11 +10,13 @@ from rltrain.support.terminal import write_csv
 
 
 class Evaluation(NamedTuple):
+    """One row. The names of the fields are the file's header."""
+
     step: int
     return_mean: float
     return_std: float
     length_mean: float
-    success_rate: float | None  # None where the environment reports no success
+    success_rate: float | None  # This is None where the environment reports no success.
 
 
 def write(path: Path, rows: Iterable[Evaluation]) -> None:
@@ -29,9 +31,13 @@ def read(path: Path) -> list[Evaluation]:
             _, *lines = csv.reader(file)
         return [
             Evaluation(
-                int(step), float(mean), float(std), float(length), float(wins) if wins else None
+                step=int(step),
+                return_mean=float(mean),
+                return_std=float(std),
+                length_mean=float(length),
+                success_rate=float(success) if success else None,
             )
-            for step, mean, std, length, wins in lines
+            for step, mean, std, length, success in lines
         ]
     except (OSError, ValueError, csv.Error) as error:
         raise BadInput(f"{path} is damaged ({error}). Restore it from a copy.") from None

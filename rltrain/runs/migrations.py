@@ -1,9 +1,7 @@
-"""Brings what an earlier rltrain stored to today's format. Every reader goes through here.
+"""Brings what an earlier rltrain stored to today's format. Every reader goes through `upgrade`.
 
-Any change to a stored file, but for a new settings key, raises its number in FORMATS and adds a
-migration in migrations.py.
-
-For each kind of stored file and each earlier format, the way to the next format.
+Any change to a stored file, but for a new settings key, raises its number in `FORMATS` and adds a
+function to `MIGRATIONS`, which takes the content from one format to the next.
 """
 
 import json
@@ -20,6 +18,7 @@ from rltrain.config.schema import Settings
 from rltrain.config.stored import Content
 from rltrain.support.arrays import derive
 
+FORMATS = {"summary": 1, "policy": 3, "checkpoint": 3}
 # Format 1 did not say whether TD3 or DDPG had trained a policy. They have the same actor, and
 # none of these values shapes it.
 _PLAIN_ALGO = {
@@ -31,6 +30,28 @@ _PLAIN_ALGO = {
 }
 
 
+def upgrade(kind: str, version: int, content: Content, file: Path) -> Content:
+    """Returns the content of `file` in today's format."""
+    stored.refuse_later(version, FORMATS[kind], file)
+    if kind == "checkpoint":  # Its settings come first, since a migration may read them.
+        stored.refuse_unknown(content["settings"], file)
+        stored.fill_in(content["settings"])
+    for earlier in range(version, FORMATS[kind]):
+        content = MIGRATIONS[kind, earlier](content, file)
+    for policy in _policies_in(kind, content):
+        stored.refuse_unknown(policy["settings"], file)
+        for field in fields(Settings):  # A policy has only some of the sections.
+            if field.name in policy["settings"]:
+                stored.fill_in(policy["settings"][field.name], field.type)
+    return content
+
+
+def _policies_in(kind: str, content: Content) -> list[Content]:
+    if kind == "checkpoint":
+        return list(content["results"]["policies"].values())
+    return [content] if kind == "policy" else []
+
+
 def _policy_1_to_2(old: Content, file: Path, algo: Content = _PLAIN_ALGO) -> Content:
     """A policy holds the settings of any algorithm, not of TD7 alone, and its history's length."""
     settings = {"algo": dict(old["td7"] or algo), "network": old["network"]}
@@ -40,14 +61,16 @@ def _policy_1_to_2(old: Content, file: Path, algo: Content = _PLAIN_ALGO) -> Con
 
 def _checkpoint_1_to_2(state: Content, file: Path) -> Content:
     """Replay owns what the collector and the learner held, and TensorBoard is one of the sinks."""
-    learner, policies = state["learner"], state["results"]["policies"]
+    learner = state["learner"]
+    policies = state["results"]["policies"]
     sampling, learner["generator"] = learner.pop("generators")
     state["replay"] = {
         "store": state["collector"].pop("buffer"),
         "sampler": learner.pop("sampler"),
         "generator": sampling,
     }
-    state["device"], state["backend"] = learner.pop("device"), "torch"
+    state["device"] = learner.pop("device")
+    state["backend"] = "torch"
     # The collector's moments set the normaliser when they are loaded.
     weights = policies["latest"]["weights"]
     names = [name for name in ("mean", "std") if f"normalizer.{name}" in weights]
@@ -55,11 +78,9 @@ def _checkpoint_1_to_2(state: Content, file: Path) -> Content:
     learner["reward_scale"] = None
     learner["own"] = {}
     state["collector"] |= {"chosen": None, "skipped": 0}
-    state["results"]["first_comparable"] = state["skipped_evaluations"] = 0
-    state["results"] |= {"last_returns": {}, "action_gap": None}
-    state["baseline"] = state["logged"] = None
-    state["changes"] = []
-    with suppress(OSError, ValueError, KeyError):  # only the summary has them
+    state["results"] |= {"first_comparable": 0, "last_returns": {}, "action_gap": None}
+    state |= {"skipped_evaluations": 0, "baseline": None, "logged": None, "changes": []}
+    with suppress(OSError, ValueError, KeyError):  # Only the summary has the changes.
         state["changes"] = json.loads(file.with_name("summary.json").read_bytes())["changes"]
     state["sinks"] = {"tensorboard": state.pop("board")}
     for which, policy in policies.items():
@@ -77,52 +98,53 @@ def _policy_2_to_3(old: Content, file: Path) -> Content:
 
 
 def _usage(env: Content) -> Content:
-    """Nobody has watched whether the wrappers change anything, so they count as if they did."""
+    """Lists every wrapper, since format 2 did not watch which of them change anything."""
     wrappers = [name if isinstance(name, str) else name["_target_"] for name in env["wrappers"]]
     return {"action_repeat": env["action_repeat"], "dt": None, "wrappers": wrappers}
 
 
 def _checkpoint_2_to_3(state: Content, file: Path) -> Content:
-    """The collector holds one batch in place of a list of environments, and guards its scales."""
-    collector, settings = state["collector"], state["settings"]
-    if "episodes" in collector:  # a run on a log alone plays none
-        collector |= _as_one_batch(collector, settings, state["spaces"])
-    if moments := collector.get("moments"):
+    """The collector holds one vector environment in place of a list, and guards its scales."""
+    collector = state["collector"]
+    settings = state["settings"]
+    if "episodes" in collector:  # A run on a log alone plays no episodes.
+        collector |= _as_vector_env(collector, settings, state["spaces"])
+    moments = collector.get("moments")
+    if moments:
         moments |= {"learnt": np.full(len(moments["mean"]), True), "first_rows": []}
-    if scale := state["learner"]["reward_scale"]:
-        scale["has_fines"] = False
+    if state["learner"]["reward_scale"]:
+        state["learner"]["reward_scale"]["has_fines"] = False
     for policy in state["results"]["policies"].values():
         policy |= {"usage": _usage(settings["env"]), "loop": None}
     return state
 
 
-def _as_one_batch(collector: Content, settings: Content, spaces: list[Any]) -> Content:
-    from rltrain.policy.actions import Actions  # late, as a report needs no Gymnasium
+def _as_vector_env(collector: Content, settings: Content, spaces: list[Any]) -> Content:
+    """Turns the collector's state for each environment into arrays with a row for each."""
+    from rltrain.policy.actions import Actions  # A report must not wait for Gymnasium.
     from rltrain.policy.observations import Observations
 
-    episodes, actions = collector["episodes"], Actions.from_description(spaces[1])
+    episodes = collector["episodes"]
+    actions = Actions.from_description(spaces[1])
+    obs_size = Observations.from_description(spaces[0]).size
     inputs = _stacked([episode["obs"] for episode in episodes])
-    tapes = [
-        {
-            "seed": derive(settings["seed"], "episode", copy, episode["episode"]),
-            "actions": actions.scale(episode["actions"].reshape(-1, actions.size))
-            .ravel()
-            .view(np.uint8),
-            "checksums": None,
-        }
-        if episode["length"] == len(episode["actions"])
-        else None
-        for copy, episode in enumerate(episodes)
-    ]
-    chosen, size = collector["chosen"], Observations.from_description(spaces[0]).size
+    tapes: list[Content | None] = []  # A resume replays these actions to reach the same state.
+    for index, episode in enumerate(episodes):
+        if episode["length"] != len(episode["actions"]):
+            tapes.append(None)
+            continue
+        seed = derive(settings["seed"], "episode", index, episode["episode"])
+        scaled = actions.scale(episode["actions"].reshape(-1, actions.size))
+        tapes.append({"seed": seed, "actions": scaled.ravel().view(np.uint8), "checksums": None})
+    chosen = collector["chosen"]
     return {
         "inputs": inputs,
-        "chosen": chosen and (np.array(chosen[0]), chosen[1]),
+        "chosen": (np.array(chosen[0]), chosen[1]) if chosen else None,
         "episodes": {
             "numbers": np.array([episode["episode"] for episode in episodes]),
             "lengths": np.array([episode["length"] for episode in episodes]),
             "totals": np.array([episode["total"] for episode in episodes], float),
-            "obs": None if inputs is None else inputs[:, :size].copy(),
+            "obs": None if inputs is None else inputs[:, :obs_size].copy(),
             "due": np.flatnonzero([episode["obs"] is None for episode in episodes]),
             "tapes": tapes,
         },
@@ -132,33 +154,50 @@ def _as_one_batch(collector: Content, settings: Content, spaces: list[Any]) -> C
 
 
 def _stacked(rows: list[Any]) -> np.ndarray | None:
-    """With zeros in place of those that are None."""
-    if (like := next((row for row in rows if row is not None), None)) is None:
+    """Stacks the rows, with zeros for those that are None. Returns None if all are."""
+    given = [row for row in rows if row is not None]
+    if not given:
         return None
-    return np.array([np.zeros_like(like) if row is None else row for row in rows])
+    return np.array([np.zeros_like(given[0]) if row is None else row for row in rows])
 
 
 def _one_noise(noises: list[Content]) -> Content:
+    """Joins the noise that each environment has drawn but not used, padded at the front."""
     unused = np.array([len(noise["memory"]) for noise in noises])
-    padded = [np.pad(n["memory"], ((unused.max() - len(n["memory"]), 0), (0, 0))) for n in noises]
+    padded = [
+        np.pad(noise["memory"], ((unused.max() - count, 0), (0, 0)))
+        for noise, count in zip(noises, unused, strict=True)
+    ]
     return {"rng": noises[0]["rng"], "memory": np.array(padded), "unused": unused}
 
 
 def _one_writer(writers: list[Content]) -> Content:
-    """An old step is: obs, action, reward, next_obs, terminated, truncated, info, return, length,
-    success.
+    """Joins the steps that each environment has not yet written to replay.
+
+    An old step holds: 0 obs, 1 action, 2 reward, 3 next_obs, 4 terminated, 5 truncated, 6 info,
+    7 return, 8 length and, from format 2 on, 9 success.
     """
     held = [writer["pending"] for writer in writers]
-    if "rng" in writers[0]:  # hindsight. Format 1 had no success
-        episodes = [[(*s[:5], s[6], s[9] if s[9:] else None) for s in steps] for steps in held]
+    if "rng" in writers[0]:  # Hindsight replay holds whole episodes.
+        episodes = [[_hindsight_step(step) for step in steps] for steps in held]
         return {"episodes": episodes, "rng": writers[0]["rng"]}
     pending = []
     for back in range(max(map(len, held)), 0, -1):
         steps = [steps[-back] if len(steps) >= back else None for steps in held]
-        columns = [_stacked([step and step[i] for step in steps]) for i in (0, 1, 2, 3, 4, 7, 8)]
+        transition = [_column(steps, index) for index in range(5)]
         valid = np.array([step is not None for step in steps])
-        pending.append((*columns[:5], valid, np.flatnonzero(~valid), *columns[5:]))
+        done = np.flatnonzero(~valid)
+        pending.append((*transition, valid, done, _column(steps, 7), _column(steps, 8)))
     return {"pending": pending}
+
+
+def _hindsight_step(step: list[Any]) -> tuple[Any, ...]:
+    success = step[9] if len(step) > 9 else None
+    return (*step[:5], step[6], success)
+
+
+def _column(steps: list[Any], index: int) -> np.ndarray | None:
+    return _stacked([None if step is None else step[index] for step in steps])
 
 
 MIGRATIONS: dict[tuple[str, int], Callable[[Content, Path], Content]] = {
@@ -167,28 +206,3 @@ MIGRATIONS: dict[tuple[str, int], Callable[[Content, Path], Content]] = {
     ("checkpoint", 1): _checkpoint_1_to_2,
     ("checkpoint", 2): _checkpoint_2_to_3,
 }
-
-
-FORMATS = {"summary": 1, "policy": 3, "checkpoint": 3}
-
-
-def upgrade(kind: str, version: int, content: Content, file: Path) -> Content:
-    """The content of `file` in today's format."""
-    stored.refuse_later(version, FORMATS[kind], file)
-    if kind == "checkpoint":  # first, since a migration may read them
-        stored.refuse_unknown(content["settings"], file)
-        stored.fill_in(content["settings"])
-    for earlier in range(version, FORMATS[kind]):
-        content = MIGRATIONS[kind, earlier](content, file)
-    for policy in _policies_in(kind, content):
-        stored.refuse_unknown(policy["settings"], file)
-        for field in fields(Settings):  # a policy has only some of the sections
-            if field.name in policy["settings"]:
-                stored.fill_in(policy["settings"][field.name], field.type)
-    return content
-
-
-def _policies_in(kind: str, content: Content) -> list[Content]:
-    if kind == "checkpoint":
-        return list(content["results"]["policies"].values())
-    return [content] if kind == "policy" else []

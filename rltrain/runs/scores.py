@@ -1,4 +1,4 @@
-"""scores.json: a run's final policy on episodes of its own, as `rltrain eval SWEEP` plays them."""
+"""Reads and writes scores.json: the returns that `rltrain eval SWEEP` got from a final policy."""
 
 import hashlib
 import json
@@ -17,13 +17,15 @@ def write(folder: RunFolder, first_seed: int, returns: list[float]) -> None:
 
 
 def read(folder: RunFolder) -> list[float]:
-    """The returns. There are none if the run has gone on since they were played."""
+    """Returns the episodes' returns, or none if the run has gone on since they were played."""
     if not (folder.scores.exists() and folder.policy("latest").exists()):
         return []
     try:
         content = json.loads(folder.scores.read_bytes())
         refuse_later(content["format"], FORMAT, folder.scores)
-        return [*map(float, content["returns"])] if content["policy"] == _checksum(folder) else []
+        if content["policy"] != _checksum(folder):
+            return []
+        return [float(total) for total in content["returns"]]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise BadInput(f"{folder.scores} is damaged ({error!r}). Delete it.") from None
 

@@ -1,4 +1,8 @@
-"""Nested tensors and plain data in one safetensors file: versioned, checksummed, no pickle."""
+"""Stores nested tensors and plain data in one safetensors file, with a version and a checksum.
+
+The structure is a JSON tree in the file's metadata, which names the arrays. Nothing is pickled, so
+loading a file runs no code.
+"""
 
 import base64
 import json
@@ -20,29 +24,32 @@ from rltrain.support.files import replacing
 State = dict[str, Any]
 # safetensors limits its header, which lists every array. So small arrays go into the tree, and a
 # large tree becomes an array itself. Both sizes are in bytes.
-LARGEST_INLINE, LARGEST_HEADER = 2**16, 2**20
+LARGEST_INLINE = 2**16
+LARGEST_HEADER = 2**20
 
 
 def save(path: Path, kind: str, state: State) -> None:
+    """Writes a "policy" or a "checkpoint", as `kind` says, in one atomic step."""
     arrays: dict[str, np.ndarray] = {}
     tree = json.dumps(_pack(state, "", arrays))
     if len(tree) > LARGEST_HEADER:
-        arrays["tree"], tree = np.frombuffer(tree.encode(), np.uint8), ""
+        arrays["tree"] = np.frombuffer(tree.encode(), np.uint8)
+        tree = ""
     header = {"kind": kind, "format": FORMATS[kind], "crc32": _crc(tree, arrays), "tree": tree}
     with replacing(path) as partial:
         partial.touch()
         mode = partial.stat().st_mode
         try:
-            # One metadata entry: safetensors orders several at random, and equal runs
-            # should give equal files.
+            # The metadata is one entry, because safetensors orders several at random and equal
+            # runs should give equal files.
             safetensors.numpy.save_file(arrays, partial, {"rltrain": json.dumps(header)})
         except SafetensorError as error:
             raise OSError(str(error)) from error
-        partial.chmod(mode)  # safetensors makes its files private
+        partial.chmod(mode)  # safetensors makes its files private.
 
 
 def load(path: Path, kind: str) -> State:
-    """The state in today's format. Its tensors map the file, so a large one is not held twice."""
+    """Returns the state in today's format. Its tensors map the file, so none is held twice."""
     if not path.is_file():
         raise BadInput(f"{path} does not exist. Give a run's folder, or a file in one.")
     damaged = f"{path} is damaged or is not an rltrain {kind} ({{}}). Restore it from a copy."
@@ -51,9 +58,8 @@ def load(path: Path, kind: str) -> State:
             header = json.loads((file.metadata() or {})["rltrain"])
             if header["kind"] != kind:
                 raise BadInput(f"{path} is a {header['kind']}. Give a {kind} file.")
-            refuse_later(
-                header["format"], FORMATS[kind], path
-            )  # before its contents can look damaged
+            # A later format is refused before its contents can look damaged.
+            refuse_later(header["format"], FORMATS[kind], path)
             arrays = {name: file.get_tensor(name).numpy() for name in file.keys()}  # noqa: SIM118
         if _crc(header["tree"], arrays) != header["crc32"]:
             raise BadInput(damaged.format("its checksum does not match"))
@@ -72,7 +78,7 @@ def _crc(tree: str, arrays: Mapping[str, np.ndarray]) -> int:
 
 
 def _pack(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
-    """The value as JSON, with each tensor and large array moved to `arrays`."""
+    """Returns the value as JSON, with each tensor and large array moved to `arrays`."""
     if isinstance(value, torch.Tensor):
         arrays[name[1:]] = np.asarray(value.detach().cpu().numpy(), order="C")
         return {"tensor": name[1:]}
@@ -80,7 +86,7 @@ def _pack(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
         if value.nbytes <= LARGEST_INLINE:
             content = base64.b64encode(value.tobytes()).decode()
             return {"base64": content, "type": value.dtype.str, "shape": value.shape}
-        name = f"array {len(arrays)}"  # its keys may be the user's, and need not be distinct
+        name = f"array {len(arrays)}"  # The keys above it may be the user's, and may collide.
         arrays[name] = np.asarray(value, order="C")
         return {"array": name}
     if isinstance(value, Mapping):

@@ -9,14 +9,12 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import NamedTuple
 
 import gymnasium as gym
 
 from rltrain.config.names import code_names
-from rltrain.config.problems import (
-    Problem,
-    problem_of,
-)
+from rltrain.config.problems import Problem, problem_of
 from rltrain.config.schema import Settings
 from rltrain.envs.simulator import import_simulator
 from rltrain.runs import tensor_file
@@ -26,20 +24,29 @@ from rltrain.support import imports
 from rltrain.support.errors import BadInput
 from rltrain.support.terminal import command
 
-WRAPPERS = "gymnasium:Wrapper gymnasium.vector:VectorWrapper"
-# For each key: the classes that it expects, and how the command line names it.
+
+class Expected(NamedTuple):
+    """What a key that names code may name, and how the user vouches for anything else."""
+
+    bases: tuple[str, ...]  # A subclass of one of these passes.
+    argument: str  # The name goes into this template of an argument.
+
+
+ENVS = ("gymnasium:Env", "gymnasium.vector:VectorEnv")
+WRAPPERS = ("gymnasium:Wrapper", "gymnasium.vector:VectorWrapper")
 EXPECTED = {
-    "env": ("gymnasium:Env gymnasium.vector:VectorEnv", "env={}"),
-    "env.plant": ("gymnasium:Env", "env.plant={}"),
-    "env.output": (None, "env.output={}"),
-    "env.wrappers": (WRAPPERS, "env.wrappers=[{}]"),
-    "env.train_wrappers": (WRAPPERS, "env.train_wrappers=[{}]"),
-    "network.actor": ("torch.nn:Module", "network.actor._target_={}"),
-    "network.critic": ("torch.nn:Module", "network.critic._target_={}"),
-    "algo._target_": ("rltrain.agents.base:Agent", "algo._target_={}"),
-    "eval.baseline": (None, "eval.baseline={}"),
+    "env": Expected(ENVS, "env={}"),
+    "env.plant": Expected(("gymnasium:Env",), "env.plant={}"),
+    "env.output": Expected((), "env.output={}"),
+    "env.wrappers": Expected(WRAPPERS, "env.wrappers=[{}]"),
+    "env.train_wrappers": Expected(WRAPPERS, "env.train_wrappers=[{}]"),
+    "network.actor": Expected(("torch.nn:Module",), "network.actor._target_={}"),
+    "network.critic": Expected(("torch.nn:Module",), "network.critic._target_={}"),
+    "algo._target_": Expected(("rltrain.agents.base:Agent",), "algo._target_={}"),
+    "eval.baseline": Expected((), "eval.baseline={}"),
 }
-PLANT = ("env", "env.plant", "env.output", "env.wrappers")
+PLAYED = ("env", "env.plant", "env.output", "env.wrappers")  # Playing an episode runs this code.
+MAY_BE_IDS = ("env", "env.plant")  # These may name a registered id, as in module:Id-v0.
 
 
 def check(
@@ -48,34 +55,33 @@ def check(
     arguments: Sequence[str],
     keys: Sequence[str] = (*EXPECTED,),
 ) -> None:
-    """`keys` are those whose code the command is going to run."""
+    """Raises if one of the `keys`, whose code the command will run, names untrusted code."""
     typed = {argument.lstrip("+").partition("=")[0] for argument in arguments}
-    if "env" in typed:  # a task file names these
+    if "env" in typed:  # The task file that the user typed names these.
         typed |= {"env.plant", "env.output"}
     if "env.plant" in keys:
         _check_places(problem_of(settings.env), folder, "env.plant" in typed)
     for key in keys:
-        kind, argument = EXPECTED[key]
         if typed & {key, f"{key}._target_", f"{key}.id"}:
             continue
         for name in code_names(settings)[key]:
-            if not _is_expected(name, key, kind, folder):
+            if not _is_expected(name, key, folder):
                 raise BadInput(
                     f"{folder.config} would run {name} as its {key}, and that is neither a class "
                     "of the kind expected nor in your own files. If you trust it, name it yourself "
-                    f"by adding:\n{command(argument.format(name))}"
+                    f"by adding:\n{command(EXPECTED[key].argument.format(name))}"
                 )
 
 
 def check_playing(
     folder: RunFolder, settings: Settings, arguments: Sequence[str], policy_file: Path
 ) -> None:
-    """For a command that plays this policy on the run's plant."""
-    check(folder, settings, arguments, (*PLANT, *actor_key(policy_file)))
+    """Checks the code that a command runs to play this policy in the run's environment."""
+    check(folder, settings, arguments, (*PLAYED, *actor_key(policy_file)))
 
 
 def _check_places(problem: Problem, folder: RunFolder, is_typed: bool) -> None:
-    """A binary is code too, and so is whatever can be imported from the problem's folders."""
+    """Refuses binaries and modules inside the run's folder, then makes the others importable."""
     places = [*problem.module_folders(), *problem.binaries()]
     if not is_typed and any(p.resolve().is_relative_to(folder.path.resolve()) for p in places):
         raise BadInput(
@@ -87,30 +93,28 @@ def _check_places(problem: Problem, folder: RunFolder, is_typed: bool) -> None:
 
 
 def actor_key(policy_file: Path) -> tuple[str, ...]:
-    """The key of the user's actor, if this policy has one."""
+    """Returns the key of the user's actor class, if this policy has one."""
     network = tensor_file.load(policy_file, "policy")["settings"]["network"]
     return ("network.actor",) if network["actor"] else ()
 
 
-def _is_expected(name: str, key: str, kind: str | None, folder: RunFolder) -> bool:
-    module_name, attribute = name.rsplit(":", 1) if key in PLANT[:2] else imports.split(name)
+def _is_expected(name: str, key: str, folder: RunFolder) -> bool:
+    module_name, attribute = name.rsplit(":", 1) if key in MAY_BE_IDS else imports.split(name)
     if not (module_name and _may_import(module_name, folder)):
         return False
-    # A simulator may set the process's modes on import, and they must stay with it.
-    module = (
-        import_simulator(module_name) if key == "env" else imports.import_module(module_name, key)
-    )
+    if key == "env":  # A simulator may set the process's modes on import, and must keep them.
+        module = import_simulator(module_name)
+    else:
+        module = imports.import_module(module_name, key)
     found = getattr(module, attribute, None)
-    if found is None or (key in PLANT[:2] and attribute in gym.registry):
-        return True  # an id, or a name whose use will say that it is missing
+    if found is None or (key in MAY_BE_IDS and attribute in gym.registry):
+        return True  # It is an id, or a missing name that will be reported when it is used.
     while isinstance(found, partial):
         found = found.func
-    if (
-        kind
-        and isinstance(found, type)
-        and issubclass(found, tuple(map(resolve_name, kind.split())))
-    ):
+    bases = tuple(resolve_name(base) for base in EXPECTED[key].bases)
+    if isinstance(found, type) and issubclass(found, bases):
         return True
+    # A linear system of python-control or SciPy is data, and runs none of its author's code.
     if key == "env.plant" and type(found).__module__.startswith(("control.", "scipy.signal.")):
         return True
     # Where it is defined counts, since the user's module also holds all that it has imported.
@@ -119,8 +123,9 @@ def _is_expected(name: str, key: str, kind: str | None, folder: RunFolder) -> bo
 
 
 def _may_import(module: str, folder: RunFolder) -> bool:
-    """Importing runs code too: Python has modules that do things, and so may the run's folder."""
+    """Refuses the standard library, programs and the run's folder, since importing runs code."""
     top, *rest = module.split(".")
-    if file := own_file(module):
+    file = own_file(module)
+    if file:
         return not file.is_relative_to(folder.path.resolve())
     return top not in sys.stdlib_module_names and "__main__" not in rest

@@ -1,4 +1,4 @@
-"""Imports the user's code by name. Their own errors keep their traceback."""
+"""Imports the user's code by name. Errors in that code keep their traceback."""
 
 import importlib
 import inspect
@@ -13,23 +13,26 @@ from rltrain.support.errors import BadInput, suggest
 
 
 def search_current_folder() -> None:
-    """An installed command does not look there as `python` does."""
+    """Makes the current folder importable. Unlike `python`, an installed command does not."""
     search(Path.cwd())
 
 
 def search(folder: Path) -> None:
-    if (name := str(folder.resolve())) not in sys.path:
+    """Makes the modules in a folder importable."""
+    name = str(folder.resolve())
+    if name not in sys.path:
         sys.path.insert(0, name)
 
 
 def import_module(name: str, key: str) -> ModuleType:
+    """Imports a module. `key` is the setting that named it, for messages."""
     if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):
         raise BadInput(f"{key}: {name!r} is not a module name. For sim/arm.py, write sim.arm.")
     search_current_folder()
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
+        if not f"{name}.".startswith(f"{error.name}."):  # An import inside the module failed.
             raise
         raise BadInput(
             f"{key}: there is no module {name!r}. Run from the folder that holds it, "
@@ -38,13 +41,13 @@ def import_module(name: str, key: str) -> ModuleType:
 
 
 def split(path: str) -> tuple[str, str]:
-    """The module and the name in `module.Name` or `module:Name`."""
+    """Returns the module and the name in `module.Name` or `module:Name`."""
     module_name, _, name = path.replace(":", ".").rpartition(".")
     return module_name, name
 
 
 def locate(path: str, key: str) -> Callable[..., Any]:
-    """The class or function at `module.Name` or `module:Name`."""
+    """Returns the class or function at `module.Name` or `module:Name`."""
     module_name, name = split(path)
     if not module_name and not name.isidentifier():
         raise BadInput(
@@ -53,7 +56,8 @@ def locate(path: str, key: str) -> Callable[..., Any]:
     if not module_name:
         raise BadInput(f"{key}: give {path!r} with its module, as in my_module.{path}.")
     module = import_module(module_name, key)
-    if not callable(found := getattr(module, name, None)):
+    found = getattr(module, name, None)
+    if not callable(found):
         raise BadInput(f"{key}: {module_name} has no class {name!r}. {suggest(name, dir(module))}")
     return found
 
@@ -64,11 +68,12 @@ def check_arguments(
     """Refuses keyword arguments that `maker` does not take, or lacks."""
     try:
         signature = inspect.signature(maker)
-    except ValueError:  # compiled code may have no signature
+    except ValueError:  # Compiled code may have no signature.
         return
+    stand_ins = [None] * positional
     try:
-        signature.bind_partial(*[None] * positional, **kwargs)
-        signature.bind(*[None] * positional, **kwargs)
+        signature.bind_partial(*stand_ins, **kwargs)  # A misspelt name is reported first.
+        signature.bind(*stand_ins, **kwargs)
     except TypeError as error:
         unknown = [name for name in kwargs if name not in signature.parameters]
         hint = suggest(str(unknown[0]), signature.parameters) if unknown else f"Set it in {key}."

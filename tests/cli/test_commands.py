@@ -54,9 +54,12 @@ def test_runs_started_in_one_second_get_their_own_folders():
 
 def test_eval_gives_the_return_of_the_loaded_policy(cli):
     train("run", toy("Sloppy"))
-    policy, env, returns = rltrain.load_policy("run"), gym.make("toy/Aim-v0", scale=100), []
+    policy = rltrain.load_policy("run")
+    env = gym.make("toy/Aim-v0", scale=100)
+    returns = []
     for seed in range(1000, 1005):
-        obs, rewards = env.reset(seed=seed)[0], []
+        obs, _ = env.reset(seed=seed)
+        rewards = []
         for _ in range(10):
             obs, reward, *_ = env.step(policy(obs))
             rewards.append(reward)

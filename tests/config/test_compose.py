@@ -24,7 +24,9 @@ def write(path, text, encoding="utf-8"):
 
 def test_the_defaults_are_the_td3_authors():
     chosen = compose("env=Hopper-v5")
-    h, algo, ddpg = chosen.hparams, chosen.algo, compose("algo=ddpg").algo
+    h = chosen.hparams
+    algo = chosen.algo
+    ddpg = compose("algo=ddpg").algo
     assert (h.gamma, h.tau, h.batch_size, h.buffer_size) == (0.99, 0.005, 256, 1e6)
     assert (h.actor_lr, h.critic_lr, h.warmup_steps, h.lr_schedule) == (
         3e-4,
@@ -64,7 +66,8 @@ def test_every_shipped_algorithm_and_environment_composes(file):
     ids=lambda f: f"{f.parent.name}={f.stem}",
 )
 def test_a_shipped_option_sets_the_values_in_its_file(file):
-    group, text = file.parent.name, file.read_text()
+    group = file.parent.name
+    text = file.read_text()
     written = OmegaConf.to_container(OmegaConf.create(text))
     written = written[group] if "@package _global_" in text else written
     chosen = asdict(compose("env=Hopper-v5", f"{group}={file.stem}"))[group]
@@ -150,7 +153,8 @@ def test_a_runs_config_repeats_it(cli, tmp_path, flags):
         for name in ("first", "second")
     ]
     expected = {"a": "1e3", "b": "no", "c": "${x}", "d": "é: #", "e": None, "f": 1e-8}
-    assert saved[0] == saved[1] and saved[0]["env"]["kwargs"]["options"] == expected
+    assert saved[1] == saved[0] | {"auto": []}  # The repeat was given numbers for every key.
+    assert saved[0]["env"]["kwargs"]["options"] == expected
     assert json.loads((tmp_path / "second/summary.json").read_text())["status"] == "finished"
 
 

@@ -79,7 +79,8 @@ def test_it_goes_with_the_other_groups_and_the_run_stores_numbers(mix, cli):
     ],
 )
 def test_the_default_depends_on_the_environment_and_is_named(words, steps, hidden, says):
-    config = (composer := Composer()).compose(words.split())
+    composer = Composer()
+    config = composer.compose(words.split())
     chosen = validate(resolve(config))
     assert (chosen.steps, chosen.network.hidden) == (steps, hidden)
     assert composer.describe_preset(config).startswith(says)

@@ -81,7 +81,9 @@ def test_the_command_line_has_limits(cli, arguments, says):
 
 
 def test_a_large_sweep_is_composed_once_for_each_choice_of_groups(monkeypatch):
-    composer, compose, calls = Composer(), Composer.compose, []
+    composer = Composer()
+    compose = Composer.compose
+    calls = []
     monkeypatch.setattr(Composer, "compose", lambda *a: calls.append(1) or compose(*a))
     swept = ("algo=td3,ddpg", "seed=range(20)", "hparams.actor_lr=0.1,0.2", "preset=auto")
     runs = plan.grid(composer, composer.prepare(tiny(*swept, "hparams.critic_lr=${.actor_lr}")))
