@@ -14,50 +14,67 @@ from helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:this in\s`(\S+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
-SMALL = ["backend=torch", "eval.episodes=2", "steps=60", "hparams.batch_size=8"]
+WITH_COMMANDS = [page for page in PAGES if re.search(r"^rltrain ", page.read_text(), re.M)]
+
+
+def steps_of(page):
+    """Yields each file that the page tells its reader to save, and each command, in their order."""
+    for file, language, text in BLOCK.findall(page.read_text()):
+        if file:
+            yield ["save", file, text]
+        if language == "sh":
+            for line in text.replace("\\\n", " ").splitlines():
+                yield shlex.split(line, comments=True)
 
 
 def shrunk(words):
-    first = words[0]
-    if first == "eval":
+    """Returns the arguments of a command at the smallest size that still does its work."""
+    command = words[0]
+    if command == "eval":
         return [*words, "episodes=2"]
-    if first == "record":
+    if command == "record":
         return [*words, "episodes=4"]
-    if first == "resume":
+    if command == "resume":
         return [*words[:2], "steps=70"]
-    if first in ("export", "report", "fit", "--config-name"):
+    if command in ("export", "report", "fit", "--config-name"):
         return words
-    words = [
-        w.replace("range(5)", "0").replace("ddpg,", "") for w in words if not w.startswith("steps=")
-    ]
+    words = [word for word in words if not word.startswith("steps=")]
+    words = [word.replace("range(5)", "0").replace("ddpg,", "") for word in words]
+    words.append("backend=torch")  # Compiling would take longer than the run.
+    if "env=none" not in words:
+        words.append("eval.episodes=2")
     if any(word.endswith(".yaml") for word in words):
-        return [*words, *SMALL[:2], "steps=2"]
-    more = ["hydra.sweeper.n_trials=1"] if "tune=td3" in words else []
-    more += ["steps=600"] if "env.num_envs=256" in words else []
-    more += [] if "algo=td3_bc" in words else ["hparams.warmup_steps=40"]
-    return [*words, *(w for w in SMALL if "env=none" not in words or "eval" not in w), *more]
+        return [*words, "steps=2"]
+    words.append("steps=600" if "env.num_envs=256" in words else "steps=60")
+    words.append("hparams.batch_size=8")
+    if "algo=td3_bc" not in words:
+        words.append("hparams.warmup_steps=40")
+    if "tune=td3" in words:
+        words.append("hydra.sweeper.n_trials=1")
+    return words
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if re.search(r"^rltrain ", p.read_text(), re.M)], ids=lambda p: p.stem
-)
+@pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.stem)
 def test_its_commands_run(page, cli, quick_tuning):
     shutil.copytree(
         ROOT / "examples", ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("runs")
     )
-    for file, language, text in BLOCK.findall(page.read_text()):
-        if file:
-            Path(file).parent.mkdir(parents=True, exist_ok=True)
-            Path(file).write_text(text)
-        for line in text.replace("\\\n", " ").splitlines() if language == "sh" else ():
-            program, *words = shlex.split(line, comments=True)
-            if program == "python":  # it writes a log, of which ten episodes are enough
-                log = subprocess.check_output([sys.executable, words[0]], text=True)
-                Path(words[-1]).write_text("\n".join(log.splitlines()[:1501]))
-            elif program == "rltrain":
-                with mock.patch.multiple("rltrain.control.sysid.search", STARTS=3, MEMBERS=2):
-                    result = cli(*shrunk(words))
-                assert result.code == 0, f"{line}\n{result.err}"
+    steps = list(steps_of(page))
+    if page.name == "README.md":  # The commands that it shares with control.md are run there.
+        shared = list(steps_of(ROOT / "docs/control.md"))
+        steps = [step for step in steps if step not in shared]
+    for program, *words in steps:
+        if program == "save":
+            name, text = words
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            Path(name).write_text(text)
+        elif program == "python":  # The script writes a log, of which ten episodes are enough.
+            log = subprocess.check_output([sys.executable, words[0]], text=True)
+            Path(words[-1]).write_text("\n".join(log.splitlines()[:1501]))
+        elif program == "rltrain":
+            with mock.patch.multiple("rltrain.control.sysid.search", STARTS=3, MEMBERS=2):
+                result = cli(*shrunk(words))
+            assert result.code == 0, f"{shlex.join(words)}\n{result.err}"
 
 
 def test_its_links_lead_somewhere():
@@ -75,7 +92,8 @@ def test_its_links_lead_somewhere():
 def test_the_scripts_import_only_what_exists():
     """They take too long to run here, and would otherwise break unnoticed when code moves."""
     scripts = [file for file in (ROOT / "scripts").iterdir() if file.is_file()]
-    sources = [text for file in scripts if "python3" in (text := file.read_text()).split("\n")[0]]
+    texts = [file.read_text() for file in scripts]
+    sources = [text for text in texts if "python3" in text.partition("\n")[0]]
     nodes = (node for source in sources for node in ast.walk(ast.parse(source)))
     ours = [n for n in nodes if isinstance(n, ast.ImportFrom) and n.module.startswith("rltrain")]
     assert ours

@@ -129,9 +129,9 @@ def test_a_run_is_evaluated_and_exported_without_being_changed(version, name, cl
 def test_a_runs_config_goes_on_with_it_and_repeats_it_in_the_same_group(cli):
     names = list(EXPECTED[1])
     for name in names:
-        config = f"{name}/config.yaml"
-        assert cli("--config-name", config, "seed=1", f"out=new/{name}").code == 0
-        assert "Resuming at step" in cli("--config-name", config, f"out={name}").out
+        command = ("--config-name", f"{name}/config.yaml", "backend=torch")  # It compiles nothing.
+        assert cli(*command, "seed=1", f"out=new/{name}").code == 0
+        assert "Resuming at step" in cli(*command, f"out={name}").out
     assert cli("report", *names, "new", "to=report").code == 0
     assert seeds_in("report/report.csv") == ["2"] * len(names)
 
