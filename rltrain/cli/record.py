@@ -1,4 +1,4 @@
-"""rltrain record."""
+"""`rltrain record` writes the episodes of a run's policy, or of the user's controller, as a log."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -17,7 +17,7 @@ from rltrain.config.schema import Settings
 from rltrain.envs import isolation
 from rltrain.envs.open import open_for_scoring
 from rltrain.evaluation import record
-from rltrain.evaluation.baseline import Law, OwnController
+from rltrain.evaluation.baseline import UserCode, UserController
 from rltrain.evaluation.rollout import Limit, Score
 from rltrain.policy.base import Controller
 from rltrain.policy.policy import Policy
@@ -38,78 +38,83 @@ def main(arguments: list[str]) -> int:
     options = command_settings("record", RecordCommand, others)
     if len(paths) != 1 or not options.to:
         raise BadInput(f"Give one run or controller, and where to write: {USAGE}.")
-    record.check(to := user_path(options.to))
-    player, settings = _player(str(paths[0]), env_keys, options)
+    to = user_path(options.to)
+    record.check(to)
+    source, settings = _load(str(paths[0]), env_keys, options)
     tally = _Tally()
     with (
-        open_for_scoring(settings.env, warn, episodes=options.episodes) as plant,
+        open_for_scoring(settings.env, warn, episodes=options.episodes) as envs,
         isolation.standard(threads=1),
         closing(Terminal()) as terminal,
     ):
-        if isinstance(player, Policy):
-            player.refuse_other_spaces(plant.observations, plant.actions)
-            controller: Controller = player
+        if isinstance(source, Policy):
+            source.refuse_other_spaces(envs.observations, envs.actions)
+            controller: Controller = source
         else:
-            controller = OwnController(player, plant.size, plant.actions, plant.simulator.boundary)
-        limit = Limit(plant, settings.eval.max_steps, is_firm=True)
-        played = record.play(plant, controller, options.noise, limit, options.seed)
+            controller = UserController(source, envs.simulator, envs.size)
+        limit = Limit(envs, settings.eval.max_steps, is_firm=True)
+        played = record.play(envs, controller, options.noise, limit, options.seed)
         episodes = islice(played, options.episodes)
         show = partial(terminal.show_if_slow, total=options.episodes, what="Episodes")
-        with signals_held():  # a signal may cut an episode short, but not the writing
-            record.write(tally.finished(episodes, show), plant, to)
+        with signals_held():  # A signal may cut an episode short, but not the writing.
+            record.write(tally.counted(episodes, show), envs, to)
     if tally.clipped:
         warn(f"{tally.clipped:,} of its actions lay outside the bounds, and were clipped.")
     mean = number(fmean(tally.returns))
-    say(f"Wrote {to}: {len(tally.returns):,} episodes, {tally.rows:,} rows, mean return {mean}.")
+    say(f"Wrote {to}: {len(tally.returns):,} episodes, {tally.steps:,} rows, mean return {mean}.")
     if tally.interruption:
         raise tally.interruption
     return 0
 
 
-@dataclass
-class _Tally:
-    returns: list[float] = field(default_factory=list)
-    rows: int = 0
-    clipped: int = 0
-    interruption: BaseException | None = None
-
-    def finished(
-        self, episodes: Iterator[record.Recorded], show: Callable[[int], None]
-    ) -> Iterator[record.Recorded]:
-        """Ends early on a signal or a failure, so that the episodes before it are kept."""
-        while True:
-            try:
-                with signals_held(False):
-                    episode = next(episodes, None)
-            except BaseException as error:
-                if not self.returns:
-                    raise
-                self.interruption, episode = error, None
-            if episode is None:
-                return
-            score = Score.of(episode.episode)
-            self.returns.append(score.total)
-            self.rows += score.length
-            self.clipped += score.clipped
-            show(len(self.returns))
-            yield episode
-
-
-def _player(
-    source: str, env_keys: list[str], options: RecordCommand
-) -> tuple[Policy | Law, Settings]:
-    if ":" not in source or user_path(source).exists():
-        folder = RunFolder.existing(user_path(source))
+def _load(
+    name: str, env_keys: list[str], options: RecordCommand
+) -> tuple[Policy | UserCode, Settings]:
+    """Returns the policy or the code that the name stands for, and the settings to play with."""
+    if ":" not in name or user_path(name).exists():
+        folder = RunFolder.existing(user_path(name))
         settings = run_settings(folder.read_config(), env_keys)
         file = folder.saved_policy(options.policy)
         trust.check_playing(folder, settings, env_keys, file)
         return load_for_run(file, settings, options.policy), settings
     if options.policy != "latest":
         raise BadInput(
-            f"policy= picks among a run's policies, and {source} is a controller. Drop it."
+            f"policy= picks among a run's policies, and {name} is a controller. Drop it."
         )
     if not any(key.startswith("env=") for key in env_keys):
-        raise BadInput(f"Say which environment {source} is to control: {USAGE}.")
-    return Law(source, "controller"), validate(
-        resolve(Composer().compose(list(map(as_typed, env_keys))))
-    )
+        raise BadInput(f"Say which environment {name} is to control: {USAGE}.")
+    code = UserCode(name, "controller")
+    config = Composer().compose([as_typed(key) for key in env_keys])
+    return code, validate(resolve(config))
+
+
+@dataclass
+class _Tally:
+    """What has been recorded so far, and what ended the recording early."""
+
+    returns: list[float] = field(default_factory=list)
+    steps: int = 0
+    clipped: int = 0
+    interruption: BaseException | None = None
+
+    def counted(
+        self, episodes: Iterator[record.Recorded], show: Callable[[int], None]
+    ) -> Iterator[record.Recorded]:
+        """Passes the episodes on. A signal or an error ends them, so that earlier ones are kept."""
+        while True:
+            try:
+                with signals_held(False):
+                    recorded = next(episodes, None)
+            except BaseException as error:
+                if not self.returns:
+                    raise
+                self.interruption = error
+                return
+            if recorded is None:
+                return
+            score = Score.of(recorded.episode)
+            self.returns.append(score.total)
+            self.steps += score.length
+            self.clipped += score.clipped
+            show(len(self.returns))
+            yield recorded

@@ -1,57 +1,62 @@
-"""A task's signals under their own names, with setpoints and limits."""
+"""Draws a review's episodes: each signal under its own name, with its setpoint and limits."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
-from rltrain.control.review import Review, Signals
+from rltrain.control.review import Signals, TaskFindings
 from rltrain.control.task import Task
-from rltrain.evaluation.plots import DPI, LOOKS, Picture
-from rltrain.support.pages import rendered
+from rltrain.evaluation.plots import STYLES
+from rltrain.evaluation.results import Picture
+from rltrain.support.pages import Line, Panel, plot_signals
 
-SETPOINT: dict[str, Any] = {"color": "black", "linewidth": 1, "linestyle": "--"}
-LIMIT: dict[str, Any] = {"color": "#b00020", "linewidth": 1, "linestyle": ":"}
+HELD = {"drawstyle": "steps-post"}  # Inputs and setpoints keep their value between samples.
+SETPOINT = {"color": "black", "linewidth": 1, "linestyle": "--"} | HELD
 
 
-def pictures(review: Review) -> Iterator[Picture]:
-    order, task = np.argsort(review.found["policy"].costs), review.task
-    episodes = {name: found.episodes for name, found in review.found.items()}
-    for kind, heading, copy in (
-        ("typical", "A typical episode", order[len(order) // 2]),
-        ("worst", "The policy's worst episode", order[-1]),
-    ):
-        caption = f"Reset seed {review.seeds[copy]}. The outputs are the true ones, without noise."
-        yield Picture(f"{kind}.png", heading, caption, _drawn(task, episodes, copy))
-    if task.kind != "gymnasium":
-        steps = {name: found.steps for name, found in review.found.items()}
+def pictures(findings: TaskFindings) -> list[Picture]:
+    """Draws the episodes with the policy's median and highest cost, and a step test."""
+    task = findings.task
+    episodes = {name: review.episodes for name, review in findings.reviews.items()}
+
+    def picture(episode: int, file_name: str, heading: str) -> Picture:
+        seed = findings.seeds[episode]
+        caption = f"Reset seed {seed}. The outputs are the true ones, without noise."
+        return Picture(file_name, heading, caption, _draw(task, episodes, episode))
+
+    ranked = np.argsort(findings.reviews["policy"].costs)
+    drawn = [
+        picture(ranked[len(ranked) // 2], "typical.png", "A typical episode"),
+        picture(ranked[-1], "worst.png", "The policy's worst episode"),
+    ]
+    if findings.follows_scenarios:
+        tests = {name: review.step_tests for name, review in findings.reviews.items()}
         caption = "Without noise, and with the disturbances in the middle of their ranges."
-        yield Picture("step.png", "A step of the first setpoint", caption, _drawn(task, steps, 0))
+        png = _draw(task, tests, episode=0)
+        drawn.append(Picture("step.png", "A step of the first setpoint", caption, png))
+    return drawn
 
 
-def _drawn(task: Task, signals: dict[str, Signals], copy: int) -> bytes:
+def _draw(task: Task, by_controller: dict[str, Signals], episode: int) -> bytes:
     named: dict[str, Any] = task.outputs | task.inputs
-    figure = Figure(figsize=(10, 0.8 + 1.8 * len(named)), layout="constrained")
-    panels, lines = figure.subplots(len(named), sharex=True), {}
-    for place, (axes, (name, signal)) in enumerate(zip(panels, named.items(), strict=True)):
-        for controller, one in signals.items():
-            length = int(one.is_played[:, copy].sum())
+    panels = []
+    for place, (name, signal) in enumerate(named.items()):
+        lines = []
+        setpoints = []
+        for controller, signals in by_controller.items():
+            length = int(signals.is_played[:, episode].sum())
             times = task.dt * np.arange(length)
-            # An input is drawn from the moment at which it was chosen.
-            values = np.hstack([one.outputs[:length, copy], one.inputs[1 : length + 1, copy]])
-            style = "steps-post" if name in task.inputs else "default"
-            (lines[controller],) = axes.plot(
-                times, values[:, place], drawstyle=style, linewidth=1.2, **LOOKS[controller]
-            )
+            if name in task.inputs:
+                # An input is drawn from the moment at which it was chosen.
+                values = signals.inputs[1 : length + 1, episode, place - len(task.outputs)]
+                lines.append(Line(controller, times, values, STYLES[controller] | HELD))
+            else:
+                values = signals.outputs[:length, episode, place]
+                lines.append(Line(controller, times, values, STYLES[controller]))
             if place in task.tracked:
-                setpoint = one.setpoints[:length, copy, task.tracked.index(place)]
-                (lines["setpoint"],) = axes.plot(times, setpoint, ds="steps-post", **SETPOINT)
-        for limit in (signal.min, signal.max):
-            if limit is not None:
-                lines["limit"] = axes.axhline(limit, **LIMIT)
-        axes.set_title(name + (f" ({signal.unit})" if signal.unit else ""), loc="left", fontsize=10)
-    panels[-1].set_xlabel("Time, in the plant's unit")
-    names = [name for name in (*signals, "setpoint", "limit") if name in lines]
-    figure.legend([lines[n] for n in names], names, loc="outside upper right", ncols=len(names))
-    return rendered(figure, "png", DPI)
+                values = signals.setpoints[:length, episode, task.tracked.index(place)]
+                setpoints.append(Line("setpoint", times, values, SETPOINT))
+        title = f"{name} ({signal.unit})" if signal.unit else name
+        limits = [limit for limit in (signal.min, signal.max) if limit is not None]
+        panels.append(Panel(title, lines + setpoints, limits))
+    return plot_signals(panels, "Time, in the plant's unit")

@@ -1,10 +1,19 @@
-"""The policy's figures beside the baseline's.
+"""Reviews a task's controller as a control engineer would, in the plant's units.
 
-One controller's figures, in the plant's units.
+For an output y with the setpoint r, and an input u, the figures are
+
+    error           mean |y - r| over the scored episodes
+    offset          |mean (y - r)| at the end of an episode in which nothing changes
+    overshoot       100 max (y - r) / (r - y0), after r has stepped away from y0
+    settling time   the time after which |y - r| stays within 2% of that step
+    beyond limit    the furthest that y passes its min or its max
+    moves           mean |u[t] - u[t - 1]|
+
+and the gain and delay margins of margins.py. All come from simulating the closed loop, so the
+policy, the PID and the user's own controller are measured alike.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,18 +24,46 @@ from rltrain.control.margins import margins
 from rltrain.control.simulation import ClosedLoop, Simulation
 from rltrain.control.task import PID, Task
 from rltrain.envs import isolation
-from rltrain.evaluation.grid import Grid
+from rltrain.evaluation.grid import Grid, Played
 from rltrain.evaluation.paired import Paired, Verdict
+from rltrain.evaluation.results import Findings, Picture, Rows, Table
 from rltrain.policy.base import Controller
+from rltrain.policy.policy import Policy
 from rltrain.support.terminal import number
 
-SETTLED = 0.02  # of the step
-Figures = dict[tuple[str, str], float]  # by signal and figure
-Found = Iterator[tuple[tuple[str, str], float]]
+MOST_EPISODES = 100  # The review simulates its episodes all at once, so this bounds its memory.
+SETTLED = 0.02  # An output has settled within this share of the step, as is customary.
+# A step below this share of the output's range, or one that is held for fewer samples, gives no
+# response worth measuring.
+SMALLEST_STEP = 0.05
+SHORTEST_HOLD = 5
+THIN_MARGIN = 1.5  # A smaller gain margin leaves little room for a wrong model, and gets a notice.
+FAR_BEYOND = 0.03  # Passing a limit by more than this share of the output's range gets a notice.
+WORTHWHILE = 0.03  # A network must save this share of the PID's cost to be worth its complexity.
+
+METHOD = (
+    "Error and moves are means over the episodes, and the excess over a limit is the largest in "
+    "any of them. {responses} Settled means within 2% of the step. A margin is the change of gain, "
+    "up or down, or the further dead time at one input, at which the loop no longer comes to rest. "
+    "It is the smallest of three operating points, and is tried up to a factor of 30 and a quarter "
+    "of the duration."
+)
+FROM_TESTS = (
+    "Offset is the largest without noise, two durations after the start, with setpoints and "
+    "disturbances at the ends of their ranges. Overshoot and settling time are the worse of a step "
+    "up and a step down, across the middle half of the setpoint's range."
+)
+FROM_EPISODES = (
+    "Offset, overshoot and settling time are medians over those episodes, since the plant sets its "
+    "own setpoints."
+)
+
+Figures = dict[tuple[str, str], float]  # A key is a signal's name and a figure's name.
+ControllerFor = Callable[[int], Controller]  # It makes a controller for so many episodes at once.
 
 
 class Signals(NamedTuple):
-    """Of some episodes, as [step, episode, signal]. The outputs are the true ones."""
+    """The signals of some episodes, as [step, episode, signal]. The outputs have no noise."""
 
     outputs: np.ndarray
     setpoints: np.ndarray
@@ -34,165 +71,231 @@ class Signals(NamedTuple):
     is_played: np.ndarray
 
     @classmethod
-    def of(cls, process: Simulation) -> "Signals":
-        inputs = process.actions.scale(process.commands)
-        return cls(process.outputs, process.setpoints, inputs, process.is_played)
+    def of(cls, simulation: Simulation) -> "Signals":
+        return cls(
+            outputs=simulation.outputs,
+            setpoints=simulation.setpoints,
+            inputs=simulation.actions.scale(simulation.commands),
+            is_played=simulation.is_played,
+        )
 
 
-class Examination(NamedTuple):
+class Review(NamedTuple):
+    """One controller's figures, and the simulations that the pictures show."""
+
     figures: Figures
-    episodes: Signals  # those that are scored
-    costs: np.ndarray  # of each of them
-    steps: Signals  # the step tests
-    lost: int  # episodes in which the plant ran away
+    episodes: Signals
+    costs: np.ndarray  # Each of the episodes has this total cost.
+    step_tests: Signals
+    diverged: int  # The plant diverged in so many of the episodes.
 
 
-def examine(
-    bench: ClosedLoop, controller_for: Callable[[int], Controller], seeds: range
-) -> Examination:
-    task = bench.task
-    process = bench.run(controller_for(len(seeds)), scenarios.drawn(bench.model, seeds))
-    episodes, costs = Signals.of(process), process.costs().sum(axis=0)
-    moves = process.moves() * process.actions.radius
-    lost = 0 if process.lost is None else int(process.lost.sum())
-    if (
-        not process.follows_scenarios
-    ):  # it sets its own setpoints, so its episodes are all that there is
-        steps = held = episodes
-        starts = np.zeros(len(seeds), int)
+class TaskFindings(Findings):
+    """An evaluation's findings, with a review of the policy and of the baseline."""
+
+    def __init__(self, grid: Grid, policy: Policy, played: list[Played]) -> None:
+        super().__init__(grid, policy, played)
+        first = self.options.seed
+        self.seeds = range(first, first + min(self.options.episodes, MOST_EPISODES))
+        env = grid.points[0].settings.env
+        with isolation.standard(threads=1), ClosedLoop(env, training=False) as loop:
+            self.task: Task = loop.task
+            self.follows_scenarios = loop.simulation.follows_scenarios
+            self.widths = dict(zip(self.task.outputs, loop.simulation.cost.width, strict=True))
+            makers: dict[str, ControllerFor] = {"policy": lambda _: policy}
+            if self.options.baseline:
+                makers["baseline"] = partial(grid.baseline(policy).controlling, loop)
+            self.reviews = {name: examine(loop, make, self.seeds) for name, make in makers.items()}
+
+    @property
+    def needs_table(self) -> bool:
+        return True
+
+    def table(self) -> Table:
+        columns = [review.figures for review in self.reviews.values()]
+        rows = []
+        for key in dict.fromkeys(key for figures in columns for key in figures):
+            cells = [number(figures[key]) if key in figures else "" for figures in columns]
+            rows.append([self._label(*key), *cells])
+        return Table(["Review"] + [name.capitalize() for name in self.reviews], rows)
+
+    def _label(self, signal: str, figure: str) -> str:
+        signals: dict[str, Any] = self.task.inputs | self.task.outputs
+        own_unit = signals[signal].unit
+        other_units = {
+            "overshoot": "%",
+            "settling_time": "time",
+            "moves": f"{own_unit} a sample".strip(),
+            "gain_margin": "factor",
+            "delay_margin": "time",
+        }
+        unit = other_units.get(figure, own_unit)
+        label = f"{signal}: {figure.replace('_', ' ')}"
+        return f"{label} ({unit})" if unit else label
+
+    def notices(self) -> list[str]:
+        found = super().notices()
+        for controller, review in self.reviews.items():
+            found += self._faults(controller, review)
+        return found
+
+    def _faults(self, controller: str, review: Review) -> Iterator[str]:
+        if review.diverged:
+            yield f"Under the {controller}, the plant blows up in {review.diverged} episodes."
+        for name, width in self.widths.items():
+            excess = review.figures.get((name, "beyond_limit"), 0)
+            if excess > FAR_BEYOND * width:
+                yield f"Under the {controller}, {name} passes its limit by {number(excess)}."
+        for name in self.task.inputs:
+            margin = review.figures[name, "gain_margin"]
+            if margin == 1:
+                yield f"The {controller}'s loop does not come to rest, so it has no margins."
+                return
+            if margin < THIN_MARGIN:
+                yield f"The {controller}'s gain margin at {name} is below {THIN_MARGIN}."
+
+    def method(self) -> str:
+        return METHOD.format(responses=FROM_TESTS if self.follows_scenarios else FROM_EPISODES)
+
+    def episode_pictures(self) -> list[Picture]:
+        from rltrain.control import plots  # The import is late, since Matplotlib's is slow.
+
+        return plots.pictures(self)
+
+    def csv_files(self) -> dict[str, Rows]:
+        rows: list[list[Any]] = [["controller", "signal", "figure", "value"]]
+        for controller, review in self.reviews.items():
+            for (signal, figure), value in review.figures.items():
+                rows.append([controller, signal, figure, value])
+        return super().csv_files() | {"review.csv": rows}
+
+
+class TaskVerdict(Verdict):
+    """A verdict that also says whether the network is worth more than the tuned PID alone."""
+
+    def against(self, paired: Paired, baseline: str) -> str:
+        if baseline != PID:
+            return paired.sentence(baseline)
+        saving = paired.difference.value / (abs(paired.baseline) or 1)
+        if paired.outcome != "better" or saving < WORTHWHILE:
+            advice = "Use the PID, which is as good and simpler: export it with policy=pid."
+        else:
+            advice = f"Its cost is {saving:.0%} lower."
+        return f"{paired.sentence('the tuned PID')} {advice}"
+
+    def reservation(self) -> str:
+        return Task.of(self.env).reservation
+
+
+def examine(loop: ClosedLoop, controller_for: ControllerFor, seeds: range) -> Review:
+    """Reviews one controller: on the episodes of these seeds, and then in tests."""
+    task = loop.task
+    simulation = loop.run(controller_for(len(seeds)), scenarios.drawn(loop.model, seeds))
+    # The next run reuses the simulation, so all that is needed of this run is taken now.
+    episodes = Signals.of(simulation)
+    costs = simulation.costs().sum(axis=0)
+    moves = simulation.moves() * simulation.actions.radius
+    diverged = 0 if simulation.lost is None else int(simulation.lost.sum())
+
+    if simulation.follows_scenarios:
+        tests = _run_tests(loop, controller_for)
     else:
-        steps, starts = _step_tests(bench, controller_for)
-        corners = settling.corners(task, 2 * task.steps, load=1)
-        held = Signals.of(bench.run(controller_for(len(corners.draws.seeds)), corners))
-    figures = dict(_of_outputs(bench, episodes, held, steps, starts))
-    for name, *values in zip(task.inputs, moves, *margins(bench, controller_for), strict=True):
-        names = "moves", "gain_margin", "delay_margin"
-        figures |= {(name, figure): value for figure, value in zip(names, values, strict=True)}
-    return Examination({k: float(v) for k, v in figures.items()}, episodes, costs, steps, lost)
+        # The plant sets its own setpoints, so the episodes must serve as the tests.
+        every_episode = dict.fromkeys(range(len(seeds)), 0)
+        tests = _Tests(
+            held=episodes,
+            steps=episodes,
+            step_times=[every_episode] * len(task.tracked),
+            combine=np.median,
+        )
+    figures: Figures = {}
+    for index, name in enumerate(task.outputs):
+        for figure, value in _output_figures(loop, index, episodes, tests).items():
+            figures[name, figure] = float(value)
+    found = margins(loop, controller_for)
+    for index, name in enumerate(task.inputs):
+        figures[name, "moves"] = float(moves[index])
+        figures[name, "gain_margin"] = float(found.gain[index])
+        figures[name, "delay_margin"] = float(found.delay[index])
+    return Review(figures, episodes, costs, step_tests=tests.steps, diverged=diverged)
 
 
-def _step_tests(
-    bench: ClosedLoop, controller_for: Callable[[int], Controller]
-) -> tuple[Signals, np.ndarray]:
-    """Each setpoint goes up and down across the middle half of its range. Also gives when."""
-    task = bench.task
+class _Tests(NamedTuple):
+    """The simulations that show a loop's offsets and step responses."""
+
+    held: Signals  # These end with the loop settled.
+    steps: Signals
+    step_times: list[dict[int, int]]  # For each setpoint, these episodes step it at these samples.
+    combine: Callable[..., Any]  # It makes one figure from those of several episodes.
+
+
+def _run_tests(loop: ClosedLoop, controller_for: ControllerFor) -> _Tests:
+    """Steps each setpoint up and down across the middle half of its range, then holds corners."""
+    task = loop.task
     widths = np.ptp(scenarios.ranges(task)["setpoints"], axis=0)
     sizes = np.concatenate([np.diag(widths), -np.diag(widths)]) / 2
     scenario = scenarios.steady(task, len(sizes), 3 * task.steps)
     scenario.setpoints[: task.steps] -= sizes / 2
     scenario.setpoints[task.steps :] += sizes / 2
-    # For a fixed setpoint, the way there from the start is the only step.
-    starts = np.where(sizes.any(axis=1), task.steps, 0)
-    return Signals.of(bench.run(controller_for(len(sizes)), scenario)), starts
+    steps = Signals.of(loop.run(controller_for(len(sizes)), scenario))
+    step_times = []
+    for up, width in enumerate(widths):
+        down = up + len(widths)
+        time = task.steps if width else 0  # A fixed setpoint's only step is that from the start.
+        step_times.append({up: time, down: time})
+
+    corners = settling.corners(task, 2 * task.steps, load=1)
+    held = Signals.of(loop.run(controller_for(len(corners.draws.seeds)), corners))
+    return _Tests(held, steps, step_times, combine=np.max)
 
 
-def _of_outputs(
-    bench: ClosedLoop, episodes: Signals, held: Signals, steps: Signals, starts: np.ndarray
-) -> Found:
-    task, is_own = bench.task, not bench.simulation.follows_scenarios
-    for i, (name, output) in enumerate(task.outputs.items()):
-        values = episodes.outputs[1:, :, i][episodes.is_played]
-        if i in task.tracked:
-            k = task.tracked.index(i)
-            errors = values - episodes.setpoints[:-1, :, k][episodes.is_played]
-            yield (name, "error"), np.abs(errors).mean()
-            last = max(task.steps // 10, 1)
-            offsets = np.abs((held.outputs[1:, :, i] - held.setpoints[:-1, :, k])[-last:].mean(0))
-            yield (name, "offset"), np.median(offsets) if is_own else offsets.max()
-            copies = range(len(starts)) if is_own else (k, k + len(task.tracked))
-            width = bench.simulation.cost.width[i]
-            found = [r for c in copies if (r := _response(steps, c, starts[c], i, k, width))]
-            if found:
-                overshoot, samples = np.median(found, axis=0) if is_own else np.max(found, axis=0)
-                yield (name, "overshoot"), overshoot
-                yield (name, "settling_time"), samples * task.dt
-        if output.min is not None or output.max is not None:
-            yield (name, "beyond_limit"), np.abs(values - values.clip(output.min, output.max)).max()
+def _output_figures(
+    loop: ClosedLoop, index: int, episodes: Signals, tests: _Tests
+) -> dict[str, float]:
+    """Returns one output's figures. An output is compared with the setpoint one sample before."""
+    task = loop.task
+    output = list(task.outputs.values())[index]
+    values = episodes.outputs[1:, :, index][episodes.is_played]
+    figures = {}
+    if index in task.tracked:
+        k = task.tracked.index(index)
+        figures["error"] = np.abs(values - episodes.setpoints[:-1, :, k][episodes.is_played]).mean()
+
+        errors = tests.held.outputs[1:, :, index] - tests.held.setpoints[:-1, :, k]
+        tail = max(task.steps // 10, 1)
+        figures["offset"] = tests.combine(np.abs(errors[-tail:].mean(axis=0)))
+
+        responses = []
+        for episode, time in tests.step_times[k].items():
+            response = _step_response(
+                tests.steps.outputs[time:, episode, index],
+                tests.steps.setpoints[time:, episode, k],
+                loop.simulation.cost.width[index],
+            )
+            if response:
+                responses.append(response)
+        if responses:
+            overshoot, samples = tests.combine(responses, axis=0)
+            figures["overshoot"] = overshoot
+            figures["settling_time"] = samples * task.dt
+    if output.min is not None or output.max is not None:
+        figures["beyond_limit"] = np.abs(values - values.clip(output.min, output.max)).max()
+    return figures
 
 
-def _response(
-    signals: Signals, copy: int, start: int, output: int, goal: int, width: float
+def _step_response(
+    values: np.ndarray, setpoints: np.ndarray, width: float
 ) -> tuple[float, float] | None:
-    """The overshoot in percent and the samples to settle, until the setpoint changes again."""
-    values, setpoints = signals.outputs[start:, copy, output], signals.setpoints[start:, copy, goal]
-    length = int(np.argmin(np.append(setpoints == setpoints[0], False)))
+    """Returns the overshoot in percent and the samples to settle, or None for a slight step.
+
+    The signals start at the step, and count until the setpoint changes again.
+    """
+    changes = np.flatnonzero(setpoints != setpoints[0])
+    length = changes[0] if changes.size else len(setpoints)
     size = setpoints[0] - values[0]
-    if abs(size) < 0.05 * width or length < 5:
+    if abs(size) < SMALLEST_STEP * width or length < SHORTEST_HOLD:
         return None
     beyond = (values[:length] - setpoints[0]) / size
+    overshoot = 100 * max(beyond.max(), 0)
     samples = np.flatnonzero(np.abs(beyond) > SETTLED)[-1] + 1
-    return 100 * max(beyond.max(), 0), samples if samples < length else np.inf
-
-
-MOST_EPISODES = 100
-THIN_MARGIN = 1.5
-FAR_BEYOND = 0.03  # of an output's range
-
-
-class Review:
-    def __init__(self, grid: Grid) -> None:
-        settings, options = grid.points[0].settings, grid.options
-        self.seeds = range(options.seed, options.seed + min(options.episodes, MOST_EPISODES))
-        with ExitStack() as stack:
-            stack.enter_context(isolation.standard(threads=1))
-            bench = stack.enter_context(ClosedLoop(settings.env, training=False))
-            self.task: Task = bench.task
-            self.widths = dict(zip(self.task.outputs, bench.simulation.cost.width, strict=True))
-            policy = grid.policy(settings)
-            makers: dict[str, Any] = {"policy": lambda _: policy}
-            if options.baseline:
-                makers["baseline"] = partial(grid.rival(policy).controlling, bench)
-            self.found = {name: examine(bench, make, self.seeds) for name, make in makers.items()}
-
-    def rows(self) -> Iterator[list[Any]]:
-        yield ["controller", "signal", "figure", "value"]
-        for controller, found in self.found.items():
-            yield from ([controller, *key, value] for key, value in found.figures.items())
-
-    def table(self) -> tuple[list[str], list[list[str]]]:
-        every = [found.figures for found in self.found.values()]
-        rows = [
-            [self._label(*key), *(number(f[key]) if key in f else "" for f in every)]
-            for key in dict.fromkeys(key for figures in every for key in figures)
-        ]
-        return ["Review", *(name.capitalize() for name in self.found)], rows
-
-    def _label(self, signal: str, figure: str) -> str:
-        signals: dict[str, Any] = self.task.inputs | self.task.outputs
-        unit = signals[signal].unit
-        units = {"overshoot": "%", "gain_margin": "factor", "moves": f"{unit} a sample".strip()}
-        unit = "time" if figure in ("settling_time", "delay_margin") else units.get(figure, unit)
-        return f"{signal}: {figure.replace('_', ' ')}" + (f" ({unit})" if unit else "")
-
-    def notices(self) -> Iterator[str]:
-        for controller, found in self.found.items():
-            if found.lost:
-                yield f"Under the {controller}, the plant blows up in {found.lost} episodes."
-            for name, width in self.widths.items():
-                if (excess := found.figures.get((name, "beyond_limit"), 0)) > FAR_BEYOND * width:
-                    yield f"Under the {controller}, {name} passes its limit by {number(excess)}."
-            for name in self.task.inputs:
-                if (margin := found.figures[name, "gain_margin"]) == 1:
-                    yield f"The {controller}'s loop does not come to rest, so it has no margins."
-                    break
-                if margin < THIN_MARGIN:
-                    yield f"The {controller}'s gain margin at {name} is below {THIN_MARGIN}."
-
-
-WORTHWHILE = 0.03  # the share of the PID's cost that a network must save
-
-
-class TaskVerdict(Verdict):
-    def against(self, paired: Paired, baseline: str) -> str:
-        if baseline != PID:
-            return paired.sentence(baseline)
-        gain = paired.difference.value / (abs(paired.baseline) or 1)
-        advice = f"Its cost is {gain:.0%} lower."
-        if paired.outcome != "better" or gain < WORTHWHILE:
-            advice = "Use the PID, which is as good and simpler: export it with policy=pid."
-        return f"{paired.sentence('the tuned PID')} {advice}"
-
-    def reservation(self) -> str:
-        if Task.of(self.env).kind == "fitted":
-            return " This was reached on a model that is fitted to a log, not on the plant itself."
-        return ""
+    return overshoot, samples if samples < length else np.inf

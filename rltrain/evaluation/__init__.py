@@ -1,1 +1,1 @@
-"""Plays controllers on plants, and says what that shows. Start reading at rollout.py."""
+"""Plays controllers in environments, and reports their scores. Start reading at rollout.py."""

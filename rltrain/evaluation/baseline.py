@@ -1,16 +1,14 @@
-"""`eval.baseline`: a controller that is scored once, and then stands beside each evaluation.
+"""The baseline controller, with which a policy is compared.
 
-What `baseline=` names: the user's own law, a task's PID, or another run's policy.
-
-The user's own controller, such as a PID, which a policy is compared with.
+`baseline=` and `eval.baseline` name one of three things: the user's own function or class, a
+controller that the policy file holds besides the policy, or another run's policy.
 """
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
-from itertools import count, islice
 from statistics import fmean
 from typing import Any
 
@@ -18,15 +16,13 @@ import numpy as np
 
 from rltrain.config.checks import validate
 from rltrain.config.names import names_code
+from rltrain.config.problems import BUILT_IN
 from rltrain.config.schema import Settings
 from rltrain.config.stored import scoring
-from rltrain.control.task import PID
 from rltrain.envs.base import Environments
-from rltrain.envs.isolation import Boundary
 from rltrain.envs.open import open_for_scoring
 from rltrain.evaluation.paired import Paired, verdict_for
-from rltrain.evaluation.rollout import Limit, Score, beyond_bounds, rollout
-from rltrain.policy.actions import Actions
+from rltrain.evaluation.rollout import Limit, Player, Score, beyond_bounds, scored_episodes
 from rltrain.policy.base import Controller, Readings, Target
 from rltrain.policy.policy import Policy
 from rltrain.runs import trust
@@ -42,48 +38,167 @@ CONTRACT = (
 )
 
 
-class Law:
-    """The user's function or class, found and checked."""
+class Baseline:
+    """A run's `eval.baseline`, which is scored once and then stands beside each evaluation."""
+
+    def __init__(
+        self, settings: Settings, scored: Environments, policy: Policy, warn: Callable[[str], None]
+    ) -> None:
+        assert settings.eval.baseline
+        self.name = settings.eval.baseline
+        self.settings = settings.eval
+        self.envs = scored
+        self.warn = warn
+        self.controller = NamedController(self.name, "eval.baseline", policy)
+        self.verdict = verdict_for(settings.env)
+        self.conditions = repr((self.name, scoring(asdict(settings))))
+        self.returns: dict[int, float] = {}  # The keys are seeds.
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.returns.values())
+
+    def score(self, interrupted: Callable[[], bool]) -> None:
+        """Plays the evaluation's episodes. An interruption leaves the baseline unscored."""
+        scores = []
+        with self.controller.player(self.envs, self.settings.max_steps) as player:
+            for (episode,) in scored_episodes([player], self.settings.seed, self.settings.episodes):
+                if interrupted():
+                    return
+                scores.append(Score.of(episode))
+        self.returns = {score.seed: score.total for score in scores}
+        warning = beyond_bounds(self.name, scores)
+        if warning:
+            self.warn(warning)
+
+    def beside(self, policy: dict[int, float]) -> dict[str, Any] | None:
+        """Returns the summary's entry for the baseline, given the policy's returns by seed."""
+        if not self.returns:
+            return None
+        seeds = sorted(policy.keys() & self.returns.keys())
+        if seeds:
+            paired = Paired.of([policy[s] for s in seeds], [self.returns[s] for s in seeds])
+            verdict = self.verdict.against(paired, self.name)
+        else:
+            verdict = f"The baseline {self.name} scores {self.mean:.5g}."
+        return {
+            "name": self.name,
+            "return": self.mean,
+            "verdict": verdict + self.verdict.reservation(),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"task": self.conditions, "returns": self.returns}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Returns that were scored under other conditions are dropped, and so are scored again."""
+        if state["task"] == self.conditions:
+            self.returns = state["returns"]
+
+
+class NamedController:
+    """The controller that a name stands for, before it is given an environment."""
+
+    def __init__(
+        self, name: str, key: str, policy: Policy, kwargs: Mapping[str, Any] | None = None
+    ) -> None:
+        """`key` is the setting that gave the name, and `kwargs` are for the user's class."""
+        self.found: UserCode | Policy
+        if name in BUILT_IN:
+            self.found = policy.built_in(name)
+        elif names_code(name):
+            self.found = UserCode(name, key, kwargs)
+        else:
+            self.found = _latest_policy(RunFolder.existing(user_path(name)))
+        if kwargs and not isinstance(self.found, UserCode):
+            raise BadInput(f"{key}.{min(kwargs)} is for a class of your own, and {name} is none.")
+
+    def controlling(self, target: Target, count: int) -> Controller:
+        """Returns a controller for `count` episodes at once."""
+        if isinstance(self.found, UserCode):
+            return UserController(self.found, target, count)
+        self.found.refuse_other_spaces(target.observations, target.actions)
+        return self.found
+
+    @contextmanager
+    def player(
+        self, envs: Environments, max_steps: int, may_share: bool = True
+    ) -> Iterator[Player]:
+        """Puts the controller in the policy's environments, or in others like them.
+
+        The user's code acts at every step and on the environment's own observation, so it cannot
+        share environments that repeat actions or show pixels.
+        """
+        settings = envs.settings
+        can_share = may_share and not settings.pixels and settings.action_repeat == 1
+        repeats = 1
+        with ExitStack() as stack:
+            if isinstance(self.found, UserCode) and not can_share:
+                bare = replace(settings, pixels=None, action_repeat=1)
+                envs = open_for_scoring(bare, envs.failures.warn, envs.simulator.spec)
+                stack.enter_context(envs)
+                repeats = settings.action_repeat
+            controller = self.controlling(envs.simulator, envs.size)
+            yield Player(envs, controller, Limit(envs, max_steps, repeats))
+
+
+def _latest_policy(folder: RunFolder) -> Policy:
+    settings = validate(folder.read_config(), is_stored=True)
+    file = folder.saved_policy("latest")
+    trust.check(folder, settings, [], trust.actor_key(file))
+    return load_for_run(file, settings)
+
+
+class UserCode:
+    """The function or class that the user has written as a controller, imported and checked."""
 
     def __init__(self, name: str, key: str, kwargs: Mapping[str, Any] | None = None) -> None:
         """`name` is `module:name`, and `key` is the setting that gave it."""
-        self.label, self.kwargs = f"{key}={name}", kwargs or {}
-        self.found: Any = locate(name, key)
-        self.first: Any = self.found
-        if inspect.isclass(self.found):
+        self.label = f"{key}={name}"
+        self.kwargs = kwargs or {}
+        self.imported: Any = locate(name, key)
+        self.first: Any = self.imported  # This function controls the first environment.
+        if inspect.isclass(self.imported):
             if kwargs:
-                check_arguments(self.found, key, 0, kwargs)
+                check_arguments(self.imported, key, 0, kwargs)
             else:
-                self._refuse_unless_takes(self.found, 0)
+                self._check_arity(self.imported, 0)
             self.first = self.another()
         elif kwargs:
             raise BadInput(f"{key}.{min(kwargs)} is an argument for a class, and {name} is none.")
-        self._refuse_unless_takes(self.first, 1)
-
-    def _refuse_unless_takes(self, function: Any, count: int) -> None:
-        try:
-            inspect.signature(function).bind(*[None] * count)
-        except ValueError:  # compiled code may have no signature
-            pass
-        except TypeError as error:
-            raise BadInput(f"{self.label} cannot be called: {error}. {CONTRACT}") from None
+        self._check_arity(self.first, 1)
 
     def another(self) -> Any:
-        """One with a state of its own."""
-        if inspect.isclass(self.found):
-            return self.found(**copy.deepcopy(self.kwargs))
-        if inspect.isroutine(self.found) and hasattr(self.found, "reset"):
+        """Returns a function from observation to action that has a state of its own."""
+        if inspect.isclass(self.imported):
+            return self.imported(**copy.deepcopy(self.kwargs))
+        if inspect.isroutine(self.imported) and hasattr(self.imported, "reset"):
             raise BadInput(
                 f"{self.label} has one state, and this plant is a batch. Make it a class."
             )
-        return copy.deepcopy(self.found)
+        return copy.deepcopy(self.imported)
+
+    def _check_arity(self, function: Any, arguments: int) -> None:
+        try:
+            inspect.signature(function).bind(*[None] * arguments)
+        except ValueError:
+            pass  # Compiled code may have no signature.
+        except TypeError as error:
+            raise BadInput(f"{self.label} cannot be called: {error}. {CONTRACT}") from None
 
 
-class OwnController:
-    def __init__(self, law: Law, copies: int, actions: Actions, boundary: Boundary) -> None:
-        """It runs behind its plant's `boundary`, and so shares that one's modes and seeds."""
-        self.label, self.actions, self.boundary = law.label, actions, boundary
-        self.functions = [law.first, *(law.another() for _ in range(copies - 1))]
+class UserController:
+    """The user's code as a `Controller`, with a function for each of `count` episodes.
+
+    The code is called through the target's boundary, so it shares the environment's random seeds
+    and numerical modes.
+    """
+
+    def __init__(self, code: UserCode, target: Target, count: int) -> None:
+        self.label = code.label
+        self.actions = target.actions
+        self.boundary = target.boundary
+        self.functions = [code.first] + [code.another() for _ in range(count - 1)]
 
     def reset(self) -> None:
         for function in self.functions:
@@ -94,116 +209,19 @@ class OwnController:
         def results() -> list[Any]:
             return [function(readings.raw(i)) for i, function in enumerate(self.functions)]
 
-        return np.array([self._checked(result) for result in self.boundary.call(results)])
+        return np.array([self._as_action(result) for result in self.boundary.call(results)])
 
-    def _checked(self, result: Any) -> np.ndarray:
-        like = self.actions.low
+    def _as_action(self, result: Any) -> np.ndarray:
+        low = self.actions.low
         try:
             action = np.array(self.actions.joined(result), np.float64)
         except (LookupError, TypeError, ValueError):
             action = None
-        if result is None or action is None or action.squeeze().shape != like.squeeze().shape:
+        if result is None or action is None or action.squeeze().shape != low.squeeze().shape:
             got = f"shape {action.shape}" if action is not None and action.ndim else repr(result)
             raise BadInput(
-                f"{self.label} returned {got}, but an action has shape {like.shape}. Return that."
+                f"{self.label} returned {got}, but an action has shape {low.shape}. Return that."
             )
         if not np.isfinite(action).all():
             raise BadInput(f"{self.label} returned {action}. Make it return finite actions.")
         return action.ravel()
-
-
-class NamedController:
-    def __init__(
-        self, name: str, key: str, policy: Policy, kwargs: Mapping[str, Any] | None = None
-    ) -> None:
-        """`key` is the setting that gave the name, and `kwargs` are for the user's class."""
-        self.found: Law | Policy
-        if name == PID:
-            self.found = policy.built_in(name)
-        elif not names_code(name):
-            self.found = _policy_of(RunFolder.existing(user_path(name)))
-        else:
-            self.found = Law(name, key, kwargs)
-        if kwargs and not self.is_law:
-            raise BadInput(f"{key}.{min(kwargs)} is for a class of your own, and {name} is none.")
-
-    @property
-    def is_law(self) -> bool:
-        return isinstance(self.found, Law)
-
-    def controlling(self, simulator: Target, copies: int) -> Controller:
-        if isinstance(self.found, Law):
-            return OwnController(self.found, copies, simulator.actions, simulator.boundary)
-        self.found.refuse_other_spaces(simulator.observations, simulator.actions)
-        return self.found
-
-
-def _policy_of(folder: RunFolder) -> Policy:
-    settings, file = validate(folder.read_config(), is_stored=True), folder.saved_policy("latest")
-    trust.check(folder, settings, [], trust.actor_key(file))
-    return load_for_run(file, settings)
-
-
-def for_a_baseline(
-    rival: NamedController, plant: Environments, shares: bool = True
-) -> AbstractContextManager[Environments]:
-    """The same task as a controller meets it: with the plant's own observation, at every step."""
-    is_bare = not plant.settings.pixels and plant.settings.action_repeat == 1
-    if not rival.is_law or (shares and is_bare):
-        return nullcontext(plant)
-    bare = replace(plant.settings, pixels=None, action_repeat=1)
-    return open_for_scoring(bare, plant.failures.warn, plant.simulator.spec)
-
-
-class Baseline:
-    def __init__(
-        self, settings: Settings, scored: Environments, policy: Policy, warn: Callable[[str], None]
-    ) -> None:
-        assert settings.eval.baseline
-        self.name, self.settings, self.scored = settings.eval.baseline, settings.eval, scored
-        self.rival, self.warn = NamedController(self.name, "eval.baseline", policy), warn
-        self.verdict = verdict_for(settings.env)
-        self.task = repr((self.name, scoring(asdict(settings))))
-        # A law acts at each of the plant's steps.
-        self.repeats = settings.env.action_repeat if self.rival.is_law else 1
-        self.returns: dict[int, float] = {}  # by seed
-
-    @property
-    def mean(self) -> float:
-        return fmean(self.returns.values())
-
-    def score(self, interrupted: Callable[[], bool]) -> None:
-        played, settings = [], self.settings
-        with for_a_baseline(self.rival, self.scored) as plant:
-            seeds = count(settings.seed, plant.size)
-            limit = Limit(plant, settings.max_steps, self.repeats)
-            controller = self.rival.controlling(plant.simulator, plant.size)
-            episodes = filter(None, rollout(plant, controller, seeds, limit))
-            for episode in islice(episodes, settings.episodes):
-                if interrupted():
-                    return
-                played.append(Score.of(episode))
-        self.returns = {episode.seed: episode.total for episode in played}
-        if message := beyond_bounds(self.name, played):
-            self.warn(message)
-
-    def beside(self, policy: dict[int, float]) -> dict[str, Any] | None:
-        """What the summary says of it, given the policy's last returns by seed."""
-        if not self.returns:
-            return None
-        verdict = f"The baseline {self.name} scores {self.mean:.5g}."
-        if seeds := sorted(policy.keys() & self.returns.keys()):
-            paired = Paired.of([policy[s] for s in seeds], [self.returns[s] for s in seeds])
-            verdict = self.verdict.against(paired, self.name)
-        return {
-            "name": self.name,
-            "return": self.mean,
-            "verdict": verdict + self.verdict.reservation(),
-        }
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"task": self.task, "returns": self.returns}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["task"] == self.task:  # otherwise it is scored again
-            self.returns = state["returns"]
