@@ -232,7 +232,7 @@ def _trace(episode: Episode, envs: Environments) -> Columns:
         columns[envs.observations.name(index)] = episode.observations[:-1, index].copy()
     for index, column in enumerate(episode.actions.T):
         columns[f"action[{index}]"] = column
-    signals = envs.simulator.source.signal_names()
+    signals = envs.simulator.source.signal_names() or []
     names = ["step", "time", *signals]
     headings = [*names, "reward", "controller", "seed"]
     if signals and len(set(headings)) == len(headings):  # Columns with one name would merge.

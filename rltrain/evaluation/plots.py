@@ -120,7 +120,9 @@ def _episode(findings: Findings, chosen: Played, file_name: str, heading: str) -
     left_out = 0
     for kind, most in MOST_PANELS.items():
         of_kind = [name for name in names if name.startswith(kind)]
-        panels += [_panel(episodes, name, clock, is_held=kind == "action") for name in of_kind[:most]]
+        panels += [
+            _panel(episodes, name, clock, is_held=kind == "action") for name in of_kind[:most]
+        ]
         left_out += len(of_kind[most:])
     xlabel = "Time, in the units of the plant's dt" if clock == "time" else "Step"
     png = plot_signals(panels, xlabel, columns=2 if len(panels) <= 8 else 3)

@@ -1,1 +1,1 @@
-"""Writes a policy as ONNX or as C, and checks what it wrote against the policy."""
+"""Writes a policy as ONNX or as C, and checks the file. Start reading at deployment.py."""

@@ -9,7 +9,7 @@ import pytest
 from helpers import ROOT, train
 
 import rltrain
-from rltrain.export import check
+from rltrain.export.deployment import Deployment
 from rltrain.policy.normalizer import IGNORED_STD
 from rltrain.runs import tensor_file
 from rltrain.runs.migrations import MIGRATIONS
@@ -79,7 +79,7 @@ def test_an_ignored_entry_has_no_effect_in_onnx_and_keeps_its_value_in_the_check
     train("run", *TIMED, f"env.history={history}")
     edit_policy(lambda state: state["weights"]["normalizer.std"][1].fill_(IGNORED_STD))
     policy = rltrain.load_policy("run")
-    assert (check._made_up(policy, 2)[..., 1] == np.float32(60.1)).all()
+    assert (Deployment(policy).made_up_observations(2)[..., 1] == np.float32(60.1)).all()
     assert cli("export", "run").code == 0
     session = onnxruntime.InferenceSession("run/policy.onnx")
     given = {"observation": np.float32([[0.3, 60.1], [0.3, 90], [np.nan, 60.1], [0.3, np.inf]])}
