@@ -1,3 +1,5 @@
+from functools import partial
+
 import control
 import numpy as np
 import pytest
@@ -7,13 +9,18 @@ from rltrain.control.review import examine
 from rltrain.evaluation.baseline import NamedController
 
 
+def figures_of_pi(loop, kp, ki):
+    named = NamedController("task_plants:PI", "baseline", None, {"kp": kp, "ki": ki})
+    return examine(loop, partial(named.controlling, loop), range(2)).figures
+
+
 @pytest.mark.parametrize(("kp", "ki", "delay"), [(1.0, 0.12, 2), (2.0, 0.15, 1)])
 def test_the_review_of_a_linear_loop_agrees_with_python_control(kp, ki, delay):
-    dt, inputs = 0.5, {"u": {"min": -20, "max": 20, "delay": delay}}
+    dt = 0.5
+    inputs = {"u": {"min": -20, "max": 20, "delay": delay}}
     changes = {"dt": dt, "duration": 80, "states": {"x": 0, "y": 0}, "inputs": inputs}
     with bench(write(**LAG | changes, plant="task_plants:lags")) as opened:
-        law = NamedController("task_plants:PI", "baseline", None, {"kp": kp, "ki": ki})
-        found = examine(opened, lambda n: law.controlling(opened, n), range(2)).figures
+        found = figures_of_pi(opened, kp, ki)
 
     z = control.tf([1, 0], [1], dt)
     plant = control.tf([1], [3, 4, 1]).sample(dt) / z ** round(delay / dt)
@@ -28,14 +35,10 @@ def test_the_review_of_a_linear_loop_agrees_with_python_control(kp, ki, delay):
     assert found["y", "offset"] < 1e-4
 
 
-def test_proportional_control_shows_its_offset_and_a_loop_that_hunts_has_no_margins():
+def test_proportional_control_shows_its_offset_and_an_unstable_loop_has_no_margins():
     inputs = {"u": {"min": -20, "max": 20, "delay": 1}}
     with bench(write(**LAG | {"inputs": inputs}, plant="task_plants:SCIPY_LAG")) as opened:
-        mild, wild = (
-            examine(opened, lambda n, law=law: law.controlling(opened, n), range(2))
-            for law in (
-                NamedController("task_plants:PI", "", None, {"kp": k, "ki": 0}) for k in (1, 4)
-            )
-        )
-    assert mild.figures["y", "offset"] == pytest.approx(1 / (1 + 2 * PI().kp), rel=1e-3)
-    assert (wild.figures["u", "gain_margin"], wild.figures["u", "delay_margin"]) == (1, 0)
+        mild = figures_of_pi(opened, kp=1, ki=0)
+        unstable = figures_of_pi(opened, kp=4, ki=0)
+    assert mild["y", "offset"] == pytest.approx(1 / (1 + 2 * PI().kp), rel=1e-3)
+    assert (unstable["u", "gain_margin"], unstable["u", "delay_margin"]) == (1, 0)

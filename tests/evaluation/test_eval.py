@@ -1,5 +1,6 @@
 import csv
 import re
+import shutil
 from pathlib import Path
 
 import gymnasium as gym
@@ -12,13 +13,27 @@ import rltrain
 from rltrain.evaluation.paired import Paired
 
 
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    train(folder)
+    return folder
+
+
+@pytest.fixture
+def _run(trained):
+    """Gives the test a trained run of its own, in the folder "run"."""
+    shutil.copytree(trained, "run")
+
+
 def rows(file):
     with Path(file).open(newline="") as stream:
         return list(csv.DictReader(stream))
 
 
 def by_hand(controller, seed, **kwargs):
-    env, total = gym.make("toy/Aim-v0", **kwargs), 0.0
+    env = gym.make("toy/Aim-v0", **kwargs)
+    total = 0.0
     obs = env.reset(seed=seed)[0]
     for _ in range(10):
         obs, reward, *_ = env.step(np.float32(controller(obs)))
@@ -30,10 +45,8 @@ def test_the_paired_interval_is_that_of_a_paired_t_test():
     a, b = np.random.default_rng(0).normal(size=(2, 9)) + np.arange(9) * 100
     paired = Paired.of(a, b)
     assert paired.difference[1:] == pytest.approx(stats.ttest_rel(a, b).confidence_interval())
-    assert (
-        paired.wins == (a > b).sum()
-        and Paired.of(a - paired.difference.value, b).outcome == "unclear"
-    )
+    assert paired.wins == (a > b).sum()
+    assert Paired.of(a - paired.difference.value, b).outcome == "unclear"
     assert (Paired.of(a + 9, b).outcome, Paired.of(a - 9, b).outcome) == ("better", "worse")
     assert Paired.of([2], [1]).outcome == Paired.of([1, 1], [1, 1]).outcome == "unclear"
 
@@ -42,7 +55,8 @@ def test_both_play_the_same_seeds_and_the_files_say_what_happened(cli):
     train("run", "env.history=2")
     words = ("episodes=3", "baseline=controllers:Alternating", "trace=true")
     result = cli("eval", "run", *words, "to=<b>", "env.kwargs.scale=2")
-    table, policy = rows("<b>/episodes.csv"), rltrain.load_policy("run")
+    table = rows("<b>/episodes.csv")
+    policy = rltrain.load_policy("run")
     assert list(table[0])[:4] == ["controller", "seed", "return", "length"]
     assert [(r["controller"], int(r["seed"])) for r in table] == [
         (name, seed) for name in ("policy", "baseline") for seed in (1000, 1001, 1002)
@@ -51,13 +65,12 @@ def test_both_play_the_same_seeds_and_the_files_say_what_happened(cli):
     actions = iter([-0.5, 0.5] * 5)
     baseline = {key: float(value) for key, value in list(table[4].items())[1:]}
     assert baseline["return"] == pytest.approx(by_hand(lambda _: [next(actions)], 1001, scale=2))
-    assert [baseline[k] for k in ("action_effort", "action_change", "share_at_bound")] == [
-        0.5,
-        1,
-        0,
-    ]
+    assert baseline["action_effort"] == 0.5
+    assert baseline["action_change"] == 1
+    assert baseline["share_at_bound"] == 0
     assert baseline["info/miss"] == pytest.approx(-baseline["return"] / 10)
-    for step in (steps := rows("<b>/trace.csv")):  # the action answers the same row's observation
+    steps = rows("<b>/trace.csv")
+    for step in steps:  # The action answers the observation in the same row.
         miss = float(step["action[0]"]) - float(step["observation[0]"])
         assert float(step["reward"]) == pytest.approx(-2 * miss**2, abs=1e-5)
     assert len(steps) == 60 and "The policy beats controllers:Alternating" in result.out
@@ -68,8 +81,8 @@ def test_both_play_the_same_seeds_and_the_files_say_what_happened(cli):
     assert [{key: str(value) for key, value in row.items()} for row in returned] == table
 
 
+@pytest.mark.usefixtures("_run")
 def test_a_grid_is_the_same_in_several_processes_and_keeps_text_as_text(cli):
-    train("run")
     words = ["episodes=3", "baseline=controllers:flat_out", "env.kwargs.scale=1,-1"]
     words.append("env.kwargs.options={a:'=1+<script>$x^$'},null")
     result = cli("eval", "run", *words, "to=one")
@@ -91,13 +104,13 @@ def test_an_episode_that_fails_is_dropped_for_both():
     assert seeds[:5] == seeds[5:] and seeds[4] > 1004
 
 
+@pytest.mark.usefixtures("_run")
 def test_bad_input_gets_one_message_and_overwrites_nothing(cli, monkeypatch):
-    train("run", "steps=41")
     train("painted", toy("Painted"), "steps=41")
     monkeypatch.delenv("DISPLAY", raising=False)
     monkeypatch.delenv("WAYLAND_DISPLAY", raising=False)
     monkeypatch.setattr("sys.platform", "linux")
-    for _ in range(2):  # the same request may be repeated
+    for _ in range(2):  # The same request may be repeated.
         assert cli("eval", "run", "episodes=1", "to=old").code == 0
     before = {file: file.read_bytes() for file in Path().rglob("*") if file.is_file()}
     for words, message in {
@@ -121,13 +134,13 @@ def test_bad_input_gets_one_message_and_overwrites_nothing(cli, monkeypatch):
     }.items():
         result = cli("eval", "to=new", *words.split())
         assert result.code == 2 and message in result.err and not result.out, words
-    with pytest.raises(ZeroDivisionError):  # the user's own error keeps its traceback
+    with pytest.raises(ZeroDivisionError):  # The user's own error keeps its traceback.
         cli("eval", "run", "baseline=controllers:broken", "to=new")
     assert before == {file: file.read_bytes() for file in Path().rglob("*") if file.is_file()}
 
 
+@pytest.mark.usefixtures("_run")
 def test_results_of_a_controller_that_has_changed_since_are_kept(cli, monkeypatch):
-    train("run", "steps=41")
     words = ("eval", "run", "episodes=2", "baseline=controllers:idle", "to=out")
     cli(*words)
     before = rows("out/episodes.csv")
@@ -142,7 +155,8 @@ def test_a_baseline_in_training_is_scored_once_and_changes_nothing(cli):
     assert "is worse than controllers:perfect" in cli("resume", "run").out
     assert outcome("run")[:2] == outcome("plain")[:2]
     assert [step for step, _ in curves("run")["eval/baseline"]] == [0, 50, 100, 120]
-    assert cli("resume", "plain", "eval.baseline=controllers:idle").code == 0  # afterwards, too
+    # A baseline can also be added to a finished run.
+    assert cli("resume", "plain", "eval.baseline=controllers:idle").code == 0
     idle = np.mean([by_hand(lambda _: [0], seed) for seed in range(6)])
     assert summary("plain")["baseline"]["return"] == pytest.approx(idle)
     assert "The baseline controllers:idle scores" in cli("report", "plain").out
@@ -151,15 +165,10 @@ def test_a_baseline_in_training_is_scored_once_and_changes_nothing(cli):
 def test_the_policy_of_each_evaluation_can_be_kept_and_picked(cli):
     train("short", "steps=100")
     train("run", "checkpoint.keep_policies=true")
-    assert (
-        Path("run/policies/100.safetensors").read_bytes()
-        == Path("short/policy.safetensors").read_bytes()
-    )
-    assert rltrain.evaluate("run", "policy=100 episodes=2") == rltrain.evaluate(
-        "short", "episodes=2"
-    )
+    kept = Path("run/policies/100.safetensors")
+    assert kept.read_bytes() == Path("short/policy.safetensors").read_bytes()
+    picked = rltrain.evaluate("run", "policy=100 episodes=2")
+    assert picked == rltrain.evaluate("short", "episodes=2")
     assert "[50, 100, 120]" in cli("export", "run", "policy=99", "to=p.c").err
-    assert (
-        cli("export", "run", "policy=50", "to=p.c").code == 0
-        and "step 50" in Path("p.h").read_text()
-    )
+    assert cli("export", "run", "policy=50", "to=p.c").code == 0
+    assert "step 50" in Path("p.h").read_text()
