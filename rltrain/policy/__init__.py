@@ -1,1 +1,1 @@
-"""What turns observations into actions: a trained policy, or the user's own law. See base.py."""
+"""Turns raw observations into actions that an environment accepts. Start reading at policy.py."""

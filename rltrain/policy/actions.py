@@ -1,4 +1,9 @@
-"""Maps flat actions in [-1, 1] to the environment's shape, bounds and type."""
+"""Maps flat actions in [-1, 1] to the environment's shape, bounds and type.
+
+    action in the environment's units = (high + low) / 2 + (high - low) / 2 * action
+
+Networks, noise and replay only ever see [-1, 1], so no setting depends on the actions' units.
+"""
 
 import math
 from collections.abc import Iterator
@@ -10,16 +15,21 @@ from gymnasium import spaces
 from rltrain.support.arrays import Array, beside, copied, library_of, limited
 from rltrain.support.errors import BadInput, RunFailed
 
-UNBOUNDED = 1e18  # bounds beyond this stand for "no bound", as the largest float32 or int64 do
-SATURATED = 0.99  # an action beyond this, of [-1, 1], counts as at its bound
+UNBOUNDED = 1e18  # A bound beyond this means "no bound", as the largest float32 or int64 does.
+SATURATED = 0.99  # An action in [-1, 1] counts as at its bound from here, as tanh never reaches 1.
 
 
 class Actions:
+    """An action space: its bounds, and how a flat row becomes one of its actions."""
+
     def __init__(self, low: np.ndarray, high: np.ndarray, layout: Any = None) -> None:
         """A Dict or a Tuple of Boxes has flat bounds, and a `layout` that says where each lies."""
-        self.low, self.high, self.layout = low, high, layout
+        self.low = low
+        self.high = high
+        self.layout = layout
         self.size = low.size
-        self.flat_low, self.flat_high = (b.astype(np.float64).ravel() for b in (low, high))
+        self.flat_low = low.astype(np.float64).ravel()
+        self.flat_high = high.astype(np.float64).ravel()
         self.centre = (self.flat_high + self.flat_low) / 2
         self.radius = (self.flat_high - self.flat_low) / 2
 
@@ -27,7 +37,8 @@ class Actions:
     def of(cls, space: spaces.Space, low: Any = None, high: Any = None) -> "Actions":
         """`low` and `high` narrow the space's own bounds."""
         layout = _layout(space)
-        flat = space if isinstance(space, spaces.Box) or not layout else spaces.flatten_space(space)
+        is_nested = layout is not None and not isinstance(space, spaces.Box)
+        flat = spaces.flatten_space(space) if is_nested else space
         if not layout or not isinstance(flat, spaces.Box):
             raise BadInput(
                 f"The action space is {space}, which is discrete or mixed, not continuous. "
@@ -48,10 +59,10 @@ class Actions:
                     f"env.action_low ({lo:g}) is above env.action_high ({hi:g}) "
                     f"in dimension {dimension}. Swap them."
                 )
-        return cls(low, high, None if flat is space else layout)
+        return cls(low, high, layout if is_nested else None)
 
     def scale(self, actions: Array) -> Array:
-        """From rows in [-1, 1] to rows in the plant's units."""
+        """Converts rows in [-1, 1] to rows in the environment's units."""
         if not isinstance(actions, np.ndarray):
             constants = np.array([self.centre, self.radius, *self.float32_bounds()], np.float32)
             centre, radius, low, high = beside(constants, actions)
@@ -59,54 +70,62 @@ class Actions:
         return self.clip(self.centre + self.radius * actions)
 
     def clip(self, in_units: np.ndarray) -> np.ndarray:
-        """Rows that lie within the bounds, and have the plant's type."""
+        """Returns rows that lie within the bounds, and have the space's type."""
         return limited(in_units, self.flat_low, self.flat_high).astype(self.low.dtype)
 
     def shaped(self, in_units: Array) -> Any:
-        """A row, or several, as the plant takes them. It is a copy, which the plant may edit."""
+        """Gives one row or several the space's shape, in a copy that the environment may edit."""
         copy = copied(in_units)
         if self.layout:
             return _nested(self.layout, copy)[0]
-        return copy if self.low.ndim == 1 else copy.reshape((*copy.shape[:-1], *self.low.shape))
+        if self.low.ndim == 1:
+            return copy
+        return copy.reshape((*copy.shape[:-1], *self.low.shape))
 
     def joined(self, action: Any) -> Any:
-        """One row from the parts of a Dict or a Tuple."""
+        """Joins the parts of a Dict or a Tuple into one row."""
         return np.concatenate(_parts(self.layout, action)) if self.layout else action
 
     def part_names(self) -> list[str]:
-        """Of a Dict or a Tuple, in their flat order."""
+        """Returns the names of a Dict's or a Tuple's parts, in their flat order."""
         return list(_names(self.layout, "action")) if self.layout else []
 
     def has_bounds_of(self, other: "Actions") -> bool:
-        """To float32's precision, and whatever the shape."""
-        mine, theirs = (np.array([a.flat_low, a.flat_high], np.float32) for a in (self, other))
+        """Compares the bounds to float32's precision, whatever their shapes."""
+        mine = np.array([self.flat_low, self.flat_high], np.float32)
+        theirs = np.array([other.flat_low, other.flat_high], np.float32)
         return np.array_equal(mine, theirs)
 
     def float32_bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        """Rounded inwards, so that float32 actions stay within float64 bounds."""
-        low, high = self.flat_low.astype(np.float32), self.flat_high.astype(np.float32)
+        """Returns the bounds rounded inwards, so that float32 actions stay within float64 ones."""
+        low = self.flat_low.astype(np.float32)
+        high = self.flat_high.astype(np.float32)
         low = np.where(low < self.flat_low, np.nextafter(low, high), low)
-        return low, np.where(high > self.flat_high, np.nextafter(high, low), high)
+        high = np.where(high > self.flat_high, np.nextafter(high, low), high)
+        return low, high
 
     def unscale(self, in_units: np.ndarray) -> np.ndarray:
-        """From rows of flat actions in the environment's units."""
+        """Converts rows in the environment's units to [-1, 1]. A fixed entry becomes 0."""
         radius = np.where(self.radius > 0, self.radius, np.inf)
         return ((in_units - self.centre) / radius).astype(np.float32)
 
     def describe(self) -> dict[str, Any]:
+        """Returns the space as plain data, which a policy file holds."""
         bounds = {"low": self.low.tolist(), "high": self.high.tolist(), "type": self.low.dtype.name}
         return bounds | ({"layout": self.layout} if self.layout else {})
 
     @classmethod
     def from_description(cls, actions: dict[str, Any]) -> "Actions":
-        low, high = (np.array(actions[bound], actions["type"]) for bound in ("low", "high"))
+        low = np.array(actions["low"], actions["type"])
+        high = np.array(actions["high"], actions["type"])
         return cls(low, high, actions.get("layout"))
 
 
 def refuse_nan(actions: Array) -> None:
-    """Before they reach a simulator, or a machine."""
-    # For one row, Python's sum is the quicker.
-    if math.isnan(sum(actions[0].tolist()) if len(actions) == 1 else actions.sum()):
+    """Stops actions that are not numbers before they reach a simulator or real hardware."""
+    # Python sums a single row more quickly than NumPy does.
+    total = sum(actions[0].tolist()) if len(actions) == 1 else actions.sum()
+    if math.isnan(total):
         raise RunFailed("the action is nan. Check the actor, and the observations' scale.")
 
 
@@ -116,7 +135,7 @@ def is_unbounded(space: Any) -> bool:
 
 
 def _layout(space: spaces.Space) -> dict[str, Any] | None:
-    """The space's structure as plain data, or None if a part of it is not continuous."""
+    """Returns the space's structure as plain data, or None if a part of it is not continuous."""
     if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
         return {"shape": [int(n) for n in space.shape], "type": space.dtype.name}
     if not isinstance(space, spaces.Dict | spaces.Tuple):
@@ -124,13 +143,16 @@ def _layout(space: spaces.Space) -> dict[str, Any] | None:
     is_dict = isinstance(space, spaces.Dict)
     children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
     parts = [[key, _layout(child)] for key, child in children]
-    return {"is_dict": is_dict, "parts": parts} if parts and all(p[1] for p in parts) else None
+    if not parts or not all(layout for _, layout in parts):
+        return None
+    return {"is_dict": is_dict, "parts": parts}
 
 
 def _nested(layout: dict[str, Any], numbers: Array) -> tuple[Any, Array]:
-    """The part that the first numbers of each row make, and the numbers that are left."""
+    """Builds a part from the first numbers of each row. Returns it and the numbers left."""
     if "parts" not in layout:
-        size, library = math.prod(layout["shape"]), library_of(numbers)
+        size = math.prod(layout["shape"])
+        library = library_of(numbers)
         part = library.asarray(numbers[..., :size], dtype=getattr(library, layout["type"]))
         return part.reshape((*numbers.shape[:-1], *layout["shape"])), numbers[..., size:]
     parts = {}
@@ -153,6 +175,7 @@ def _names(layout: dict[str, Any], name: str) -> Iterator[str]:
 
 
 def _bound(space: spaces.Box, own: np.ndarray, given: Any, key: str) -> np.ndarray:
+    """Returns the bound that the user has `given` under `key`, or else the space's `own`."""
     if given is None:
         return own
     try:

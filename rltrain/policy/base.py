@@ -1,4 +1,4 @@
-"""The one interface to a trained policy and to the user's own law."""
+"""The interface that a trained policy shares with any other controller, and the closed loop."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -10,22 +10,22 @@ from rltrain.policy.observations import Observations
 
 
 class Readings(NamedTuple):
-    """An observation from each copy of a plant."""
+    """One observation from each of several environments."""
 
-    flat: np.ndarray  # a float32 row for each
-    raw: Callable[[int], Any]  # gives that of one copy, as the plant returned it
+    flat: np.ndarray  # Each environment has a row of float32.
+    raw: Callable[[int], Any]  # This gives one observation as its environment returned it.
 
 
 class Controller(Protocol):
-    """Each row is an episode of its own, of which the controller keeps what it needs."""
+    """Maps observations to actions. Each row is an episode of its own, with its own state."""
 
     def reset(self) -> None:
         """Forgets the episodes so far."""
 
     def act(self, readings: Readings, applied: np.ndarray | None = None) -> np.ndarray:
-        """A flat action for each row, in the plant's units.
+        """Returns a flat action for each row, in the environment's units.
 
-        `applied` is what the plant really got at the step before, if that was something else.
+        `applied` is what the environment really got at the step before, if that was something else.
         """
 
 

@@ -1,9 +1,11 @@
 """Gives the policy a memory of the last few steps, for delays and for speeds that are not measured.
 
-The policy's input is the observation, then how the observation changed at each of the last N
-steps, then the last N actions; the newest come first. Changes are used rather than the old
-observations themselves because, once normalised, a small change is as visible as a large value.
-Before an episode began, nothing changed and each action was in the middle of its range.
+With `env.history=N`, observations o and actions a, the network's input at step t is
+
+    o[t],   o[t] - o[t-1], ..., o[t-N+1] - o[t-N],   a[t-1], ..., a[t-N]
+
+It holds changes in place of old observations because, once normalised, a small change is as visible
+as a large value. Before an episode began, nothing changed and each action was 0.
 
 An input holds all that is needed to make the next one, so it is also the only state.
 """
@@ -44,29 +46,30 @@ class Memory(Protocol):
 
 
 class History(NamedTuple):
+    """The `Memory` of the last `length` steps. Its methods take one row or a batch of rows."""
+
     length: int
     obs_size: int
     action_size: int
 
     @property
     def size(self) -> int:
-        """Of the policy's input."""
         return self.first_action + self.length * self.action_size
 
     @property
     def hidden(self) -> int:
-        """So many entries at the end are for the critics alone."""
         return 0
 
     @property
     def first_action(self) -> int:
+        """The index in the input at which the past actions begin."""
         return (1 + self.length) * self.obs_size
 
     def start(self, obs: Array) -> Array:
-        """The input at an episode's start. Like `advance`, it takes one row or a batch."""
         if not self.length:
             return obs
-        library, shape = library_of(obs), (*obs.shape[:-1], self.size - self.obs_size)
+        library = library_of(obs)
+        shape = (*obs.shape[:-1], self.size - self.obs_size)
         blank = library.zeros(shape, dtype=obs.dtype, device=obs.device)
         return library.concatenate([obs, blank], axis=-1)
 
@@ -75,13 +78,12 @@ class History(NamedTuple):
         return action
 
     def advance(self, before: Array, action: Array, obs: Array) -> Array:
-        """The input after `action` has led to `obs`."""
         if not self.length:
             return obs
         return library_of(obs).concatenate(self.parts(before, action, obs), axis=-1)
 
     def inputs_of(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        """For each observation of an episode, which has one fewer actions."""
+        """Returns the input at each observation of an episode, which has one action fewer."""
         if not self.length:
             return observations
         inputs = [self.start(observations[0])]
@@ -90,22 +92,20 @@ class History(NamedTuple):
         return np.array(inputs)
 
     def parts(self, before: Any, action: Any, obs: Any) -> list[Any]:
-        """What `advance` joins, from NumPy's arrays or from torch's."""
-        n, split = self.obs_size, self.first_action
-        older_changes, older_actions = (
-            before[..., n : split - n],
-            before[..., split : -self.action_size],
-        )
-        return [obs, obs - before[..., :n], older_changes, action, older_actions]
+        """Returns the pieces of the next input, from NumPy's arrays or from torch's."""
+        change = obs - before[..., : self.obs_size]
+        older_changes = before[..., self.obs_size : self.first_action - self.obs_size]
+        older_actions = before[..., self.first_action : -self.action_size]
+        return [obs, change, older_changes, action, older_actions]
 
     def changes_of(self, place: slice) -> list[slice]:
-        """Where the input holds the changes of the observation's entries at `place`."""
+        """Returns where the input holds the changes of the observation's entries at `place`."""
         shifts = (i * self.obs_size for i in range(1, self.length + 1))
         return [slice(place.start + shift, place.stop + shift) for shift in shifts]
 
 
 class Frames(History):
-    """For pictures: the observation and then the last N, whole. A reset repeats the first."""
+    """The memory for pictures: the last observations, whole. An episode's first is repeated."""
 
     @property
     def size(self) -> int:
@@ -119,11 +119,11 @@ class Frames(History):
 
 
 class Privileged(NamedTuple):
-    """Training's input under env.critic_only: the policy's input, and then the critics' entries."""
+    """The memory for training with env.critic_only: it appends the entries for the critics."""
 
     history: Memory
-    shown: np.ndarray  # places in the plant's observation, as the next are
-    private: np.ndarray
+    shown: np.ndarray  # The policy sees these entries of the whole observation.
+    private: np.ndarray  # Only the critics see these.
 
     @property
     def hidden(self) -> int:

@@ -1,4 +1,4 @@
-"""Flattens observations in Gymnasium's order, checking each part."""
+"""Flattens observations of any space into float32 rows, in Gymnasium's order, and checks them."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,12 +14,17 @@ from rltrain.support.errors import BadInput, RunFailed, placed, suggest
 
 AGREE = "Make observation_space and the returned observation agree."
 AGREE_IN_A_BATCH = "Return a row for each copy, of the shape of single_observation_space."
+FEW_ENTRIES = 50  # Python sums a shorter row more quickly than NumPy does.
+SHORTEST_SIDE = 12  # A smaller array is taken for a table of numbers, and not for a picture.
+MOST_CHANNELS = 12  # This many channels hold a stack of four colour frames.
 
 
 class Part(NamedTuple):
-    path: tuple[Any, ...]  # the keys and indices that lead to it
+    """One leaf of an observation space, such as a Box in a Dict."""
+
+    path: tuple[Any, ...]  # These keys and indices lead to the leaf.
     space: spaces.Space
-    place: slice
+    place: slice  # The leaf fills these entries of the flat row.
 
     @property
     def name(self) -> str:
@@ -27,6 +32,7 @@ class Part(NamedTuple):
 
     @property
     def layout(self) -> str:
+        """A phrase that tells the user how this leaf is flattened."""
         if isinstance(self.space, spaces.Discrete | spaces.MultiDiscrete):
             return "one-hot: 1 for the value that it has, and 0 for the others"
         if len(self.space.shape or ()) > 1:
@@ -35,17 +41,18 @@ class Part(NamedTuple):
 
 
 class Observations:
-    """The layout of the flat vector. It can be stored as plain data."""
+    """An observation space, as the layout of its flat row. It can be stored as plain data."""
 
     def __init__(self, leaves: list[tuple[tuple[Any, ...], spaces.Space]]) -> None:
-        self.parts, self.size = [], 0
+        self.parts: list[Part] = []
+        self.size = 0
         for path, space in leaves:
-            start, self.size = self.size, self.size + spaces.flatdim(space)
+            start = self.size
+            self.size += spaces.flatdim(space)
             self.parts.append(Part(path, space, slice(start, self.size)))
-        # The usual case, which has a short cut since it comes at every step.
-        self.is_one_vector = [(path, type(space), space.shape) for path, space in leaves] == [
-            ((), spaces.Box, (self.size,))
-        ]
+        # One plain vector is the usual case, and has a short cut since it comes at every step.
+        kinds = [(path, type(space), space.shape) for path, space in leaves]
+        self.is_one_vector = kinds == [((), spaces.Box, (self.size,))]
 
     @classmethod
     def of(cls, space: spaces.Space) -> "Observations":
@@ -56,11 +63,11 @@ class Observations:
 
     @classmethod
     def flat(cls, shape: tuple[int, ...]) -> "Observations":
-        """One array, of which nothing is known but its shape."""
+        """Returns the space of one array, of which nothing is known but its shape."""
         return cls.of(spaces.Box(-np.inf, np.inf, shape))
 
     def flatten(self, raw: Any, remedy: str = AGREE) -> np.ndarray:
-        """A new array, so the environment may reuse its own."""
+        """Returns a new row, so the environment may reuse its own array."""
         if self.is_one_vector and isinstance(raw, np.ndarray) and raw.shape == (self.size,):
             flat = raw.astype(np.float32)
         else:
@@ -71,7 +78,8 @@ class Observations:
         return flat
 
     def refuse_non_finite(self, flat: np.ndarray) -> None:
-        if not math.isfinite(sum(flat.tolist()) if self.size < 50 else flat.sum(dtype=float)):
+        total = sum(flat.tolist()) if self.size < FEW_ENTRIES else flat.sum(dtype=float)
+        if not math.isfinite(total):
             index = int(np.argmin(np.isfinite(flat)))
             raise RunFailed(
                 f"{self.name(index)} is {flat[index]} as a float32. "
@@ -79,32 +87,37 @@ class Observations:
             )
 
     def flatten_batch(self, raw: Any, size: int, keeps_tensors: bool) -> Array:
-        """A new row for each copy. Unlike `flatten`, it lets values pass that are not finite."""
+        """Returns a new row for each of `size` environments. Values need not be finite."""
         columns = [_flatten_rows(part, raw, size, keeps_tensors) for part in self.parts]
+        # If any part is a tensor, the other parts join it on its device.
         like = next((c for c in columns if not isinstance(c, np.ndarray)), columns[0])
         return library_of(like).concatenate([beside(c, like) for c in columns], axis=1)
 
     def name(self, index: int) -> str:
+        """Returns the user's name for an entry of the flat row."""
         part = next(part for part in self.parts if index < part.place.stop)
         return f"{part.name}[{index - part.place.start}]"
 
     def plain_entries(self) -> np.ndarray:
-        """The indices of all that is no picture."""
+        """Returns the indices of the entries that belong to no picture."""
         kept = [part.place for part in self.parts if not is_picture(part.space)]
         return np.array([i for place in kept for i in range(place.start, place.stop)], int)
 
     def without(self, keys: Sequence[str]) -> "Observations":
-        """Less these parts of a Dict, which env.critic_only names."""
+        """Returns the space without these parts of its Dict, which env.critic_only names."""
         known = [part.path[0] for part in self.parts if part.path and isinstance(part.path[0], str)]
-        for key in (key for key in keys if key not in known):
+        unknown = [key for key in keys if key not in known]
+        if unknown:
+            key = unknown[0]
             hint = suggest(key, dict.fromkeys(known)) if known else "It needs a Dict space."
             raise BadInput(f"env.critic_only names {key}, which the observation lacks. {hint}")
-        if not (kept := [(p.path, p.space) for p in self.parts if p.path[0] not in keys]):
+        kept = [(part.path, part.space) for part in self.parts if part.path[0] not in keys]
+        if not kept:
             raise BadInput("env.critic_only leaves the policy nothing to see. Name fewer parts.")
         return Observations(kept)
 
     def places_of(self, other: "Observations") -> np.ndarray | None:
-        """The indices of the other's entries, if all of its parts are among these."""
+        """Returns where the other space's entries lie in this one, if it has them all."""
         ours = self.describe()
         if any(part not in ours for part in other.describe()):
             return None
@@ -120,14 +133,15 @@ class Observations:
 
 
 def is_picture(space: spaces.Space) -> bool:
-    """A Box of two sides of 12 or more, perhaps with up to 12 channels before or after them."""
+    """Returns whether it is a Box with two long sides, and perhaps channels before or after."""
     shape = space.shape if isinstance(space, spaces.Box) else ()
-    if len(shape) == 3 and min(shape[0], shape[2]) <= 12:
+    if len(shape) == 3 and min(shape[0], shape[2]) <= MOST_CHANNELS:
         shape = shape[:2] if shape[2] <= shape[0] else shape[1:]
-    return len(shape) == 2 and min(shape) >= 12
+    return len(shape) == 2 and min(shape) >= SHORTEST_SIDE
 
 
 def _leaves(space: spaces.Space, path: tuple[Any, ...]) -> Iterator[Any]:
+    """Yields the path and the space of each leaf."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
         for key, child in children:
@@ -140,13 +154,14 @@ def _leaves(space: spaces.Space, path: tuple[Any, ...]) -> Iterator[Any]:
             f"The observation space has a part of no fixed size: {space}. "
             "Use env.wrappers to turn it into a Box."
         ) from None
-    if isinstance(space, spaces.Text):  # before Gymnasium 1.4, the order differs in each process
+    if isinstance(space, spaces.Text):  # Before Gymnasium 1.4, each process has its own order.
         letters = "".join(sorted(space.character_set))
         space = spaces.Text(space.max_length, min_length=space.min_length, charset=letters)
     yield path, space
 
 
 def _flatten_part(part: Part, value: Any, remedy: str, name: str = "") -> np.ndarray:
+    """Returns one leaf's entries, from the whole observation `value`."""
     space = part.space
     try:
         for key in part.path:
@@ -165,10 +180,8 @@ def _flatten_part(part: Part, value: Any, remedy: str, name: str = "") -> np.nda
         raise BadInput(
             f"{name or part.name} does not fit its space, {space} ({cause}). {remedy}"
         ) from None
-    if (
-        array.shape != space.shape
-        and array.squeeze().shape != np.empty(space.shape).squeeze().shape
-    ):
+    # Axes of length 1 may differ, as they do when a number is returned for a Box of shape (1,).
+    if array.shape != space.shape and array.squeeze().shape != _squeezed(space.shape):
         raise BadInput(
             f"{name or part.name} has shape {array.shape}, but its space declares {space.shape}. "
             f"{remedy}"
@@ -176,7 +189,12 @@ def _flatten_part(part: Part, value: Any, remedy: str, name: str = "") -> np.nda
     return array.reshape(-1)
 
 
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(n for n in shape if n != 1)
+
+
 def _flatten_rows(part: Part, raw: Any, size: int, keeps_tensors: bool) -> Array:
+    """Returns one leaf's entries for each environment, from a vector environment's `raw`."""
     try:
         values = reduce(getitem, part.path, raw)
         count = len(values)
@@ -190,11 +208,11 @@ def _flatten_rows(part: Part, raw: Any, size: int, keeps_tensors: bool) -> Array
             return values.detach().float().reshape(size, -1)
         return on_host(values).astype(np.float32, copy=False).reshape(size, -1)
     rows = []
-    for copy, value in enumerate(on_host(values) if hasattr(values, "detach") else values):
+    for index, value in enumerate(on_host(values) if hasattr(values, "detach") else values):
         try:
             rows.append(_flatten_part(part._replace(path=()), value, AGREE_IN_A_BATCH, part.name))
         except BadInput as error:
-            placed(error, f"in environment {copy},")
+            placed(error, f"in environment {index},")
             raise
     return np.array(rows, np.float32)
 

@@ -1,4 +1,4 @@
-"""An observation that holds a picture."""
+"""Finds the picture in an observation, checks its values, and shrinks rendered frames."""
 
 from typing import Any, NamedTuple
 
@@ -10,17 +10,17 @@ from rltrain.support.errors import BadInput
 
 
 class Picture(NamedTuple):
-    """Where it lies in a flat observation, whose other entries are vectors."""
+    """Says where a picture lies in a flat observation, and how its numbers are laid out."""
 
     start: int
     height: int
     width: int
     channels: int
     channels_first: bool
-    low: float  # the value of black
-    high: float  # and of white
-    observed: int  # the size of the whole observation
-    is_rendered: bool  # by env.pixels
+    low: float  # This value is black.
+    high: float  # This value is white.
+    observed: int  # The whole observation has this size.
+    is_rendered: bool  # The picture comes from render(), as env.pixels asks.
 
     @property
     def stop(self) -> int:
@@ -28,40 +28,61 @@ class Picture(NamedTuple):
 
     @property
     def vector_size(self) -> int:
+        """The number of the observation's entries that lie outside the picture."""
         return self.observed - (self.stop - self.start)
 
     @classmethod
     def of(cls, observations: Observations, is_rendered: bool) -> "Picture":
         found = [part for part in observations.parts if is_picture(part.space)]
-        for part in () if found else observations.parts:
-            if len(shape := part.space.shape or ()) == 4:
-                raise BadInput(
-                    f"The {part.name} has shape {shape}, which is a stack of colour pictures. Give "
-                    "one picture, without FrameStackObservation: env.frames stacks them."
-                )
+        stacks = [part for part in observations.parts if len(part.space.shape or ()) == 4]
+        if stacks and not found:
+            raise BadInput(
+                f"The {stacks[0].name} has shape {stacks[0].space.shape}, which is a stack of "
+                "colour pictures. Give one picture, without FrameStackObservation: env.frames "
+                "stacks them."
+            )
         if len(found) != 1:
             raise BadInput(
                 f"This algorithm needs one picture of 12x12 or more, and the observation has "
                 f"{len(found)}. env.pixels=84 observes what the environment renders."
             )
-        space: Any = found[0].space
-        low, high = (0.0, 255.0) if space.dtype == np.uint8 else _range(space, found[0].name)
-        shape = space.shape if len(space.shape) == 3 else (*space.shape, 1)
-        first = shape[0] < shape[2]
-        sizes = (*shape[1:], shape[0]) if first else shape
-        height, width, channels = map(int, sizes)
-        start, size = found[0].place.start, observations.size
-        return cls(start, height, width, channels, bool(first), low, high, size, is_rendered)
+        part = found[0]
+        space: Any = part.space
+        low, high = _range(space, part.name)
+        shape = [int(n) for n in space.shape]
+        if len(shape) == 2:
+            shape.append(1)
+        channels_first = shape[0] < shape[2]
+        if channels_first:
+            channels, height, width = shape
+        else:
+            height, width, channels = shape
+        return cls(
+            start=part.place.start,
+            height=height,
+            width=width,
+            channels=channels,
+            channels_first=channels_first,
+            low=low,
+            high=high,
+            observed=observations.size,
+            is_rendered=is_rendered,
+        )
 
     def is_blank(self, obs: np.ndarray) -> bool:
-        """Whether it is all black or all white."""
+        """Returns whether the picture is all black or all white."""
         values = obs[self.start : self.stop]
         return bool((values == self.low).all() or (values == self.high).all())
 
     def range_fault(self, obs: np.ndarray) -> str | None:
-        """Replay keeps 256 levels between the declared bounds, so it would lose such a picture."""
-        values, width = obs[self.start : self.stop], self.high - self.low
-        low, high = float(values.min()), float(values.max())
+        """Returns a message if the picture's values do not suit the declared bounds.
+
+        Replay keeps 256 levels between those bounds, so it would lose such a picture.
+        """
+        values = obs[self.start : self.stop]
+        width = self.high - self.low
+        low = float(values.min())
+        high = float(values.max())
         is_outside = low < self.low - width / 2 or high > self.high + width / 2
         is_fractions = self.high == 255 and high <= 1 and (values != values.round()).any()
         if not (is_outside or is_fractions):
@@ -73,7 +94,11 @@ class Picture(NamedTuple):
 
 
 def _range(space: gym.spaces.Box, name: str) -> tuple[float, float]:
-    low, high = float(space.low.min()), float(space.high.max())
+    """Returns the values of black and of white."""
+    if space.dtype == np.uint8:
+        return 0.0, 255.0
+    low = float(space.low.min())
+    high = float(space.high.max())
     if (low, high) not in ((0, 1), (-1, 1), (0, 255)):
         raise BadInput(
             f"The picture {name} holds {space.dtype} values from {low:g} to {high:g}, so it is "
@@ -84,13 +109,12 @@ def _range(space: gym.spaces.Box, name: str) -> tuple[float, float]:
 
 
 def shrunk(frame: Any, size: int) -> np.ndarray:
-    """A rendered frame as `size` by `size` in colour, each pixel the mean of those it covers."""
+    """Resizes a frame to `size` by `size` in colour. Each pixel is the mean of those it covers."""
     from PIL import Image
 
     if not (isinstance(frame, np.ndarray) and frame.dtype == np.uint8 and frame.ndim in (2, 3)):
-        got = (
-            f"{frame.dtype} of shape {frame.shape}" if hasattr(frame, "dtype") else repr(frame)[:40]
-        )
+        is_array = hasattr(frame, "dtype")
+        got = f"{frame.dtype} of shape {frame.shape}" if is_array else repr(frame)[:40]
         raise BadInput(
             f"env.pixels needs a uint8 picture, height by width by 3, but render() gave {got}. "
             "Make it return one when render_mode is 'rgb_array'."

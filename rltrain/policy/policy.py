@@ -1,6 +1,7 @@
-"""A trained policy: raw observations in, actions that the environment accepts out.
+"""A trained policy: raw observations go in, and actions that the environment accepts come out.
 
-What a policy sees and what it does, be it known from an environment or from a log.
+An observation is flattened (observations.py), joined with the past (history.py) and standardised
+(normalizer.py). The actor maps it to [-1, 1], which is scaled to the action space (actions.py).
 """
 
 from collections.abc import Iterable
@@ -20,12 +21,17 @@ from rltrain.policy.observations import Observations
 from rltrain.policy.pictures import Picture, shrunk
 from rltrain.support.errors import BadInput, RunFailed
 
+ONE_AT_A_TIME = "Give the policy one observation, as the environment returns it, and no batch."
+ONE_A_ROW = "Give policy.batch a sequence of observations, each as the environment returns it."
+
 
 class Spaces(NamedTuple):
+    """What a policy sees and what it does, as an environment or a log shows them."""
+
     observations: Observations
     actions: Actions
     memory: Memory
-    picture: Picture | None = None  # for an algorithm that sees one
+    picture: Picture | None = None  # Only an algorithm that sees pictures has this.
 
     @classmethod
     def of(
@@ -35,13 +41,12 @@ class Spaces(NamedTuple):
         settings: Env,
         picture: Picture | None = None,
     ) -> "Spaces":
-        """The policy's, which lack what env.critic_only names."""
+        """Returns a policy's spaces, which lack the parts that env.critic_only names."""
         if settings.critic_only:
             observations = observations.without(settings.critic_only)
-        sizes = observations.size, actions.size
-        history = (
-            Frames(settings.frames - 1, *sizes) if picture else History(settings.history, *sizes)
-        )
+        history = History(settings.history, observations.size, actions.size)
+        if picture:
+            history = Frames(settings.frames - 1, observations.size, actions.size)
         return cls(observations, actions, history, picture)
 
     @property
@@ -51,7 +56,7 @@ class Spaces(NamedTuple):
         return self.memory
 
     def for_training(self, whole: Observations) -> "Spaces":
-        """With the rest of the plant's `whole` observation, which only the critics see."""
+        """Adds the rest of the environment's `whole` observation, which only the critics see."""
         if whole.size == self.observations.size:
             return self
         shown: Any = whole.places_of(self.observations)
@@ -59,16 +64,12 @@ class Spaces(NamedTuple):
         return self._replace(memory=Privileged(self.memory, shown, private))
 
 
-ONE_AT_A_TIME = "Give the policy one observation, as the environment returns it, and no batch."
-ONE_A_ROW = "Give policy.batch a sequence of observations, each as the environment returns it."
-
-
 class Usage(NamedTuple):
     """What must be done around a policy for it to act as it did in training."""
 
-    action_repeat: int  # the plant's steps for which each action is held
-    dt: float | None  # the time between two calls of the policy, if the plant has a `dt`
-    wrappers: list[str]  # those that stood between the two, if they changed what passed
+    action_repeat: int  # Each action lasts this many of the environment's steps.
+    dt: float | None  # This time passes between two calls, if the environment has a `dt`.
+    wrappers: list[str]  # These wrappers changed the observations or the actions in training.
 
     @classmethod
     def of(cls, settings: Env, dt: float | None, wrappers_matter: bool) -> "Usage":
@@ -83,11 +84,15 @@ class Policy:
 
     def __init__(self, spaces: Spaces, network: nn.Module, settings: dict[str, Any]) -> None:
         """`network` maps inputs to actions in [-1, 1]. `settings` are those that shaped it."""
-        self.observations, self.actions, self.memory, self.picture = spaces
-        self.network, self.settings = network.requires_grad_(False).eval(), settings
-        self.step = 0
-        self.places: np.ndarray | None = None  # of its entries, in a plant that shows more
-        self.usage: Usage | None = None  # unknown for an old file that has left its run's folder
+        self.observations = spaces.observations
+        self.actions = spaces.actions
+        self.memory = spaces.memory
+        self.picture = spaces.picture
+        self.network = network.requires_grad_(False).eval()
+        self.settings = settings
+        self.step = 0  # Training had made this many steps.
+        self.places: np.ndarray | None = None  # It reads these entries of a larger observation.
+        self.usage: Usage | None = None  # An old file that has left its run's folder lacks this.
         self.reset()
 
     @staticmethod
@@ -106,12 +111,12 @@ class Policy:
 
     @property
     def action_repeat(self) -> int | None:
-        """The plant's steps for which each action must be held."""
+        """The number of the environment's steps for which each action must be applied."""
         return self.usage.action_repeat if self.usage else None
 
     @property
     def dt(self) -> float | None:
-        """The time from one call to the next in training, in the plant's unit of time."""
+        """The time from one call to the next in training, in the environment's unit of time."""
         return self.usage.dt if self.usage else None
 
     def built_in(self, name: str) -> "Policy":
@@ -119,19 +124,21 @@ class Policy:
         raise BadInput(NO_BUILT_IN)
 
     def constant_entries(self) -> dict[str, float]:
-        """The observation's entries that never varied in training, and the value of each."""
-        if not isinstance(normalizer := self.network.normalizer, Normalizer):
+        """Returns the name and the value of each entry that never varied in training."""
+        normalizer = self.network.normalizer
+        if not isinstance(normalizer, Normalizer):
             return {}
         indices = normalizer.never_varied()[: self.observations.size].nonzero().view(-1).tolist()
         return {self.observations.name(i): float(normalizer.mean[i]) for i in indices}
 
     def __call__(self, observation: Any, applied: Any = None) -> Any:
-        """The action for one observation, as the environment returns it.
+        """Returns the action for one observation, which is given as the environment returns it.
 
-        `applied` is what the plant really got in place of the action before.
+        `applied` is what the environment really got in place of the action before.
         """
         applied = None if applied is None else self._rows(applied, "applied")
-        return self.actions.shaped(self.act(self._read([observation], ONE_AT_A_TIME), applied)[0])
+        actions = self.act(self._read([observation], ONE_AT_A_TIME), applied)
+        return self.actions.shaped(actions[0])
 
     def _rows(self, action: Any, key: str) -> np.ndarray:
         try:
@@ -140,7 +147,7 @@ class Policy:
             raise BadInput(f"{key} is {action!r}. Give {self.actions.size} numbers.") from None
 
     def batch(self, observations: Iterable[Any]) -> Any:
-        """An action for each observation. With a history, each row is an episode of its own."""
+        """Returns an action for each observation. Each row is an episode with its own history."""
         actions = self.act(self._read(list(observations), ONE_A_ROW))
         if self.actions.layout:
             return [self.actions.shaped(action) for action in actions]
@@ -148,7 +155,7 @@ class Policy:
 
     def reset(self) -> None:
         """Forgets the history. Call it before each episode."""
-        self.last: tuple[np.ndarray, np.ndarray] | None = None  # the inputs and the outputs
+        self.last: tuple[np.ndarray, np.ndarray] | None = None  # These are inputs and outputs.
 
     def act(self, readings: Readings, applied: np.ndarray | None = None) -> np.ndarray:
         if readings.flat.shape[1] > self.observations.size:
@@ -156,10 +163,12 @@ class Policy:
         if self.last is None or not self.memory.length:
             inputs = self.memory.start(readings.flat)
         else:
-            self._refuse_other_rows(len(self.last[0]), readings)
-            action = self.last[1] if applied is None else self.actions.unscale(applied)
-            inputs = self.memory.advance(self.last[0], action, readings.flat)
-        refuse_nan(outputs := self.outputs(inputs))
+            last_inputs, last_outputs = self.last
+            self._refuse_other_rows(len(last_inputs), readings)
+            action = last_outputs if applied is None else self.actions.unscale(applied)
+            inputs = self.memory.advance(last_inputs, action, readings.flat)
+        outputs = self.outputs(inputs)
+        refuse_nan(outputs)
         self.last = inputs, outputs
         return self.actions.scale(outputs)
 
@@ -171,14 +180,13 @@ class Policy:
             )
 
     def outputs(self, inputs: np.ndarray) -> np.ndarray:
-        """Actions in [-1, 1], for rows that have their history already."""
+        """Returns actions in [-1, 1], for inputs that hold their history already."""
         return self.network(torch.from_numpy(inputs)).numpy()
 
     def _read(self, observations: list[Any], remedy: str) -> Readings:
-        if self.picture and self.picture.is_rendered:  # a frame may come at its full size
-            observations = [
-                shrunk(np.asarray(frame), self.picture.height) for frame in observations
-            ]
+        if self.picture and self.picture.is_rendered:  # A frame may come at its full size.
+            size = self.picture.height
+            observations = [shrunk(np.asarray(frame), size) for frame in observations]
         try:
             rows = [self.observations.flatten(observation, remedy) for observation in observations]
         except RunFailed as error:
@@ -187,44 +195,47 @@ class Policy:
         return Readings(flat, observations.__getitem__)
 
     def spaces(self) -> list[Any]:
-        """The layout of its observations and the bounds of its actions, as plain data."""
+        """Returns the layout of its observations and the bounds of its actions, as plain data."""
         return [self.observations.describe(), self.actions.describe()]
 
     def refuse_other_spaces(self, observations: Observations, actions: Actions) -> None:
-        """A policy that has learnt from a log knows its observations only as a row of numbers.
-
-        A plant may have further parts, as those for the critics, which the policy then skips.
-        """
-        ours, theirs = self.spaces()[:2], [observations.describe(), actions.describe()]
-        if ours[0] == Observations.flat((observations.size,)).describe():
-            theirs[0] = ours[0]
-        if (places := observations.places_of(self.observations)) is not None:
-            is_in_order = (np.diff(places) > 0).all()
-            self.places, theirs[0] = places, ours[0] if is_in_order else theirs[0]
-        if actions.has_bounds_of(self.actions):
-            theirs[1] = ours[1]
-        for mine, other in zip(ours, theirs, strict=True):
-            if mine != other:
-                raise BadInput(
-                    f"The policy was trained for {mine}, but this environment has {other}. "
-                    "Use overrides that keep the spaces as they were."
-                )
+        """Refuses an environment with other spaces, and notes which of its entries to read."""
+        ours = self.observations.describe()
+        # An environment may have further parts, such as those for the critics.
+        places = observations.places_of(self.observations)
+        if places is not None:
+            self.places = places
+        has_our_parts = places is not None and (np.diff(places) > 0).all()
+        # A policy that has learnt from a log knows its observation only as a row of numbers.
+        is_plain_row = ours == Observations.flat((observations.size,)).describe()
+        if not (has_our_parts or is_plain_row):
+            _refuse_unequal(ours, observations.describe())
+        if not actions.has_bounds_of(self.actions):
+            _refuse_unequal(self.actions.describe(), actions.describe())
 
     def state_dict(self) -> dict[str, Any]:
-        """A snapshot: what a policy file holds."""
+        """Returns a snapshot of all that a policy file holds."""
         weights = {name: tensor.clone() for name, tensor in self.network.state_dict().items()}
-        spaces = {"observations": self.observations.describe(), "actions": self.actions.describe()}
         return {
             "step": self.step,
             "settings": self.settings,
             "history": self.memory.length,
             "loop": None,
-            "picture": self.picture and self.picture._asdict(),
-            "usage": self.usage and self.usage._asdict(),
-            **spaces,
+            "picture": self.picture._asdict() if self.picture else None,
+            "usage": self.usage._asdict() if self.usage else None,
+            "observations": self.observations.describe(),
+            "actions": self.actions.describe(),
             "weights": weights,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step = state["step"]
         self.network.load_state_dict(state["weights"])
+
+
+def _refuse_unequal(trained_for: Any, found: Any) -> None:
+    if trained_for != found:
+        raise BadInput(
+            f"The policy was trained for {trained_for}, but this environment has {found}. "
+            "Use overrides that keep the spaces as they were."
+        )

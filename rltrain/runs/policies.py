@@ -1,4 +1,4 @@
-"""Makes a policy, and opens a saved one."""
+"""Opens a saved policy, or makes a blank one for weights to be loaded into."""
 
 from collections.abc import Callable
 from dataclasses import asdict
@@ -10,9 +10,7 @@ from torch import nn
 
 from rltrain.agents.base import ActorClass, NetworkSpec, agent_class, borrowed_torch_generator
 from rltrain.config.parse import parse_value
-from rltrain.config.problems import (
-    BUILT_IN,
-)
+from rltrain.config.problems import BUILT_IN
 from rltrain.config.schema import Algo, Network, Settings
 from rltrain.policy.actions import Actions
 from rltrain.policy.normalizer import Normalizer, normalized
@@ -25,23 +23,8 @@ from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
 from rltrain.support.imports import locate
 
-WITH_CONTROL_LAW = "rltrain.control.controller:TaskPolicy"  # It opens a file that has a "loop".
-
-
-def blank_policy(
-    spaces: Spaces,
-    algo: Algo,
-    network: Network,
-    actor_class: ActorClass | None = None,
-    kind: type[Policy] = Policy,
-) -> Policy:
-    """One to load weights into."""
-    spec = NetworkSpec.of(spaces, algo, network)
-    with borrowed_torch_generator(0):
-        actor = agent_class(algo.name).blank_policy(spec, actor_class)
-    normalizer = Normalizer(spec.obs_size) if network.normalize_obs else nn.Identity()
-    settings = {"algo": asdict(algo), "network": asdict(network)}
-    return kind(spaces, normalized(normalizer, actor), settings)
+# This class opens a policy file that holds a control law, under the key "loop".
+WITH_CONTROL_LAW = "rltrain.control.controller:TaskPolicy"
 
 
 def load_policy(
@@ -51,7 +34,7 @@ def load_policy(
 
     The result maps one raw observation to one action. If the run used `network.actor`,
     pass that class as `actor`. If its wrappers changed observations or actions, put the same
-    ones around the plant, and say so with `wrappers_applied`.
+    ones around the environment, and say so with `wrappers_applied`.
     """
     file = user_path(path)
     if file.is_dir():
@@ -63,6 +46,7 @@ def load_policy(
 
 
 def refuse_without_wrappers(policy: Policy, file: Path, remedy: str) -> None:
+    """Refuses a policy whose training wrappers changed its observations or its actions."""
     if policy.usage and policy.usage.wrappers:
         raise BadInput(
             f"{file} was trained behind {', '.join(policy.usage.wrappers)}. Wrappers are not part "
@@ -74,7 +58,7 @@ def refuse_without_wrappers(policy: Policy, file: Path, remedy: str) -> None:
 def load_for_run(file: Path, settings: Settings, which: str | int = "") -> Policy:
     """Unlike `load_policy`, this imports the actor class that the run's config.yaml names.
 
-    `which` is the value of `policy=`. A task's policy file holds its PID too.
+    `which` is the value of `policy=`, which may name a built-in controller that the file holds too.
     """
     named = settings.network.actor
 
@@ -86,7 +70,24 @@ def load_for_run(file: Path, settings: Settings, which: str | int = "") -> Polic
     return policy.built_in(str(which)) if which in BUILT_IN else policy
 
 
+def blank_policy(
+    spaces: Spaces,
+    algo: Algo,
+    network: Network,
+    actor_class: ActorClass | None = None,
+    kind: type[Policy] = Policy,
+) -> Policy:
+    """Returns a policy with untrained weights. torch's global generator is left as it was."""
+    spec = NetworkSpec.of(spaces, algo, network)
+    with borrowed_torch_generator(0):
+        actor = agent_class(algo.name).blank_policy(spec, actor_class)
+    normalizer = Normalizer(spec.obs_size) if network.normalize_obs else nn.Identity()
+    settings = {"algo": asdict(algo), "network": asdict(network)}
+    return kind(spaces, normalized(normalizer, actor), settings)
+
+
 def _given_actor(file: Path, network: Network, actor: ActorClass | None) -> ActorClass | None:
+    """Returns `actor`, having checked that a class is given exactly if the file needs one."""
     if network.actor and actor is None:
         raise BadInput(
             f"{file} holds weights for your class {network.actor['_target_']!r}, and loading never "
@@ -98,6 +99,7 @@ def _given_actor(file: Path, network: Network, actor: ActorClass | None) -> Acto
 
 
 def _open(file: Path, actor_class: Callable[[Network], ActorClass | None]) -> Policy:
+    """`actor_class` is given the file's network settings, and finds the user's class, if any."""
     state = tensor_file.load(file, "policy")
     algo = parse_value(Algo, state["settings"]["algo"], "algo")
     network = parse_value(Network, state["settings"]["network"], "network")

@@ -1,13 +1,9 @@
-"""Shows a run on the terminal: its settings, its progress, and how it ended.
-
-Tells the outside how a run stands: through summary.json, and on a display.
-"""
+"""Tells how a run stands: in summary.json, and on a display such as the terminal."""
 
 import time
-from collections.abc import Callable
 from dataclasses import asdict
 from datetime import timedelta
-from typing import Protocol
+from typing import Any, Protocol
 
 from rltrain.config.algorithms import ALGORITHMS, UNUSED_BY_APG
 from rltrain.config.names import method_name
@@ -17,10 +13,16 @@ from rltrain.runs.folder import RunFolder, Summary
 from rltrain.runs.provenance import git, versions
 from rltrain.support.terminal import Terminal, command, number, say
 
-SHOW_SECONDS, WRITE_SECONDS, REPORT_SECONDS = 0.25, 3.0, 10.0
+SHOW_SECONDS = 0.25  # The display is refreshed this often, which looks live and costs little.
+WRITE_SECONDS = 3.0  # summary.json is rewritten less often, since each write waits for the disk.
+REPORT_SECONDS = 10.0  # A long evaluation reports this often, so that it does not seem to hang.
+SHOWN_SECTIONS = ("algo", "env", "network", "hparams", "noise", "replay", "eval")
+BUILT_IN_NETWORK_KEYS = ("hidden", "activation", "layer_norm", "critic_layer_norm")
 
 
 class Display(Protocol):
+    """Where a run's progress and messages go."""
+
     def start(self, settings: Settings, summary: Summary) -> None: ...
     def progress(self, summary: Summary) -> None: ...
     def say(self, message: str) -> None: ...
@@ -29,16 +31,21 @@ class Display(Protocol):
 
 
 class Status:
-    """Its methods take the run's figures, such as its steps and its last return."""
+    """Makes the summary from the run's figures, such as its steps and its last return."""
 
     def __init__(self, folder: RunFolder, display: Display, hardware: dict[str, str]) -> None:
-        self.folder, self.display = folder, display
+        self.folder = folder
+        self.display = display
         earlier = folder.read_summary()
-        self.changes: list[str] = earlier.get("changes", [])  # made on resuming
+        self.changes: list[str] = earlier.get("changes", [])  # These were made on resuming.
         self.facts: Summary = hardware | {"versions": versions(), "git": git(earlier.get("git"))}
-        self.next_show = self.next_write = self.next_report = 0.0
+        # These are times of `time.monotonic`.
+        self.next_show = 0.0
+        self.next_write = 0.0
+        self.next_report = 0.0
 
     def keep_code(self, code: provenance.Sources, step: int) -> None:
+        """Copies the user's code into the folder, and notes its hashes."""
         provenance.keep(self.folder, code, step)
         self.facts["code"] = provenance.hashes(self.folder)
 
@@ -58,20 +65,23 @@ class Status:
             self.next_report += REPORT_SECONDS
             self.display.say(f"Evaluating: {done:,} of {total:,} episodes")
 
-    def show_if_due(self, figures: Callable[[], Summary]) -> None:
-        """Cheap enough to call at every step."""
-        if (now := time.monotonic()) >= self.next_show:
-            self.next_show = now + SHOW_SECONDS
-            self.display.progress(self.summary("running", figures()))
-            if now >= self.next_write:
-                self.write("running", figures())
+    def show(self, figures: Summary) -> None:
+        """Shows the progress. The run calls this when `next_show` has come."""
+        now = time.monotonic()
+        self.next_show = now + SHOW_SECONDS
+        self.display.progress(self.summary("running", figures))
+        if now >= self.next_write:
+            self.write("running", figures)
 
 
 class RunTerminal(Terminal):
+    """The `Display` of a run that has the terminal to itself."""
+
     def __init__(self, preset: str = "") -> None:
         """`preset` describes where the run's settings come from."""
         super().__init__()
-        self.preset, self.shown_evaluations = preset, 0
+        self.preset = preset
+        self.shown_evaluations = 0
 
     def start(self, settings: Settings, summary: Summary) -> None:
         self.shown_evaluations = len(summary["eval_seconds"])
@@ -84,35 +94,45 @@ class RunTerminal(Terminal):
         )
         if self.preset:
             say(f"  preset  {self.preset}")
-        for group in ("algo", "env", "network", "hparams", "noise", "replay", "eval"):
-            if (section := getattr(settings, group)) is None:
-                continue
-            values = asdict(section)
-            if ALGORITHMS[settings.algo.name].unrolls:  # it has no replay and no critic
-                values = {k: v for k, v in values.items() if f"{group}.{k}" not in UNUSED_BY_APG}
-            if values.get("actor") and values.get("critic"):  # the built-in networks are not used
-                values |= dict.fromkeys(("hidden", "activation", "layer_norm", "critic_layer_norm"))
-            values |= {key: ",".join(values[key]) or None for key in TASK_SECTIONS if key in values}
-            if shown := [f"{k}={v}" for k, v in values.items() if v not in (None, [], {})]:
-                say(f"  {group:8}" + " ".join(shown))
+        for section in SHOWN_SECTIONS:
+            values = _values_in_use(settings, section)
+            if values:
+                say(f"  {section:8}" + " ".join(f"{key}={value}" for key, value in values.items()))
         say(f"  folder  {summary['folder']}")
 
     def progress(self, summary: Summary) -> None:
         evaluations = len(summary["eval_seconds"])
-        is_news, self.shown_evaluations = evaluations > self.shown_evaluations, evaluations
+        is_news = evaluations > self.shown_evaluations
+        self.shown_evaluations = evaluations
         self.show(summary["steps"], summary["target_steps"], progress_line(summary), is_news)
 
 
+def _values_in_use(settings: Settings, section: str) -> dict[str, Any]:
+    """Returns those settings of a section that have a value and an effect on this run."""
+    if getattr(settings, section) is None:
+        return {}
+    values = asdict(getattr(settings, section))
+    if ALGORITHMS[settings.algo.name].unrolls:  # Such an algorithm has no replay and no critic.
+        values = {k: v for k, v in values.items() if f"{section}.{k}" not in UNUSED_BY_APG}
+    if values.get("actor") and values.get("critic"):  # Both networks are the user's own.
+        values = {k: v for k, v in values.items() if k not in BUILT_IN_NETWORK_KEYS}
+    for key in values.keys() & TASK_SECTIONS:  # These tables are long, so only their names show.
+        values[key] = ",".join(values[key]) or None
+    return {key: value for key, value in values.items() if value not in (None, [], {})}
+
+
 def progress_line(summary: Summary) -> str:
-    steps, target, speed = summary["steps"], summary["target_steps"], summary["steps_per_second"]
-    rate = f"{speed or summary.get('warmup_steps_per_second') or 0:,.0f} steps/s"
-    parts = [f"{steps:,}/{target:,}", rate if speed else f"warm-up at {rate}"]
+    parts = [f"{summary['steps']:,}/{summary['target_steps']:,}"]
+    if summary["steps_per_second"]:
+        parts.append(f"{summary['steps_per_second']:,.0f} steps/s")
+    else:
+        parts.append(f"warm-up at {summary.get('warmup_steps_per_second') or 0:,.0f} steps/s")
     if summary["eval_return"] is not None:
         parts.append(f"eval return {number(summary['eval_return'])}")
     elif summary["train_return"] is not None:
         parts.append(f"train return {number(summary['train_return'])}")
-    if (left := summary.get("seconds_left")) is not None:
-        parts.append(f"{timedelta(seconds=round(left))} left")
+    if summary.get("seconds_left") is not None:
+        parts.append(f"{timedelta(seconds=round(summary['seconds_left']))} left")
     return "  ".join(parts)
 
 
@@ -124,33 +144,42 @@ def conclude(summary: Summary, needs_python: bool = False) -> int:
     folder = summary["folder"]
     if summary["status"] == "stopped":
         say(f"Stopped and saved at step {summary['steps']:,}. To go on:")
-        in_python = f"  repeat the call, with the same env= and the override {'out=' + folder!r}"
-        say(in_python if needs_python else command("rltrain", "resume", folder))
+        if needs_python:
+            say(f"  repeat the call, with the same env= and the override {'out=' + folder!r}")
+        else:
+            say(command("rltrain", "resume", folder))
         return 128 + summary["signal"]
+    baseline = summary.get("baseline")
+    eval_options = []
+    if baseline:
+        say(f"{_final_line(summary)}.\n{baseline['verdict']}\nNext:")
+        eval_options += [f"baseline={baseline['name']}", "trace=true"]
+    else:
+        say(f"{_final_line(summary)}. Next:")
+    if summary.get("action_gap") is not None:  # The run had no environment.
+        eval_options.append("env=module:Class")
+    say(command("tensorboard", "--logdir", folder))
+    if needs_python:
+        say(f"  rltrain.evaluate({folder!r}, env=...)")
+    else:
+        say(command("rltrain", "eval", folder, *eval_options))
+    say(command("rltrain", "export", folder))
+    return 0
+
+
+def _final_line(summary: Summary) -> str:
     line = f"Finished at step {summary['steps']:,}"
     if summary["steps"] < summary["target_steps"]:
         line += ", having reached stop_at_return"
     if summary["eval_return"] is not None:
-        latest, best = number(summary["eval_return"]), number(summary["best_eval_return"])
+        latest = number(summary["eval_return"])
+        best = number(summary["best_eval_return"])
         line += f": evaluation return {latest} (best {best})"
     if summary.get("action_gap") is not None:
         line += f": no score, and a gap of {number(summary['action_gap'])} to the logged actions"
     if summary["steps_per_second"]:
         line += f", {summary['steps_per_second']:,.0f} steps/s"
-    if skipped := summary.get("skipped_episodes", 0) + summary.get(
-        "skipped_evaluation_episodes", 0
-    ):
+    skipped = summary.get("skipped_episodes", 0) + summary.get("skipped_evaluation_episodes", 0)
+    if skipped:
         line += f", with {skipped:,} failed episodes skipped"
-    baseline = summary.get("baseline")
-    say(f"{line}.\n{baseline['verdict']}\nNext:" if baseline else f"{line}. Next:")
-    against = [f"baseline={baseline['name']}", "trace=true"] if baseline else []
-    if summary.get("action_gap") is not None:  # it had no environment
-        against.append("env=module:Class")
-    say(command("tensorboard", "--logdir", folder))
-    say(
-        f"  rltrain.evaluate({folder!r}, env=...)"
-        if needs_python
-        else command("rltrain", "eval", folder, *against)
-    )
-    say(command("rltrain", "export", folder))
-    return 0
+    return line

@@ -1,4 +1,4 @@
-"""The only wiring: makes a run's parts and hands each the parts and the settings that it needs."""
+"""Makes a run's parts, and hands each of them the other parts and the settings that it needs."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -16,6 +16,7 @@ from rltrain.config.algorithms import ALGORITHMS
 from rltrain.config.problems import problem_of
 from rltrain.config.schema import Settings
 from rltrain.envs import checks
+from rltrain.envs.base import Environments
 from rltrain.evaluation import video
 from rltrain.evaluation.baseline import Baseline
 from rltrain.logs.logged import Logged
@@ -37,25 +38,24 @@ from rltrain.runs.trackers import Tracker
 from rltrain.support.arrays import derive
 from rltrain.support.errors import BadInput
 from rltrain.training import offline_data
-from rltrain.training.collector import Collector, Episodes
-from rltrain.training.device import Hardware, choose
+from rltrain.training.collector import Collector, Episodes, Monitor
+from rltrain.training.device import Hardware, check_memory, choose
 from rltrain.training.diagnostics import Diagnostics, Warnings, setup_faults
-from rltrain.training.environments import Plants, open_plants, spaces_of
+from rltrain.training.environments import RunEnvironments, open_environments, spaces_of
 from rltrain.training.evaluation import Evaluator, Results, Value
 from rltrain.training.learner import Learner, Updater
-from rltrain.training.memory import check_memory
-from rltrain.training.metrics import Clock, Monitor
 from rltrain.training.noise import make_exploration
 from rltrain.training.reward_scale import AutoRewardScale, BoundedRewardScale, RewardScale
-from rltrain.training.run import Run, Schedule
+from rltrain.training.run import Clock, Run, Schedule
+from rltrain.training.timetable import Timetable
 
 
 class Slot(NamedTuple):
     """A run's place among those that a sweep has going on this machine."""
 
-    number: int = 0  # it picks the GPU
-    claims: Path | None = None  # the folder in which they note their needs of memory
-    sweep: str | None = None  # its name, under which trackers group the runs
+    number: int = 0  # This picks the GPU.
+    claims: Path | None = None  # The runs note their needs of memory in this folder.
+    sweep: str | None = None  # Trackers group the runs under this name.
 
 
 class Training(NamedTuple):
@@ -90,59 +90,62 @@ class Wiring:
         self.slot = slot
         self.is_new = not folder.checkpoint.exists()
         self.monitor = Monitor()
-        self.once = Warnings(display.warn)
-        # Environments come first: a process that has started CUDA cannot safely fork.
-        self.plants = None
+        self.warn_once = Warnings(display.warn)
+        self.faults: dict[str, str] = {}  # The run warns of these, by kind, when it starts.
+        # Environments come first, since a process that has started CUDA cannot safely fork.
+        self.envs = None
         if settings.env.exists:
-            self.plants = open_plants(settings, stack, display.warn, self.is_new)
-        self.envs = self.plants.training if self.plants else None
-        self.faults = self.plants.warnings if self.plants else {}
-        self.settings = _with_gamma(settings, self.plants)
+            self.envs = open_environments(settings, stack, display.warn, self.is_new)
+            self.faults |= self.envs.warnings
+        self.settings = _with_gamma(settings, self.envs)
         self.log = None
         if settings.data.path:
-            self.log = open_log(settings.data, self.envs.observations if self.envs else None)
+            observations = self.envs.training.observations if self.envs else None
+            self.log = open_log(settings.data, observations)
 
     def run(self) -> Run:
         settings = self.settings
+        envs = self.envs.training if self.envs else None
         spaces = self.spaces()
         hardware = choose(settings, self.slot.number)
         self.stack.enter_context(hardware.in_use())
-        trained = spaces.for_training(self.envs.observations) if self.envs else spaces
-        spec = NetworkSpec.of(trained, settings.algo, settings.network)
-        updater, replay, collector, logged = self.training(spec, spaces, trained.memory, hardware)
+        training_spaces = spaces.for_training(envs.observations) if envs else spaces
+        spec = NetworkSpec.of(training_spaces, settings.algo, settings.network)
+        updater, replay, collector, logged = self.training(
+            spec, spaces, training_spaces.memory, hardware
+        )
         policy = blank_policy(spaces, settings.algo, settings.network, kind=self.POLICY)
-        # q/bias needs a critic that sees what the policy sees, in the episodes that are scored.
+        # q/bias needs a critic that sees what the policy sees in the evaluation's episodes.
         value = updater.value if isinstance(updater, Learner) and not spec.critic_only else None
-        evaluator, baseline = make_judges(settings, self.plants, policy, value, self.display)
-        faults = dict(setup_faults(settings, self.envs, hardware)) | self.faults
+        evaluator, baseline = self._evaluation(policy, value)
+        faults = setup_faults(settings, envs, hardware) | self.faults
         return Run(
             settings=settings,
             folder=self.folder,
             hardware=hardware,
-            replay=replay,
-            learner=updater,
+            timetable=Timetable(settings, evaluates=evaluator is not None),
+            envs=self.envs,
             collector=collector,
+            replay=replay,
             logged=logged,
+            updater=updater,
             schedule=Schedule(settings.hparams, self.selection(updater)),
             policy=policy,
-            plants=self.plants,
             evaluator=evaluator,
             baseline=baseline,
-            film=self._video if settings.eval.video else None,
+            make_video=self._video if settings.eval.video else None,
             results=Results(self.folder, settings.checkpoint.keep_policies),
             monitor=self.monitor,
             clock=Clock(),
-            sinks=make_sinks(settings, self.folder, self.slot, self.display),
+            sinks=self._sinks(),
             status=Status(self.folder, self.display, hardware.describe()),
-            diagnostics=Diagnostics(
-                settings.hparams, settings.network, self.envs, spaces, replay, faults, self.once
-            ),
+            diagnostics=Diagnostics(settings, envs, spaces, replay, faults, self.warn_once),
         )
 
     def spaces(self) -> Spaces:
         """Returns what the policy sees and does."""
         if self.envs:
-            return spaces_of(self.envs, self.settings)
+            return spaces_of(self.envs.training, self.settings)
         return offline_data.spaces_of(self.log, self.settings.env)
 
     def training(
@@ -151,10 +154,14 @@ class Wiring:
         """Builds a learner on replay. `memory` makes its inputs, the critics' entries included."""
         settings = self.settings
         device = hardware.device
-        logged_rows = self.log.estimated_rows if self.log else 0
-        hint = self.faults.get("picture", "")
         check_memory(
-            spec, _capacity(settings), logged_rows, settings, device, self.slot.claims, hint
+            spec,
+            settings,
+            device,
+            capacity=_capacity(settings),
+            logged_rows=self.log.estimated_rows if self.log else 0,
+            claims=self.slot.claims,
+            hint=self.faults.get("picture", ""),
         )
         logged = None
         if self.log:
@@ -162,7 +169,8 @@ class Wiring:
             self.faults |= offline_data.faults(settings, logged, spaces.history)
         replay = make_replay(settings, spec, device, logged)
         learner = make_learner(settings, spec, replay, hardware, self.display)
-        self.stack.callback(learner.close)
+        # A CUDA graph that is collected as garbage while a later run captures its own spoils that.
+        self.stack.callback(learner.drop_graphs)
         if self.is_new and learner.users_code:
             untrained = learner.users_code.untrained()
             if untrained:
@@ -172,141 +180,167 @@ class Wiring:
                 learner.normalizer, logged.store, spaces.history, settings.data
             )
             return Training(learner, replay, logged=logged)
-        collector = self._collector(memory, learner)
-        collector.largest_reward = logged.largest_reward if logged else 0.0
-        return Training(learner, replay, collector, logged)
+        return Training(learner, replay, self._collector(memory, learner, logged), logged)
 
     def selection(self, updater: Updater) -> Selection:
         """Returns what picks the policy to keep."""
         return updater.agent.selection(updater.policy)
 
-    def _video(self) -> bytes:
-        return video.gif(self.settings, self.folder.policy("latest"))
-
-    def _collector(self, memory: Memory, learner: Learner) -> Collector:
+    def _collector(self, memory: Memory, learner: Learner, logged: Logged | None) -> Collector:
+        assert self.envs
         settings = self.settings
-        plants = self.plants
-        assert plants
-        seed, hparams, plant = settings.seed, settings.hparams, plants.training
-        writer: Writer = NStep(hparams.n_step, hparams.gamma)
-        if ALGORITHMS[settings.algo.name].sees_pictures:
-            writer = Linked(hparams.gamma)
-        if settings.replay.name == "her":
-            assert isinstance(memory, History)
-            goals = Goals(plant.simulator, memory.changes_of, self.once, self.once.refuse)
-            repeats = settings.replay.goals
-            writer = Hindsight(goals, repeats, hparams.gamma, plant.size, derive(seed, "her", 0))
-        normalizer, scale, moments = learner.normalizer, learner.reward_scale, None
-        if isinstance(normalizer, Normalizer) and self.OBSERVES_MOMENTS:
-            moments = RunningMoments(normalizer, is_frozen=bool(settings.init_from))
-        no_rerun = (
-            None if settings.checkpoint.replay_episode else "checkpoint.replay_episode is false"
-        )
-        shape, noise_seed = (plant.size, plant.actions.size), derive(seed, "noise", 0)
+        envs = self.envs.training
+        writer = self._writer(envs, memory)
+        moments = None
+        if isinstance(learner.normalizer, Normalizer) and self.OBSERVES_MOMENTS:
+            moments = RunningMoments(learner.normalizer, is_frozen=bool(settings.init_from))
+        why_no_rerun = None
+        if not self.envs.is_repeatable:
+            why_no_rerun = "the plant does not repeat itself"
+        elif not settings.checkpoint.replay_episode:
+            why_no_rerun = "checkpoint.replay_episode is false"
         noise = make_exploration(
-            settings.noise, shape, noise_seed, plant.time_limit, is_machine=not plants.repeats
+            settings.noise,
+            shape=(envs.size, envs.actions.size),
+            seed=derive(settings.seed, "noise", 0),
+            time_limit=envs.time_limit,
+            is_hardware=not self.envs.is_repeatable,
         )
         return Collector(
-            plant=plant,
-            episodes=Episodes(plant, partial(derive, seed, "episode")),
+            envs=envs,
+            episodes=Episodes(envs, partial(derive, settings.seed, "episode")),
             memory=memory,
             act=learner.act,
             noise=noise,
             writer=writer,
             replay=learner.replay,
             moments=moments,
-            observe_rewards=scale.observe if scale else None,
+            observe_rewards=learner.reward_scale.observe if learner.reward_scale else None,
             monitor=self.monitor,
-            warmup_steps=hparams.warmup_steps,
+            warmup_steps=settings.hparams.warmup_steps,
             starts_trained=bool(settings.init_from) or problem_of(settings.env).starts_trained,
-            no_rerun=no_rerun if plants.repeats else "the plant does not repeat itself",
+            why_no_rerun=why_no_rerun,
+            largest_reward=logged.largest_reward if logged else 0.0,
         )
 
+    def _writer(self, envs: Environments, memory: Memory) -> Writer:
+        settings = self.settings
+        gamma = settings.hparams.gamma
+        if settings.replay.name == "her":
+            assert isinstance(memory, History)
+            goals = Goals(envs.simulator, memory.changes_of, self.warn_once, self.warn_once.refuse)
+            seed = derive(settings.seed, "her", 0)
+            return Hindsight(goals, settings.replay.goals, gamma, envs.size, seed)
+        if ALGORITHMS[settings.algo.name].sees_pictures:
+            return Linked(gamma)
+        return NStep(settings.hparams.n_step, gamma)
 
-def make_judges(
-    settings: Settings, plants: Plants | None, policy: Policy, value: Value | None, display: Display
-) -> tuple[Evaluator | None, Baseline | None]:
-    if not (plants and (scored := plants.scored)):
-        return None, None
-    policy.refuse_other_spaces(scored.observations, scored.actions)
-    baseline = Baseline(settings, scored, policy, display.warn) if settings.eval.baseline else None
-    return Evaluator(scored, settings.eval, value, settings.hparams.gamma), baseline
+    def _evaluation(
+        self, policy: Policy, value: Value | None
+    ) -> tuple[Evaluator | None, Baseline | None]:
+        settings = self.settings
+        envs = self.envs.evaluation if self.envs else None
+        if not envs:
+            return None, None
+        policy.refuse_other_spaces(envs.observations, envs.actions)
+        baseline = None
+        if settings.eval.baseline:
+            baseline = Baseline(settings, envs, policy, self.display.warn)
+        return Evaluator(envs, settings.eval, value, settings.hparams.gamma), baseline
 
+    def _video(self) -> bytes:
+        return video.gif(self.settings, self.folder.policy("latest"))
 
-def make_sinks(settings: Settings, folder: RunFolder, slot: Slot, display: Display) -> Sinks:
-    notes = settings.log.notes or ""
-    trackers: dict[str, Tracker] = {
-        name: Tracker(name, folder, slot.sweep, notes, display.warn) for name in settings.log.to
-    }
-    return Sinks({"tensorboard": Board(folder, notes), **trackers})
+    def _sinks(self) -> Sinks:
+        notes = self.settings.log.notes or ""
+        trackers: dict[str, Tracker] = {
+            name: Tracker(name, self.folder, self.slot.sweep, notes, self.display.warn)
+            for name in self.settings.log.to
+        }
+        return Sinks({"tensorboard": Board(self.folder, notes), **trackers})
 
 
 def make_replay(
     settings: Settings, spec: NetworkSpec, device: torch.device, logged: Logged | None = None
 ) -> Replay:
-    hparams, sizes = settings.hparams, (spec.obs_size, spec.action_size)
-    generator, rows = _generator(settings.seed, "sampling", device), _capacity(settings)
-    if picture := spec.picture:
-        env = settings.env
-        frames = FrameStore(rows, picture, env.frames, sizes[1], env.num_envs, hparams, device)
+    hparams = settings.hparams
+    env = settings.env
+    size = _capacity(settings)
+    generator = _generator(settings.seed, "sampling", device)
+    if spec.picture:
+        frames = FrameStore(
+            size, spec.picture, env.frames, spec.action_size, env.num_envs, hparams, device
+        )
         return Replay(settings.replay, hparams.batch_size, frames, generator, device)
-    store = Store(rows, *sizes, device, keeps_successor(hparams), settings.env.keep_info)
-    parts = settings.replay, hparams.batch_size, store, generator, device
-    return Mixed(*parts, logged.store, settings.data.share) if logged else Replay(*parts)
-
-
-def make_agent(settings: Settings, spec: NetworkSpec, error_loss: ErrorLoss, like: Tensor) -> Agent:
-    generator = _generator(settings.seed, "smoothing", like.device)
-    with borrowed_torch_generator(derive(settings.seed, "weights")):
-        return custom.make(settings.algo, spec, settings.hparams, error_loss, generator, like)
+    store = Store(
+        size, spec.obs_size, spec.action_size, device, keeps_successor(hparams), env.keep_info
+    )
+    if logged:
+        share = settings.data.share
+        return Mixed(
+            settings.replay, hparams.batch_size, store, generator, device, logged.store, share
+        )
+    return Replay(settings.replay, hparams.batch_size, store, generator, device)
 
 
 def make_learner(
     settings: Settings, spec: NetworkSpec, replay: Replay, hardware: Hardware, display: Display
 ) -> Learner:
-    like = torch.zeros(0, dtype=torch.float32, device=hardware.device)
+    device = hardware.device
+    like = torch.zeros(0, dtype=torch.float32, device=device)
     agent = make_agent(settings, spec, replay.error_loss, like)
     normalizer = Normalizer(spec.obs_size) if settings.network.normalize_obs else nn.Identity()
-    normalizer.to(hardware.device)
-    scale = make_reward_scale(agent, hardware.device, display)
-    is_users = settings.algo._target_ or settings.network.has_users_class
-    users_code = UsersCode(agent, settings.seed, hardware.device) if is_users else None
-    return Learner(agent, normalizer, scale, replay, hardware, users_code, display.warn)
+    normalizer.to(device)
+    reward_scale = _reward_scale(agent, device, display)
+    users_code = None
+    if settings.algo._target_ or settings.network.has_users_class:
+        users_code = UsersCode(agent, settings.seed, device)
+    return Learner(agent, normalizer, reward_scale, replay, hardware, users_code, display.warn)
 
 
-def make_reward_scale(agent: Agent, device: torch.device, display: Display) -> RewardScale | None:
+def make_agent(settings: Settings, spec: NetworkSpec, error_loss: ErrorLoss, like: Tensor) -> Agent:
+    """The agent's tensors get the type and the device of `like`."""
+    generator = _generator(settings.seed, "smoothing", like.device)
+    with borrowed_torch_generator(derive(settings.seed, "weights")):
+        return custom.make(settings.algo, spec, settings.hparams, error_loss, generator, like)
+
+
+def _reward_scale(agent: Agent, device: torch.device, display: Display) -> RewardScale | None:
     hparams = agent.hparams
     discount = hparams.gamma**hparams.n_step
     if agent.LARGEST_VALUE:
         return BoundedRewardScale(discount, agent.LARGEST_VALUE, device, display.say)
-    if isinstance(setting := hparams.reward_scale, str):
+    if isinstance(hparams.reward_scale, str):  # The only word that it takes is "auto".
         return AutoRewardScale(discount, device, display.say)
-    return RewardScale(setting, device) if setting != 1 else None
+    return RewardScale(hparams.reward_scale, device) if hparams.reward_scale != 1 else None
 
 
-def _with_gamma(settings: Settings, plants: Plants | None) -> Settings:
-    """With a number in place of hparams.gamma=auto."""
+def _with_gamma(settings: Settings, envs: RunEnvironments | None) -> Settings:
+    """Replaces hparams.gamma=auto with a number that suits the length of an episode."""
     if not auto.is_open(settings):
         return settings
-    if plants and plants.training.time_limit:
-        length = plants.training.time_limit
-    elif plants and not ALGORITHMS[settings.algo.name].offline:
-        length = checks.episode_length(plants.scored or plants.training.parts()[0], auto.LONGEST)
+    if envs and envs.training.time_limit:
+        length = envs.training.time_limit
+    elif envs and not ALGORITHMS[settings.algo.name].offline:
+        length = checks.episode_length(envs.evaluation or envs.training.parts()[0], auto.LONGEST)
     else:
         length = longest_episode(settings.data, auto.LONGEST)
     return auto.settled(settings, auto.for_length(length))
 
 
 def _capacity(settings: Settings) -> int:
-    if ALGORITHMS[settings.algo.name].offline:
+    """Returns the number of transitions that replay must have room for."""
+    algorithm = ALGORITHMS[settings.algo.name]
+    if algorithm.offline:
         return 1
-    # The copies step together, so the last round may overshoot `steps`.
+    # The environments step together, so the last round may overshoot `steps`.
     steps = settings.steps + settings.env.num_envs - 1
-    if ALGORITHMS[settings.algo.name].sees_pictures:
-        steps += steps // 8  # each episode's first frame takes a place too
+    if algorithm.sees_pictures:
+        steps += steps // 8  # Each episode's first frame takes a place too.
     return capacity(settings.replay, settings.hparams, steps)
 
 
 def _generator(seed: int, purpose: str, device: torch.device) -> torch.Generator:
-    home = "cpu" if device.type == "meta" else device  # tests use "meta", which has no generator
+    """Returns a random stream of its own for each purpose."""
+    home = "cpu" if device.type == "meta" else device  # Tests use "meta", which has no generator.
     return torch.Generator(home).manual_seed(derive(seed, purpose))

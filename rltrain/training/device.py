@@ -1,14 +1,16 @@
-"""Chooses the device, the precision and the backend that runs the updates."""
+"""Chooses a run's device, precision and backend, and refuses a run that will not fit in memory."""
 
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from rltrain.agents.base import NetworkSpec, agent_class
 from rltrain.compiler import cpu
 from rltrain.compiler.backends import cuda
 from rltrain.compiler.backends import torch as torch_backend
@@ -16,22 +18,32 @@ from rltrain.compiler.capture import Backend
 from rltrain.config.algorithms import ALGORITHMS
 from rltrain.config.schema import Settings
 from rltrain.envs import isolation
+from rltrain.replay.buffer import keeps_successor
+from rltrain.replay.frames import slot_bytes
+from rltrain.replay.store import column_widths
 from rltrain.support.errors import BadInput
+from rltrain.support.memory import free_memory
 
 TORCH = Backend("torch", torch_backend.record)
 CUDA = Backend("torch", cuda.record)
 
+FLOAT_BYTES = 4
+COPIES_OF_WEIGHT = 6  # A weight has a gradient, two moments, a target and a saved copy.
+COPIES_OF_ACTIVATION = 2  # An activation has a gradient.
+
 
 @dataclass(frozen=True)
 class Hardware:
+    """Where and how a run's updates are computed."""
+
     device: torch.device
     bf16: bool
     torch_threads: int
-    backends: list[Backend]  # to be tried in turn. Without one, training is eager
+    backends: list[Backend]  # These are tried in turn. Without any, updates run eagerly.
 
     @property
     def precision(self) -> str:
-        """What really runs, once `in_use` has asked for full precision."""
+        """The precision that really applies, which a GPU's settings may force down to TF32."""
         if self.device.type == "cuda" and not self.bf16 and _is_tf32_forced():
             return "tf32"
         return "bf16" if self.bf16 else "fp32"
@@ -50,57 +62,36 @@ class Hardware:
             yield
 
 
-@contextmanager
-def _exact_cudnn() -> Iterator[None]:
-    """Left alone, cuDNN rounds to TF32 and sums in no fixed order, so no resume would be exact."""
-    cudnn: Any = torch.backends.cudnn
-    was_deterministic = cudnn.deterministic
-    precisions = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
-    cudnn.deterministic = True
-    _set_cudnn_precisions("ieee", "ieee")
-    try:
-        yield
-    finally:
-        cudnn.deterministic = was_deterministic
-        _set_cudnn_precisions(*precisions)
-
-
-def _set_cudnn_precisions(conv: str, rnn: str) -> None:
-    """Reading torch's older `allow_tf32` raises unless it agrees with both of these."""
-    cudnn: Any = torch.backends.cudnn
-    cudnn.allow_tf32 = conv == "tf32"  # first, since it overwrites the other two
-    cudnn.conv.fp32_precision = conv
-    cudnn.rnn.fp32_precision = rnn
-
-
-def _is_tf32_forced() -> bool:
-    by_the_driver = os.environ.get("NVIDIA_TF32_OVERRIDE") == "1"
-    return by_the_driver or torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
 def choose(settings: Settings, slot: int = 0) -> Hardware:
-    """`slot` numbers the runs that a sweep has going on this machine."""
-    device = _device("cpu" if ALGORITHMS[settings.algo.name].unrolls else settings.device, slot)
+    """`slot` numbers the runs that a sweep has going on this machine, which share its GPUs."""
+    algorithm = ALGORITHMS[settings.algo.name]
+    device = _device("cpu" if algorithm.unrolls else settings.device, slot)
     on_cpu = device.type == "cpu"
-    bf16 = settings.precision == "bf16"  # `auto` means fp32; docs/performance.md says why
+    bf16 = settings.precision == "bf16"  # `auto` means fp32, and docs/performance.md says why.
     if settings.backend == "native" and not on_cpu:
         raise BadInput(
             f"backend=native is for the CPU, not {device}. Use device=cpu or backend=auto."
         )
-    # Convolutions are left to torch in any case, and under the native backend it has one thread.
-    compiles = on_cpu and settings.graphs and not ALGORITHMS[settings.algo.name].sees_pictures
-    if settings.backend == "native" or (settings.backend == "auto" and compiles):
+    # The native backend would leave convolutions to torch, which then has only one thread.
+    suits_native = on_cpu and settings.graphs and not algorithm.sees_pictures
+    if settings.backend == "native" or (settings.backend == "auto" and suits_native):
         # torch gets one thread, since its results depend on their number.
-        return Hardware(device, bf16, 1, [_native(settings.threads), TORCH])
+        return Hardware(device, bf16, torch_threads=1, backends=[_native(settings.threads), TORCH])
     cpu.keep_freed_memory()
-    backends = {"cpu": [TORCH], "cuda": [CUDA]}.get(device.type, []) if settings.graphs else []
-    return Hardware(device, bf16, settings.threads, backends)
+    backends = []
+    if settings.graphs and on_cpu:
+        backends = [TORCH]
+    elif settings.graphs and device.type == "cuda":
+        backends = [CUDA]
+    return Hardware(device, bf16, torch_threads=settings.threads, backends=backends)
 
 
 def _native(threads: int) -> Backend:
+    """Returns the native backend, which imports LLVM only when it first compiles."""
+
     @cache
     def compiler() -> Any:
-        from rltrain.compiler.backends.native.backend import Native  # late, as LLVM is large
+        from rltrain.compiler.backends.native.backend import Native
 
         return Native(min(threads, cpu.usable_cores()))
 
@@ -115,8 +106,94 @@ def _device(name: str, slot: int) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if name == "auto" and not gpus:
         return torch.device("cpu")
-    index = int(name.partition(":")[2] or slot % max(gpus, 1))
+    named = name.partition(":")[2]
+    index = int(named) if named else slot % max(gpus, 1)
     if index >= gpus:
         remedy = f"cuda:0 to cuda:{gpus - 1}" if gpus else "device=cpu, or install torch for CUDA"
         raise BadInput(f"device={name}, but torch finds {gpus} CUDA devices here. Use {remedy}.")
     return torch.device("cuda", index)
+
+
+@contextmanager
+def _exact_cudnn() -> Iterator[None]:
+    """Left alone, cuDNN rounds to TF32 and sums in no fixed order, so no resume would be exact."""
+    cudnn: Any = torch.backends.cudnn
+    was_deterministic = cudnn.deterministic
+    conv_precision = cudnn.conv.fp32_precision
+    rnn_precision = cudnn.rnn.fp32_precision
+    cudnn.deterministic = True
+    _set_cudnn_precisions("ieee", "ieee")
+    try:
+        yield
+    finally:
+        cudnn.deterministic = was_deterministic
+        _set_cudnn_precisions(conv_precision, rnn_precision)
+
+
+def _set_cudnn_precisions(conv: str, rnn: str) -> None:
+    """Reading torch's older `allow_tf32` raises unless it agrees with both of these."""
+    cudnn: Any = torch.backends.cudnn
+    cudnn.allow_tf32 = conv == "tf32"  # This comes first, since it overwrites the other two.
+    cudnn.conv.fp32_precision = conv
+    cudnn.rnn.fp32_precision = rnn
+
+
+def _is_tf32_forced() -> bool:
+    by_the_driver = os.environ.get("NVIDIA_TF32_OVERRIDE") == "1"
+    return by_the_driver or torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def check_memory(
+    spec: NetworkSpec,
+    settings: Settings,
+    device: torch.device,
+    capacity: int,
+    logged_rows: int,
+    claims: Path | None,
+    hint: str,
+) -> None:
+    """Refuses a run that will not fit, before anything is allocated. The message ends with `hint`.
+
+    `claims` is a folder in which the runs of a sweep say how much they are going to use.
+    """
+    hparams = settings.hparams
+    widths = column_widths(
+        spec.obs_size, spec.action_size, keeps_successor(hparams), settings.env.keep_info
+    )
+    # All these sizes count floats.
+    transition = sum(widths)
+    stored = transition
+    if spec.picture:
+        stored = slot_bytes(spec.picture, spec.action_size) // FLOAT_BYTES
+    weights, activations = agent_class(spec.algo.name).footprint(spec)
+    batch = hparams.batch_size * (transition + COPIES_OF_ACTIVATION * activations)
+    for_replay = (
+        f"the replay buffer ({capacity:,} transitions of {spec.obs_size:,} observed numbers). "
+        "Lower hparams.buffer_size, or shrink the observation"
+    )
+    for_log = (
+        f"the log ({logged_rows:,} rows of {spec.obs_size:,} observed numbers). Use a part "
+        "of it, or a shorter env.history"
+    )
+    needs = {
+        for_replay: capacity * stored,
+        for_log: logged_rows * transition,
+        "the networks. Lower network.hidden, or shrink the observation": COPIES_OF_WEIGHT * weights,
+        "a batch. Lower hparams.batch_size": batch,
+    }
+    needed = FLOAT_BYTES * sum(needs.values())
+    largest = f"{max(needs, key=needs.__getitem__)}. {hint}"
+    if device.type == "cuda":
+        _refuse_above(torch.cuda.mem_get_info(device)[0], needed, str(device), largest)
+        # The host needs room only for the copy of replay that saving makes.
+        needed = FLOAT_BYTES * needs[for_replay]
+        largest = f"{for_replay}."
+    _refuse_above(free_memory(needed, claims), needed, "this machine", largest)
+
+
+def _refuse_above(free: int, needed: int, where: str, largest: str) -> None:
+    if needed > free:
+        raise BadInput(
+            f"This run needs {needed / 2**30:,.1f} GiB of memory, and {where} has "
+            f"{max(free, 0) / 2**30:,.1f} GiB free for it. Most is for {largest.strip()}"
+        )

@@ -1,13 +1,13 @@
 """Watches a run for known faults. It refuses the certain ones, and warns once of the likely."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from rltrain.compiler import cpu
-from rltrain.config.schema import Hparams, Network, Settings
+from rltrain.config.schema import Settings
 from rltrain.envs.base import Environments, Outcome
 from rltrain.envs.checks import changed_bounds
 from rltrain.evaluation.rollout import inner_limit
@@ -21,27 +21,16 @@ from rltrain.support.errors import BadInput
 from rltrain.support.signals import blame_simulator
 from rltrain.training.device import Hardware
 
-STUCK_STEPS = 5_000
-SCALE_RATIO = 1_000
-SCALE_ROWS = 1_000
-MOST_BLANK_FRAMES = 100
-ALIKE_ENDS = 5  # episodes
-SUSPECT_LENGTH, ENDLESS_LENGTH = 1_000, 5_000
-
-
-def setup_faults(
-    settings: Settings, plant: Environments | None, hardware: Hardware
-) -> Iterator[tuple[str, str]]:
-    """What is wrong before the first step: a kind of warning, and its message."""
-    if settings.precision == "bf16" and hardware.device.type == "cpu" and not cpu.has_bf16():
-        yield "bf16", "This CPU has no bf16 instructions, so precision=fp32 would be faster."
-    if (
-        plant
-        and has_goals(plant.simulator)
-        and settings.replay.name != "her"
-        and not settings.data.path
-    ):
-        yield "goals", "This is a goal environment. If its rewards are sparse, add replay=her."
+# Each threshold trades an early warning against a false one.
+STUCK_OFFSET = 0.9  # Actions whose mean is this far from the middle of [-1, 1] are at a bound.
+STUCK_STEPS = 5_000  # They must stay there this long, while the return does not improve.
+IMPROVEMENT = 0.1  # A return has improved once it has risen by this share of its size.
+SCALE_RATIO = 1_000  # Observations are badly scaled if one entry is this many times another.
+SCALE_SAMPLE = 1_000  # Their sizes are taken from this many transitions.
+CHECKED_FRAMES = 100  # The first pictures are checked. If all these are blank, the run is refused.
+ALIKE_ENDS = 5  # If this many episodes terminate at the same step, that is likely a time limit.
+ENDLESS_LENGTH = 5_000  # A first episode of this many steps may never end.
+SUSPECT_LENGTH = 1_000  # A run that ends sooner warns of a first episode this long.
 
 
 class Warnings:
@@ -57,65 +46,75 @@ class Warnings:
             self.warn(message)
 
     def refuse(self, kind: str, message: str | None) -> None:
-        """Stops the run, unless a version that only warned of this has let it go on."""
+        """Stops the run, unless it was begun by a version that only warned of this fault."""
         if message and kind not in self.given:
             raise blame_simulator(BadInput(message))
 
 
 class Diagnostics:
+    """Checks the run before its first step, as episodes begin and end, and at each log."""
+
     def __init__(
         self,
-        hparams: Hparams,
-        network: Network,
-        plant: Environments | None,
+        settings: Settings,
+        envs: Environments | None,
         spaces: Spaces,
         replay: Replay | None,
         setup_faults: Mapping[str, str],
-        once: Warnings,
+        warn_once: Warnings,
     ) -> None:
-        self.gamma, self.normalizes = hparams.gamma, network.normalize_obs or bool(spaces.picture)
-        self.picture, self.frames, self.has_seen_something = spaces.picture, 0, False
-        self.first_ends: list[int] = []  # the step at which each terminated, or 0 if it did not
-        self.plant, self.time_limit = plant, plant.time_limit if plant else None
+        self.envs = envs
+        self.replay = replay
+        self.setup_faults = setup_faults
+        self.warn_once = warn_once
+        self.gamma = settings.hparams.gamma
+        self.time_limit = envs.time_limit if envs else None
         self.observations = spaces.observations
-        self.replay, self.setup_faults, self.once = replay, setup_faults, once
-        self.stuck_since: list[float] | None = None  # the step, and the return then
+        self.picture = spaces.picture
+        self.normalizes = settings.network.normalize_obs or bool(spaces.picture)
+        self.frames_to_check = CHECKED_FRAMES if spaces.picture else 0
+        self.has_seen_something = False
+        self.first_ends: list[int] = []  # The first episodes terminated at these steps, or 0.
+        self.timed_out: list[int] = []  # The first truncated episodes had these lengths.
+        self.stuck_since: list[float] | None = None  # This holds a step, and the return then.
         self.scale_checked = False
-        self.timed_out: list[int] = []  # the lengths of the first episodes that ran out of time
-
-    def observe(self, steps: Steps, outcome: Outcome) -> None:
-        assert self.plant
-        if self.picture and self.frames < MOST_BLANK_FRAMES:
-            for obs in on_host(outcome.obs)[outcome.valid]:
-                self._look_at(self.picture, obs)
-        if steps.length[0] == 1:
-            self.once.refuse("bounds", changed_bounds(self.plant.simulator))
-        for copy in steps.ended[:ALIKE_ENDS]:
-            if outcome.terminated[copy] or outcome.truncated[copy]:
-                self._note_end(int(steps.length[copy]), bool(outcome.terminated[copy]))
-
-    def _note_end(self, length: int, has_terminated: bool) -> None:
-        if self.plant and not has_terminated and len(self.timed_out) < 2:
-            self.timed_out.append(length)
-            self.once("inner limit", inner_limit(self.timed_out, self.plant.settings.wanted_length))
-        if len(self.first_ends) < ALIKE_ENDS:
-            self.first_ends.append(length if has_terminated else 0)
-            self.once("terminated", _time_limit_as_termination(self.first_ends))
-
-    def _look_at(self, picture: Picture, obs: np.ndarray) -> None:
-        self.frames += 1
-        if fault := picture.range_fault(obs):
-            raise blame_simulator(BadInput(fault))
-        self.has_seen_something = self.has_seen_something or not picture.is_blank(obs)
-        if self.frames == MOST_BLANK_FRAMES and not self.has_seen_something:
-            raise BadInput(
-                f"all {MOST_BLANK_FRAMES} frames so far are blank, so there is nothing to learn. "
-                "Check what the environment renders, and unset SDL_VIDEODRIVER if it is dummy."
-            )
 
     def check_setup(self) -> None:
         for kind, message in self.setup_faults.items():
-            self.once(kind, message)
+            self.warn_once(kind, message)
+
+    def observe(self, steps: Steps, outcome: Outcome) -> None:
+        """Checks a step that begins or ends an episode, or any step while `frames_to_check`."""
+        assert self.envs
+        if self.picture and self.frames_to_check:
+            for obs in on_host(outcome.obs)[outcome.valid]:
+                self._check_frame(self.picture, obs)
+        if steps.length[0] == 1:
+            self.warn_once.refuse("bounds", changed_bounds(self.envs.simulator))
+        for i in steps.ended[:ALIKE_ENDS]:
+            if outcome.terminated[i] or outcome.truncated[i]:
+                self._check_end(int(steps.length[i]), bool(outcome.terminated[i]))
+
+    def _check_frame(self, picture: Picture, obs: np.ndarray) -> None:
+        self.frames_to_check = max(self.frames_to_check - 1, 0)
+        fault = picture.range_fault(obs)
+        if fault:
+            raise blame_simulator(BadInput(fault))
+        self.has_seen_something = self.has_seen_something or not picture.is_blank(obs)
+        if not self.frames_to_check and not self.has_seen_something:
+            raise BadInput(
+                f"all {CHECKED_FRAMES} frames so far are blank, so there is nothing to learn. "
+                "Check what the environment renders, and unset SDL_VIDEODRIVER if it is dummy."
+            )
+
+    def _check_end(self, length: int, has_terminated: bool) -> None:
+        if self.envs and not has_terminated and len(self.timed_out) < 2:
+            self.timed_out.append(length)
+            wanted_length = self.envs.settings.wanted_length
+            self.warn_once("inner limit", inner_limit(self.timed_out, wanted_length))
+        if len(self.first_ends) < ALIKE_ENDS:
+            self.first_ends.append(length if has_terminated else 0)
+            self.warn_once("terminated", _time_limit_as_termination(self.first_ends))
 
     def check(
         self,
@@ -124,25 +123,30 @@ class Diagnostics:
         recent_return: float | None,
         largest_reward: float,
     ) -> None:
-        self.once("q", self._impossible_q(means.get("q/mean", 0.0), largest_reward))
-        self.once("stuck", self._stuck(step, means.get("actor/offset", 0.0), recent_return or 0.0))
-        self.once("scale", self._unequal_scales())
-        self.once.refuse("bounds", changed_bounds(self.plant.simulator) if self.plant else None)
+        """Checks the means that have just been logged."""
+        offset = means.get("actor/offset", 0.0)
+        self.warn_once("q", self._impossible_q(means.get("q/mean", 0.0), largest_reward))
+        self.warn_once("stuck", self._stuck(step, offset, recent_return or 0.0))
+        self.warn_once("scale", self._unequal_scales())
+        if self.envs:
+            self.warn_once.refuse("bounds", changed_bounds(self.envs.simulator))
 
-    def no_episode_has_ended(self, length: int, is_last_step: bool) -> None:
-        if self.time_limit is None and length >= (
-            SUSPECT_LENGTH if is_last_step else ENDLESS_LENGTH
-        ):
-            self.once(
+    def check_first_episode(self, length: int, is_last_step: bool) -> None:
+        """Checks a first episode that has lasted `length` steps and has not ended."""
+        longest = SUSPECT_LENGTH if is_last_step else ENDLESS_LENGTH
+        if self.time_limit is None and length >= longest:
+            self.warn_once(
                 "cap",
                 f"The episodes seem to have no end: the first has lasted {length:,} steps, so "
                 "training never sees another start. Set a time limit with env.max_episode_steps.",
             )
 
     def _impossible_q(self, q: float, largest_reward: float) -> str | None:
-        horizon = 1 / (1 - self.gamma) if self.gamma < 1 else self.time_limit or math.inf
+        horizon = 1 / (1 - self.gamma) if self.gamma < 1 else (self.time_limit or math.inf)
         bound = largest_reward * horizon
-        if not abs(q) > 3 * bound + 1:
+        # The margin leaves room for a critic that is merely untrained or optimistic.
+        is_impossible = abs(q) > 3 * bound + 1
+        if not is_impossible:
             return None
         return (
             f"Q averages {q:.3g}, but the rewards so far allow at most {bound:.3g} in size: the "
@@ -151,11 +155,14 @@ class Diagnostics:
         )
 
     def _stuck(self, step: int, offset: float, score: float) -> str | None:
-        """Bang-bang control swings between the bounds; a stuck actor stays at one."""
-        since, then = self.stuck_since or (step, score)
-        improved = score > then + 0.1 * abs(then)
-        self.stuck_since = None if offset < 0.9 or improved else [since, then]
-        if self.stuck_since is None or step - since < STUCK_STEPS:
+        """Bang-bang control swings between the bounds, whereas a stuck actor stays at one."""
+        since, score_then = self.stuck_since or (step, score)
+        has_improved = score > score_then + IMPROVEMENT * abs(score_then)
+        if offset < STUCK_OFFSET or has_improved:
+            self.stuck_since = None
+            return None
+        self.stuck_since = [since, score_then]
+        if step - since < STUCK_STEPS:
             return None
         return (
             f"The actions have been stuck at their bounds for {step - since:,} steps while the "
@@ -164,37 +171,52 @@ class Diagnostics:
         )
 
     def _unequal_scales(self) -> str | None:
-        replay, observations = self.replay, self.observations
-        if replay is None or self.normalizes or self.scale_checked:
+        if self.replay is None or self.normalizes or self.scale_checked:
             return None
-        if len(replay) < min(SCALE_ROWS, replay.capacity):
+        if len(self.replay) < min(SCALE_SAMPLE, self.replay.capacity):
             return None
         self.scale_checked = True
-        obs = replay.observations(SCALE_ROWS)[:, : observations.size]
+        obs = self.replay.observations(SCALE_SAMPLE)[:, : self.observations.size]
         peaks = obs.abs().amax(dim=0).tolist()
         # Entries that never move, or only by rounding errors, carry nothing to drown out.
-        varying = (obs.amax(dim=0) - obs.amin(dim=0) > 1e-6).nonzero().view(-1).tolist()
+        ranges = obs.amax(dim=0) - obs.amin(dim=0)
+        varying = (ranges > 1e-6).nonzero().view(-1).tolist()
         largest = max(range(len(peaks)), key=peaks.__getitem__)
         smallest = min(varying, key=peaks.__getitem__, default=largest)
         if peaks[largest] <= SCALE_RATIO * min(peaks[smallest], 1.0):
             return None
-        other = f" and {observations.name(smallest)} only {peaks[smallest]:.3g}"
+        sizes = f"{self.observations.name(largest)} reaches {peaks[largest]:.3g}"
+        if smallest != largest:
+            sizes += f" and {self.observations.name(smallest)} only {peaks[smallest]:.3g}"
         return (
-            f"The observations are badly scaled: {observations.name(largest)} reaches "
-            f"{peaks[largest]:.3g}{other if smallest != largest else ''}. "
+            f"The observations are badly scaled: {sizes}. "
             "Add preset=auto, or set network.normalize_obs=true."
         )
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "given": self.once.given,
+            "given": self.warn_once.given,
             "stuck_since": self.stuck_since,
             "scale_checked": self.scale_checked,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.once.given, self.stuck_since = state["given"], state["stuck_since"]
+        self.warn_once.given = state["given"]
+        self.stuck_since = state["stuck_since"]
         self.scale_checked = state["scale_checked"]
+
+
+def setup_faults(
+    settings: Settings, envs: Environments | None, hardware: Hardware
+) -> dict[str, str]:
+    """Returns the warnings, by kind, that can be given before the first step."""
+    faults = {}
+    if settings.precision == "bf16" and hardware.device.type == "cpu" and not cpu.has_bf16():
+        faults["bf16"] = "This CPU has no bf16 instructions, so precision=fp32 would be faster."
+    learns_goals_unaided = settings.replay.name != "her" and not settings.data.path
+    if envs and has_goals(envs.simulator) and learns_goals_unaided:
+        faults["goals"] = "This is a goal environment. If its rewards are sparse, add replay=her."
+    return faults
 
 
 def _time_limit_as_termination(ends: list[int]) -> str | None:

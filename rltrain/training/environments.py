@@ -1,9 +1,10 @@
-"""Opens the plants that a run needs, and tries them for known faults."""
+"""Opens a run's environments for training and for evaluation, and tries them for known faults."""
 
 from contextlib import ExitStack
 from typing import NamedTuple
 
 from rltrain.config.algorithms import ALGORITHMS, FOR_PICTURES
+from rltrain.config.problems import problem_of
 from rltrain.config.schema import Settings
 from rltrain.envs import checks
 from rltrain.envs.base import Environments
@@ -14,59 +15,74 @@ from rltrain.policy.policy import Spaces
 from rltrain.support.errors import BadInput
 
 
-class Plants(NamedTuple):
+class RunEnvironments(NamedTuple):
+    """The environments of one run, and what trying them has shown."""
+
     training: Environments
-    scored: Environments | None
-    repeats: bool  # false for a plant, such as a rig, whose resets differ for one seed
-    warnings: dict[str, str]  # a message for each kind
+    evaluation: Environments | None
+    is_repeatable: bool  # One seed always gives one first observation, unlike on real hardware.
+    warnings: dict[str, str]  # Each kind of warning has its message.
 
     @property
-    def may_be_one_machine(self) -> bool:
-        """Whether evaluation may move the very plant that training uses."""
-        return self.scored is self.training or (not self.repeats and self.training.size == 1)
+    def may_be_shared(self) -> bool:
+        """Whether evaluation may move the very simulator or hardware that training uses."""
+        may_be_hardware = not self.is_repeatable and self.training.size == 1
+        return self.evaluation is self.training or may_be_hardware
 
     def wrappers_matter(self) -> bool:
-        return any(plant.wrappers_matter() for plant in (self.training, self.scored) if plant)
+        """Returns whether the user's wrappers have changed an observation or an action."""
+        return any(envs.wrappers_matter() for envs in (self.training, self.evaluation) if envs)
 
 
-def open_plants(settings: Settings, stack: ExitStack, warn: Warn, is_new: bool) -> Plants:
-    """A run that is not new goes on as it began, and its plant is not tried again."""
+def open_environments(
+    settings: Settings, stack: ExitStack, warn: Warn, is_new: bool
+) -> RunEnvironments:
+    """Only a new run is refused for a fault. A resumed run goes on as it began."""
     training = stack.enter_context(open_for_training(settings.env, settings.seed, warn))
-    scored = _open_scored(training, settings, stack, warn) if settings.eval.episodes else None
-    if scored and scored.spaces() != training.spaces():
-        raise BadInput(
-            f"Training has the spaces {training.spaces()}, but the scored task has "
-            f"{scored.spaces()}. Move what changes them from env.train_kwargs or "
-            "env.train_wrappers to env.kwargs or env.wrappers."
-        )
+    evaluation = None
+    if settings.eval.episodes:
+        evaluation = _open_for_evaluation(training, settings, stack, warn)
+        _refuse_unequal_spaces(training, evaluation)
     parts = training.parts()
-    probed = scored or parts[-1]
-    for plant in (training, probed):
-        if is_new and (fault := checks.wrapper_fault(plant.simulator)):
-            raise BadInput(fault)
-    repeats = checks.resets_repeat(probed)  # a reset may also settle its bounds
-    if is_new and (fault := checks.changed_bounds(probed.simulator)):
-        raise BadInput(fault)
-    warnings = {} if repeats else {"seed": checks.UNREPEATABLE}
-    # An only instance may be a machine, and so may one that does not repeat.
-    if is_new and repeats and probed is not parts[0]:
+    probed = evaluation or parts[-1]
+    if is_new:
+        _refuse(checks.wrapper_fault(training.simulator))
+        _refuse(checks.wrapper_fault(probed.simulator))
+    is_repeatable = checks.resets_repeat(probed)
+    if is_new:  # The resets just made may have changed the bounds.
+        _refuse(checks.changed_bounds(probed.simulator))
+    warnings = {} if is_repeatable else {"seed": checks.UNREPEATABLE}
+    # Random actions could harm real hardware, which an only or an unrepeatable instance may be.
+    if is_new and is_repeatable and probed is not parts[0]:
         fault = checks.fault_in_play(probed, parts[0])
-        if fault == checks.SHARED or (fault == checks.UNREPEATABLE and settings.env.plant):
+        # A controller that was tuned beforehand was tuned by comparing runs of the same episodes.
+        must_repeat = problem_of(settings.env).starts_trained
+        if fault == checks.SHARED or (fault == checks.UNREPEATABLE and must_repeat):
             raise BadInput(fault)
-        warnings |= {"seed": fault} if fault else {}
-    if not ALGORITHMS[settings.algo.name].sees_pictures and (message := _unseen_picture(training)):
-        warnings["picture"] = message
-    return Plants(training, scored, repeats, warnings)
+        if fault:
+            warnings["seed"] = fault
+    if not ALGORITHMS[settings.algo.name].sees_pictures:
+        warnings |= _unseen_picture(training)
+    return RunEnvironments(training, evaluation, is_repeatable, warnings)
 
 
-def _open_scored(
+def spaces_of(envs: Environments, settings: Settings) -> Spaces:
+    """Returns what a policy sees and does in these environments."""
+    picture = None
+    if ALGORITHMS[settings.algo.name].sees_pictures:
+        picture = Picture.of(envs.observations, bool(settings.env.pixels))
+    return Spaces.of(envs.observations, envs.actions, settings.env, picture)
+
+
+def _open_for_evaluation(
     training: Environments, settings: Settings, stack: ExitStack, warn: Warn
 ) -> Environments:
+    """Falls back on the training environments for a simulator that allows only one batch."""
     try:
         return stack.enter_context(open_beside(training, warn, settings.eval.episodes))
     except Exception as error:
-        is_the_same_task = not (settings.env.train_kwargs or settings.env.train_wrappers)
-        if isinstance(error, BadInput) or not (training.simulator.is_batch and is_the_same_task):
+        are_alike = not (settings.env.train_kwargs or settings.env.train_wrappers)
+        if isinstance(error, BadInput) or not (training.simulator.is_batch and are_alike):
             blame_second_instance(error)
             raise
         warn(
@@ -76,16 +92,25 @@ def _open_scored(
         return training
 
 
-def spaces_of(plant: Environments, settings: Settings) -> Spaces:
-    picture = None
-    if ALGORITHMS[settings.algo.name].sees_pictures:
-        picture = Picture.of(plant.observations, bool(settings.env.pixels))
-    return Spaces.of(plant.observations, plant.actions, settings.env, picture)
+def _refuse_unequal_spaces(training: Environments, evaluation: Environments) -> None:
+    if evaluation.spaces() != training.spaces():
+        raise BadInput(
+            f"Training has the spaces {training.spaces()}, but the scored task has "
+            f"{evaluation.spaces()}. Move what changes them from env.train_kwargs or "
+            "env.train_wrappers to env.kwargs or env.wrappers."
+        )
 
 
-def _unseen_picture(plant: Environments) -> str | None:
-    for name, space in ((part.name, part.space) for part in plant.observations.parts):
-        is_no_matrix = space.dtype == "uint8" or len(space.shape or ()) == 3
-        if is_picture(space) and is_no_matrix:
-            return f"The {name} is a picture, which algo={FOR_PICTURES} learns from far better."
-    return None
+def _refuse(fault: str | None) -> None:
+    if fault:
+        raise BadInput(fault)
+
+
+def _unseen_picture(envs: Environments) -> dict[str, str]:
+    """Returns a warning if a picture would be learnt from as a plain vector."""
+    for part in envs.observations.parts:
+        is_more_than_a_matrix = part.space.dtype == "uint8" or len(part.space.shape or ()) == 3
+        if is_picture(part.space) and is_more_than_a_matrix:
+            advice = f"algo={FOR_PICTURES} learns from far better"
+            return {"picture": f"The {part.name} is a picture, which {advice}."}
+    return {}

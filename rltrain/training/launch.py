@@ -19,9 +19,37 @@ from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
 
 
+def train_one(
+    composer: Composer, config: DictConfig, request: Request, may_extend: bool = False
+) -> Summary:
+    """Checks the settings, picks the run's folder, and trains.
+
+    With `may_extend`, more steps extend the run in that folder. A Python caller needs this, since
+    `rltrain resume` cannot import an environment that the calling script defines.
+    """
+    settings = validate(resolve(config))
+    _refuse_sweep_settings(composer, config, settings)
+    preset = composer.describe_preset(config)
+    out = request.out or settings.out
+    if out:
+        folder = user_path(out)
+        longer = _extended(RunFolder(folder), settings) if may_extend else None
+        if longer:
+            return train_in(longer, folder, resume=True)
+        return train_in(settings, folder, preset=preset)
+    folder = new_folder(f"{settings.algo.name}_{problem_of(settings.env).label}")
+    try:
+        return train_in(settings, folder, preset=preset)
+    finally:
+        with suppress(OSError):
+            folder.rmdir()  # This succeeds only if the run has left the folder empty.
+
+
 def train_in(settings: Settings, folder: Path, resume: bool = False, preset: str = "") -> Summary:
+    """Trains in that folder, and shows the run on the terminal."""
     with startup.importing():
-        from rltrain.training import session  # late, so that bad input does not wait for torch
+        # The session is imported late, so that a message about bad input does not wait for torch.
+        from rltrain.training import session
 
     return session.train(settings, folder, RunTerminal(preset), resume)
 
@@ -30,28 +58,13 @@ def is_sweep(config: DictConfig, request: Request) -> bool:
     return request.multirun or config.hydra.mode == RunMode.MULTIRUN
 
 
-def train_one(
-    composer: Composer, config: DictConfig, request: Request, may_extend: bool = False
-) -> Summary:
-    """`may_extend` lets more steps extend a run, which `rltrain resume` may not be able to."""
-    settings = validate(resolve(config))
+def _refuse_sweep_settings(composer: Composer, config: DictConfig, settings: Settings) -> None:
     for override in config.hydra.overrides.hydra:
         if not override.lstrip("+").startswith("hydra.searchpath"):
             raise BadInput(f"{override} does nothing in a single run. Use out=FOLDER, or add -m.")
     composer.refuse_ignored(config, IGNORED_IN_A_RUN)
     if settings.jobs > 1:
         raise BadInput("jobs= sets how many runs of a sweep go at a time. Add -m, or drop it.")
-    preset = composer.describe_preset(config)
-    if out := request.out or settings.out:
-        if may_extend and (longer := _extended(RunFolder(user_path(out)), settings)):
-            return train_in(longer, user_path(out), resume=True)
-        return train_in(settings, user_path(out), preset=preset)
-    folder = new_folder(f"{settings.algo.name}_{problem_of(settings.env).label}")
-    try:
-        return train_in(settings, folder, preset=preset)
-    finally:
-        with suppress(OSError):
-            folder.rmdir()  # if it is still empty
 
 
 def _extended(folder: RunFolder, settings: Settings) -> Settings | None:

@@ -1,15 +1,14 @@
-"""Which settings a run that exists already can go on with, and the record of those changed.
+"""Saves a run's whole state in a checkpoint, and brings a run back to that state.
 
-Which of the user's code a run rests on, and whether that has changed under it.
-
-Saves a run's whole state, and brings a run back to it.
+A resumed run equals an unbroken one to the bit, or says why it may not. Its settings or the user's
+code may have changed meanwhile, and each such change is either refused or recorded.
 """
 
 import inspect
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -29,31 +28,48 @@ from rltrain.training.learner import Learner
 from rltrain.training.run import Run
 
 
-class Stateful(Protocol):
-    def state_dict(self) -> dict[str, Any]: ...
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
-
-
 def save(run: Run) -> None:
+    """Writes the checkpoint and the latest policy."""
     run.clock.tick(0, timed=run.clock.timed_steps > 0)
     run.refresh_policy()
     run.results.keep("latest", run.policy)
-    run.done_at["checkpoint"] = run.steps
-    state = {
-        key: part.state_dict() if part is not None else None for key, part in _parts(run).items()
-    }
+    run.timetable.done_at["checkpoint"] = run.steps
+    state = {key: None if part is None else part.state_dict() for key, part in _parts(run).items()}
     state["collector"] = state["collector"] or {"steps": run.steps}
     tensor_file.save(run.folder.checkpoint, "checkpoint", state | _facts(run))
-    run.checkpoint_step, run.saved_seconds = run.steps, run.clock.seconds
+    run.checkpoint_step = run.steps
+    run.timetable.note_saved(run.clock.seconds)
 
 
-def _parts(run: Run) -> dict[str, Stateful | None]:
-    """What a checkpoint holds, with `_facts`. The keys are a stored format: see runs/upgrade.py."""
+def load(run: Run, state: State, display: Display) -> None:
+    """Brings a newly built run to the state of a checkpoint."""
+    _refuse_misfit(run, state)
+    if state["device"] != run.hardware.device.type:
+        _reseed_generators(run, state)
+    run.steps = state["collector"]["steps"]
+    run.timetable.done_at = state["done_at"]
+    run.checkpoint_step = state["done_at"]["checkpoint"]
+    run.skipped_evaluations = state["skipped_evaluations"]
+    run.status.changes = state["changes"]
+    for key, part in _parts(run).items():
+        if part is not None and state[key] is not None:
+            part.load_state_dict(state[key])
+    _refuse_idle_changes(state["settings"], run)
+    display.say(f"Resuming at step {run.steps:,}.")
+    for warning in _inexactness(run, state):
+        display.warn(warning)
+
+
+def _parts(run: Run) -> dict[str, Any]:
+    """Returns the parts that have a state to save, in the order in which they are loaded.
+
+    These keys and those of `_facts` are a stored format: see runs/migrations.py.
+    """
     return {
-        "logged": run.logged,  # first, since it refuses a file that has changed
-        "learner": run.learner,
+        "logged": run.logged,  # The log comes first, since it refuses a file that has changed.
+        "learner": run.updater,
         "replay": run.replay,
-        "collector": run.collector,  # after replay, since loading it may add rows there
+        "collector": run.collector,  # Loading the collector may add transitions to replay.
         "schedule": run.schedule,
         "monitor": run.monitor,
         "clock": run.clock,
@@ -65,122 +81,84 @@ def _parts(run: Run) -> dict[str, Stateful | None]:
 
 
 def _facts(run: Run) -> State:
+    """Returns what a checkpoint holds besides the parts' states."""
     return {
         "settings": asdict(run.settings),
         "spaces": run.policy.spaces(),
         "device": run.hardware.device.type,
         "precision": run.hardware.precision,
-        "backend": run.learner.backend,
-        "done_at": run.done_at,
+        "backend": run.updater.backend,
+        "done_at": run.timetable.done_at,
         "changes": run.status.changes,
         "skipped_evaluations": run.skipped_evaluations,
     }
 
 
-def restore(run: Run, state: State) -> None:
-    facts, done = _facts(run), state["collector"]["steps"]
+def _refuse_misfit(run: Run, state: State) -> None:
+    done = state["collector"]["steps"]
     # Several environments can overshoot `steps`, so the old value is always allowed.
     if run.settings.steps < min(done, state["settings"]["steps"]):
         raise BadInput(f"steps={run.settings.steps}, but the run has made {done:,}. Give more.")
-    if state["spaces"] != facts["spaces"]:
+    if state["spaces"] != run.policy.spaces():
         raise BadInput(
             f"The environment's spaces have changed since {run.folder.checkpoint} was saved. "
             "Restore the environment, or start a new run."
         )
-    if state["device"] != facts["device"]:  # each kind of device has its own kind of generator
-        for i, key in enumerate(("replay", "learner")):
-            seed = derive(run.settings.seed, "moved", i, state["learner"]["updates"])
-            state[key]["generator"] = (
-                torch.Generator(run.hardware.device).manual_seed(seed).get_state()
-            )
-    run.done_at, run.skipped_evaluations = state["done_at"], state["skipped_evaluations"]
-    run.steps = done
-    run.status.changes = state["changes"]
-    run.checkpoint_step = run.done_at["checkpoint"]
-    for key, part in _parts(run).items():
-        if part is not None and state[key] is not None:
-            part.load_state_dict(state[key])
 
 
-def inexactness(run: Run, state: State) -> Iterator[str]:
-    """A warning for each way in which the restored run may differ from an unbroken one."""
-    new_episodes = run.collector.new_episodes if run.collector else []
-    for reason in sorted(new_episodes):
+def _reseed_generators(run: Run, state: State) -> None:
+    """Replaces the saved generators, since each kind of device has its own kind of generator."""
+    for i, key in enumerate(("replay", "learner")):
+        seed = derive(run.settings.seed, "moved", i, state["learner"]["updates"])
+        generator = torch.Generator(run.hardware.device).manual_seed(seed)
+        state[key]["generator"] = generator.get_state()
+
+
+def _inexactness(run: Run, state: State) -> Iterator[str]:
+    """Yields a warning for each way in which the loaded run may differ from an unbroken one."""
+    why_restarted = run.collector.why_restarted if run.collector else []
+    for reason in sorted(why_restarted):
         yield f"The resume is not exact: {reason}. A new episode starts; all else is kept."
-    if run.plants and not run.plants.repeats and not new_episodes:
+    if run.envs and not run.envs.is_repeatable and not why_restarted:
         yield "The resume is not exact: the plant does not repeat itself. All else is kept."
-    users_code = run.learner.users_code if isinstance(run.learner, Learner) else None
+    users_code = run.updater.users_code if isinstance(run.updater, Learner) else None
     if users_code and users_code.fault:
         yield (
             "The resume may not be exact: of your code's state, only the numbers, tensors and "
             "optimisers that an agent keeps on self are saved."
         )
-    facts, device, precision = _facts(run), state["device"], state["precision"]
-    if (device, precision) != (facts["device"], facts["precision"]):
+    device = state["device"]
+    precision = state["precision"]
+    backend = state["backend"]
+    threads = state["settings"]["threads"]
+    if device != run.hardware.device.type or precision != run.hardware.precision:
         yield f"The resume is not exact: the run was saved on {device} in {precision}."
-    elif (backend := state["backend"]) != facts["backend"]:
+    elif backend != run.updater.backend:
         yield f"The resume may not be exact: the run was saved with backend={backend}."
-    elif backend == "torch" and (threads := state["settings"]["threads"]) != run.settings.threads:
+    elif backend == "torch" and threads != run.settings.threads:
         # torch's threads split a sum between them, which changes its rounding.
         yield f"The resume may not be exact: the run was saved with threads={threads}."
 
 
-def of(run: Run) -> dict[str, bytes]:
-    """The source of each of the user's modules that shapes training or its scores."""
-    names = code_names(run.settings)
-    del names["eval.baseline"]  # it only stands beside the run
-    modules = [name.rpartition(":")[0] for name in names.pop("env") + names.pop("env.plant")]
-    modules += [imports.split(name)[0] for named in names.values() for name in named]
-    if run.plants:  # an id may be registered far from its class
-        modules += [
-            kind.__module__ for kind in type(run.plants.training.simulator.env.unwrapped).__mro__
-        ]
-    files = provenance.with_imports(modules)
-    return {module: file.read_bytes() for module, file in files.items()} | _given(run.settings)
-
-
-def changed(folder: RunFolder, settings: Settings) -> list[str]:
-    for path in problem_of(settings.env).module_folders():
-        imports.search(path)
-    return provenance.changed(folder, _given(settings))
-
-
-def refuse_changed(folder: RunFolder, settings: Settings) -> None:
-    if not (modules := changed(folder, settings)):
-        return
-    remedy = "give it more steps" if CALLER in _given(settings) else "use rltrain resume"
-    raise BadInput(
-        f"{folder.path} holds a run made with another version of {', '.join(modules)}, of which "
-        f"{folder.code} has a copy. Choose another out=. To go on with the new code, {remedy}."
-    )
-
-
-def _given(settings: Settings) -> dict[str, bytes]:
-    """What is no module: a model's checksum, or a class from a script that is edited freely."""
-    if settings.env.id.startswith(f"{CALLER}:"):
-        with suppress(OSError, TypeError):  # as in a notebook, whose classes have no source
-            creator = find_spec(settings.env.id).entry_point
-            return {CALLER: inspect.getsource(creator).encode()} if callable(creator) else {}
-    return problem_of(settings.env).checksums()
-
-
-def refuse_fixed(saved: State, settings: Settings) -> None:
+def refuse_fixed_changes(saved: State, settings: Settings) -> None:
+    """Refuses changes to the settings that a run keeps for life, such as its networks' sizes."""
     if bool(saved["data"]["path"]) != bool(settings.data.path):
         raise BadInput("A run cannot gain or lose its data.path. Start a new one with init_from=.")
-    if fixed := differences(saved, asdict(settings), apart_from=CHANGEABLE):
+    changes = differences(saved, asdict(settings), apart_from=CHANGEABLE)
+    if changes:
         raise BadInput(
-            f"These settings cannot change during a run: {'; '.join(fixed)}. "
+            f"These settings cannot change during a run: {'; '.join(changes)}. "
             "Leave them as they were, or start a new run."
         )
 
 
-def refuse_idle(saved: State, run: Run) -> None:
-    """A run that is over would accept new settings and then not use them."""
+def _refuse_idle_changes(saved: State, run: Run) -> None:
+    """Refuses new settings for a run that is over, which would accept them and not use them."""
     if not run.is_over():
         return
     allowed: tuple[str, ...] = HARMLESS
-    if saved["eval"]["episodes"] and run.done_at["evaluation"] < run.steps:
-        allowed += ("env", "eval")  # they may be why the last evaluation failed
+    if saved["eval"]["episodes"] and run.timetable.done_at["evaluation"] < run.steps:
+        allowed += ("env", "eval")  # These may be why the last evaluation failed.
     ended_early = run.steps < run.settings.steps
     extended_in_vain = ended_early and run.settings.steps > saved["steps"]
     if extended_in_vain or differences(saved, asdict(run.settings), apart_from=allowed):
@@ -188,19 +166,63 @@ def refuse_idle(saved: State, run: Run) -> None:
         raise BadInput(f"The run is over, so these settings would train nothing. Add {remedy}.")
 
 
-def record(saved: State, run: Run, display: Display) -> None:
+def record_changes(saved: State, run: Run, display: Display) -> None:
+    """Tells the user what has changed, and notes in the summary what affects the results."""
     wanted = asdict(run.settings)
-    edited = [f"the code of {module}" for module in changed(run.folder, run.settings)]
-    for change in differences(saved, wanted, apart_from=("out", "jobs", "auto")) + edited:
+    edits = [f"the code of {module}" for module in _edited_modules(run.folder, run.settings)]
+    for change in differences(saved, wanted, apart_from=("out", "jobs", "auto")) + edits:
         display.say(f"Changed {change}")
     if run.steps:
         harmless = HARMLESS
-        if run.settings.hparams.lr_schedule != "constant":  # the rates depend on `steps`
+        if run.settings.hparams.lr_schedule != "constant":  # The rates then depend on `steps`.
             harmless = tuple(key for key in HARMLESS if key != "steps")
-        changes = differences(saved, wanted, apart_from=harmless) + edited
-        noted = [f"{change} at step {run.steps}" for change in changes]
-        run.status.changes = list(dict.fromkeys([*run.status.changes, *noted]))
-    if (edited or differences(scoring(saved), scoring(wanted))) and (
-        kept := run.results.start_afresh(run.steps)
-    ):
-        display.say(f"Scores mean something else now, so the best so far is kept as {kept.name}.")
+        changes = differences(saved, wanted, apart_from=harmless) + edits
+        notes = [f"{change} at step {run.steps}" for change in changes]
+        run.status.changes = list(dict.fromkeys([*run.status.changes, *notes]))
+    if edits or differences(scoring(saved), scoring(wanted)):
+        kept = run.results.start_afresh(run.steps)
+        if kept:
+            display.say(
+                f"Scores mean something else now, so the best so far is kept as {kept.name}."
+            )
+
+
+def users_sources(run: Run) -> dict[str, bytes]:
+    """Returns the source of each of the user's modules that shapes training or its scores."""
+    names = code_names(run.settings)
+    del names["eval.baseline"]  # A baseline is only compared with the run.
+    modules = [name.rpartition(":")[0] for name in names.pop("env") + names.pop("env.plant")]
+    modules += [imports.split(name)[0] for named in names.values() for name in named]
+    if run.envs:  # An id may be registered far from its class.
+        env_class = type(run.envs.training.simulator.env.unwrapped)
+        modules += [base.__module__ for base in env_class.__mro__]
+    files = provenance.with_imports(modules)
+    sources = {module: file.read_bytes() for module, file in files.items()}
+    return sources | _other_sources(run.settings)
+
+
+def refuse_edited_code(folder: RunFolder, settings: Settings) -> None:
+    """Keeps a repeated command from mixing two versions of the user's code in one run."""
+    modules = _edited_modules(folder, settings)
+    if not modules:
+        return
+    remedy = "give it more steps" if CALLER in _other_sources(settings) else "use rltrain resume"
+    raise BadInput(
+        f"{folder.path} holds a run made with another version of {', '.join(modules)}, of which "
+        f"{folder.code} has a copy. Choose another out=. To go on with the new code, {remedy}."
+    )
+
+
+def _edited_modules(folder: RunFolder, settings: Settings) -> list[str]:
+    for path in problem_of(settings.env).module_folders():
+        imports.search(path)
+    return provenance.changed(folder, _other_sources(settings))
+
+
+def _other_sources(settings: Settings) -> dict[str, bytes]:
+    """Returns what is not a whole module: a class from the calling script, or a file's checksum."""
+    if settings.env.id.startswith(f"{CALLER}:"):
+        with suppress(OSError, TypeError):  # A notebook's classes have no source.
+            creator = find_spec(settings.env.id).entry_point
+            return {CALLER: inspect.getsource(creator).encode()} if callable(creator) else {}
+    return problem_of(settings.env).checksums()

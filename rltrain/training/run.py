@@ -1,7 +1,12 @@
-"""A run's parts, its step, and the figures that it reports."""
+"""A run: its parts, one step, one update, and the figures that it reports.
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+build.py makes the parts, and loop.py decides what the run does next.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -17,31 +22,221 @@ from rltrain.replay.transitions import Steps
 from rltrain.runs.folder import RunFolder, Summary
 from rltrain.runs.sinks import Sink
 from rltrain.runs.status import Status
-from rltrain.training.collector import Collector
+from rltrain.support.state import Stateful
+from rltrain.training.collector import Collector, Monitor
 from rltrain.training.device import Hardware
 from rltrain.training.diagnostics import Diagnostics
-from rltrain.training.environments import Plants
+from rltrain.training.environments import RunEnvironments
 from rltrain.training.evaluation import Evaluator, Results
 from rltrain.training.learner import Updater
-from rltrain.training.metrics import Clock, Monitor
+from rltrain.training.timetable import Timetable
+
+
+@dataclass
+class Run:
+    """Holds all the parts of one run, and counts its steps."""
+
+    settings: Settings
+    folder: RunFolder
+    hardware: Hardware
+    timetable: Timetable
+    # These parts train.
+    envs: RunEnvironments | None  # A run on a log alone has none.
+    collector: Collector | None  # Without one, a step does nothing but earn an update.
+    replay: Replay | None
+    logged: Logged | None  # These transitions come from `data.path`.
+    updater: Updater
+    schedule: "Schedule"
+    # These parts evaluate and keep the policy.
+    policy: Policy  # This is a snapshot on the CPU, which `refresh_policy` brings up to date.
+    evaluator: Evaluator | None
+    baseline: Baseline | None
+    make_video: Callable[[], bytes] | None
+    results: Results
+    # These parts watch and report.
+    monitor: Monitor
+    clock: "Clock"
+    sinks: Sink
+    status: Status
+    diagnostics: Diagnostics
+
+    steps: int = 0
+    checkpoint_step: int | None = None
+    skipped_evaluations: int = 0  # These episodes failed, and were replaced by later seeds.
+
+    def step(self) -> None:
+        """Steps every environment once, and counts the updates that this earns."""
+        before = self.steps
+        if self.collector:
+            steps, outcome = self.collector.collect()
+            self.steps = self.collector.steps
+            self.schedule.observe(steps, before, self.steps)
+            ends_or_begins_episode = len(steps.ended) or steps.length[0] == 1
+            if ends_or_begins_episode or self.diagnostics.frames_to_check:
+                self.diagnostics.observe(steps, outcome)
+        else:
+            self.steps += 1
+            self.schedule.observe(None, before, self.steps)
+        self.clock.tick(self.steps - before, timed=before >= self.settings.hparams.warmup_steps)
+        if time.monotonic() >= self.status.next_show:
+            self.status.show(self.figures())
+
+    def update(self) -> None:
+        """Makes one of the updates that are owed."""
+        progress = self.schedule.progress(self.steps, self.settings.steps)
+        sigma = self.collector.sigma if self.collector else 0.0
+        self.updater.update(progress, sigma)
+        self.schedule.owed -= 1
+
+    def can_update(self) -> bool:
+        """Replay can be empty after a step, since n-step returns hold transitions back."""
+        return self.replay is None or len(self.replay) > 0
+
+    def is_over(self) -> bool:
+        """Returns whether the run has made all its steps, or has reached `stop_at_return`."""
+        goal = self.settings.stop_at_return
+        score = self.results.last_return
+        has_reached_goal = goal is not None and score is not None and score >= goal
+        return has_reached_goal or self.steps >= self.settings.steps
+
+    def open(self) -> None:
+        """Brings the folder's files in line with the run's state, be it new or loaded."""
+        config = asdict(self.settings) | {"out": None, "jobs": 1}
+        if self.folder.summary.exists():  # It must never say "finished" beside new settings.
+            self.write_summary("running")
+        self.folder.write_config(config)
+        self.write_summary("running")
+        self.results.rewrite(self.steps)
+        hparams = {key: value for key, value in dotted(config).items() if key not in OPERATIONAL}
+        self.sinks.open(self.steps, hparams)
+        self.diagnostics.check_setup()
+        self.clock.restart()
+        self.timetable.note_saved(self.clock.seconds)
+
+    def prepare(self) -> None:
+        """Compiles before the first step, so that real hardware never waits in mid-episode."""
+        if self.is_over():
+            return
+        hparams = self.settings.hparams
+        steps_left = self.settings.steps - max(self.steps, hparams.warmup_steps)
+        example = None
+        if self.collector:
+            shape = self.settings.env.num_envs, self.collector.memory.size
+            example = np.random.default_rng(0).random(shape, np.float32)
+        with self.clock.paused():
+            self.updater.prepare(steps_left * hparams.updates_per_step, example)
+
+    def make_way_for_evaluation(self) -> None:
+        """Ends training's episodes, if evaluation may move the environment under them."""
+        if self.collector and self.envs and self.envs.may_be_shared:
+            self.collector.end_episodes(self.collector.envs.all_copies)
+
+    def steps_at_stake(self) -> int:
+        """Returns the age, in the run's steps, of the oldest episode that evaluation would end."""
+        if self.collector and self.envs and self.envs.may_be_shared:
+            return int(self.collector.episodes.lengths.max()) * self.collector.envs.size
+        return 0
+
+    def refresh_policy(self) -> None:
+        """Copies the selected weights into `policy`."""
+        self.updater.check_finite()  # A diverged run must not replace a good file.
+        weights = dict(self.schedule.selection.weights())
+        for name in weights.keys() & {"normalizer.mean", "normalizer.std"}:
+            # The further entries belong to observations that only the critics see.
+            weights[name] = weights[name][: self.policy.memory.size]
+        self.policy.load_state_dict({"step": self.steps, "weights": weights})
+        self.policy.usage = self._usage()
+
+    def _usage(self) -> Usage:
+        if not self.envs:
+            return Usage.of(self.settings.env, dt=None, wrappers_matter=False)
+        # The wrappers may have shown their effect only before a resume.
+        earlier = self.results.policies.get("latest", {}).get("usage")
+        wrappers_matter = self.envs.wrappers_matter() or bool(earlier and earlier["wrappers"])
+        return Usage.of(self.settings.env, self.envs.training.dt, wrappers_matter)
+
+    def write_metrics(self) -> None:
+        """Logs each metric's mean since the last call, and checks the means for known faults."""
+        means = self.updater.take_means() | self.monitor.take_means() | self.clock.take_means()
+        if self.skipped_episodes:
+            means["train/skipped_episodes"] = self.skipped_episodes
+        if self.logged and len(self.logged.held_out):
+            self.refresh_policy()
+            self.results.action_gap = self.logged.action_gap(self.policy.network)
+            means["data/action_gap"] = self.results.action_gap
+        self.sinks.scalars(self.steps, means)
+        self.diagnostics.check(self.steps, means, self.monitor.recent_return, self.largest_reward)
+        if self.collector and self.monitor.recent_return is None:
+            length = self.steps // self.settings.env.num_envs
+            self.diagnostics.check_first_episode(length, self.is_over())
+        self.timetable.done_at["log"] = self.steps
+
+    @property
+    def skipped_episodes(self) -> int:
+        return self.collector.envs.failures.count if self.collector else 0
+
+    @property
+    def largest_reward(self) -> float:
+        if self.collector:
+            return self.collector.largest_reward
+        return self.logged.largest_reward if self.logged else 0.0
+
+    def write_summary(self, status: str, error: str | None = None) -> Summary:
+        return self.status.write(status, self.figures(), error)
+
+    def figures(self) -> Summary:
+        """Returns the part of summary.json that changes as the run goes on."""
+        return {
+            "steps": self.steps,
+            "target_steps": self.settings.steps,
+            "updates": self.updater.updates,
+            "skipped_episodes": self.skipped_episodes,
+            "skipped_evaluation_episodes": self.skipped_evaluations,
+            "eval_return": self.results.last_return,
+            "best_eval_return": self.results.best_return,
+            "baseline": self.baseline.beside(self.results.last_returns) if self.baseline else None,
+            "action_gap": self.results.action_gap,
+            "train_return": self.monitor.recent_return,
+            "steps_per_second": self.clock.speed(),
+            "warmup_steps_per_second": self.clock.warmup_speed(),
+            "seconds_left": self._seconds_left(),
+            "seconds": round(self.clock.seconds, 3),
+            "eval_seconds": self.results.seconds,
+            "backend": self.updater.backend,
+            "graphs": bool(self.updater.backends),
+            "checkpoint_step": self.checkpoint_step,
+        }
+
+    def _seconds_left(self) -> float | None:
+        steps_left = max(self.settings.steps - self.steps, 0)
+        speed = self.clock.speed()
+        if speed:
+            return round(steps_left / speed, 1)
+        # In warm-up no update has been made, so the updates' time comes from a trial.
+        warmup_speed = self.clock.warmup_speed()
+        if not warmup_speed:
+            return None
+        updating = self.schedule.earned_by(self.settings.steps) * self.updater.seconds_per_update
+        return round(steps_left / warmup_speed + updating, 1)
 
 
 class Schedule:
-    """Counts the updates that are due: after warm-up, a round every `update_every` steps."""
+    """Counts the updates that are owed: after warm-up, a round every `update_every` steps."""
 
     def __init__(self, hparams: Hparams, selection: Selection) -> None:
         self.hparams = hparams
         self.selection = selection
-        self.owed = 0  # These updates are due and have not been made.
+        self.owed = 0
 
     def observe(self, steps: Steps | None, before: int, total: int) -> None:
-        """Sees the run go from step `before` to `total`."""
-        earned = self._earned(total) - self._earned(before)
+        """Sees the run go from step `before` to `total`. The selection may hold updates back."""
+        earned = self.earned_by(total) - self.earned_by(before)
         self.owed += self.selection.observe(steps, before, total, earned)
 
-    def _earned(self, total: int) -> int:
-        h = self.hparams
-        return max(total - h.warmup_steps, 0) // h.update_every * h.updates_per_step
+    def earned_by(self, step: int) -> int:
+        """Returns the number of updates that all the steps up to this one earn."""
+        rounds = max(step - self.hparams.warmup_steps, 0) // self.hparams.update_every
+        return rounds * self.hparams.updates_per_step
 
     def progress(self, step: int, last_step: int) -> float:
         """Returns the share of the steps after warm-up that came before this one."""
@@ -56,172 +251,55 @@ class Schedule:
         self.selection.load_state_dict(state)
 
 
-@dataclass
-class Run:
-    settings: Settings
-    folder: RunFolder
-    hardware: Hardware
-    # The parts that train.
-    replay: Replay | None
-    learner: Updater
-    collector: (
-        Collector | None
-    )  # None where no environment is played, so a step only earns an update
-    logged: Logged | None
-    schedule: Schedule
-    # The parts that judge and keep the policy.
-    policy: Policy
-    plants: Plants | None
-    evaluator: Evaluator | None
-    baseline: Baseline | None
-    film: Callable[[], bytes] | None
-    results: Results
-    # The parts that watch and report.
-    monitor: Monitor
-    clock: Clock
-    sinks: Sink
-    status: Status
-    diagnostics: Diagnostics
-    # The step at which each periodic task was last done.
-    done_at: dict[str, int] = field(
-        default_factory=lambda: {"log": 0, "evaluation": 0, "checkpoint": 0}
-    )
-    checkpoint_step: int | None = None
-    saved_seconds: float = 0.0
-    next_task: int = 0  # no task falls due before this step
-    skipped_evaluations: int = 0  # episodes that failed, and gave way to those of later seeds
-    steps: int = 0
+class Clock(Stateful):
+    """Times a run, across resumes. Its speed leaves out warm-up, compiling and evaluation."""
 
-    @property
-    def skipped_episodes(self) -> int:
-        return self.collector.skipped if self.collector else 0
+    SAVED = ("seconds", "timed_seconds", "timed_steps", "lap_start")
 
-    @property
-    def largest_reward(self) -> float:
-        if self.collector:
-            return self.collector.largest_reward
-        return self.logged.largest_reward if self.logged else 0.0
+    def __init__(self) -> None:
+        self.seconds = 0.0  # This is the whole wall time.
+        self.timed_seconds = 0.0
+        self.timed_steps = 0
+        self.lap_start = [0, 0.0]  # These were the timed steps and seconds at the last log.
+        self.warmup_seconds = 0.0
+        self.warmup_steps = 0
+        self.restart()
 
-    def open(self) -> None:
-        """Brings the folder's files in line with the state, be it new or loaded."""
-        config = asdict(self.settings) | {"out": None, "jobs": 1}
-        if self.folder.summary.exists():  # it must not say "finished" beside new settings
-            self.write_summary("running")
-        self.folder.write_config(config)
-        self.write_summary("running")
-        self.results.rewrite(self.steps)
-        self.sinks.open(
-            self.steps, {k: v for k, v in dotted(config).items() if k not in OPERATIONAL}
-        )
-        self.diagnostics.check_setup()
-        self.clock.restart()
-        self.saved_seconds = self.clock.seconds
+    def restart(self) -> None:
+        """Leaves the time since the last tick uncounted."""
+        self.last_tick = time.perf_counter()
 
-    def prepare(self) -> None:
-        """Compiles before the plant moves, and outside the time that the speed is taken from."""
-        hparams, obs = self.settings.hparams, None
-        steps_left = self.settings.steps - max(self.steps, hparams.warmup_steps)
-        if self.collector:
-            shape = self.settings.env.num_envs, self.collector.memory.size
-            obs = np.random.default_rng(0).random(shape, np.float32)
-        with self.clock.left_out():
-            if not self.is_over():
-                self.learner.prepare(steps_left * hparams.updates_per_step, obs)
-
-    def can_update(self) -> bool:
-        """n-step returns hold the first rows back."""
-        return self.replay is None or len(self.replay) > 0
-
-    def is_over(self) -> bool:
-        goal, score = self.settings.stop_at_return, self.results.last_return
-        reached = goal is not None and score is not None and score >= goal
-        return reached or self.steps >= self.settings.steps
-
-    def collector_to_interrupt(self) -> Collector | None:
-        """If evaluation may leave the plant elsewhere, training's episode cannot go on after it."""
-        if self.plants and self.plants.may_be_one_machine:
-            return self.collector
-        return None
-
-    def step(self) -> None:
-        before = self.steps
-        if self.collector:
-            steps, outcome = self.collector.collect()
-            self.steps = self.collector.steps
-            self.schedule.observe(steps, before, self.steps)
-            self.diagnostics.observe(steps, outcome)
+    def tick(self, steps: int, timed: bool) -> None:
+        """Counts the time since the last tick, in which `steps` were made."""
+        now = time.perf_counter()
+        elapsed = now - self.last_tick
+        self.last_tick = now
+        self.seconds += elapsed
+        if timed:
+            self.timed_seconds += elapsed
+            self.timed_steps += steps
         else:
-            self.steps += 1
-            self.schedule.observe(None, before, self.steps)
-        self.clock.tick(self.steps - before, timed=before >= self.settings.hparams.warmup_steps)
-        self.status.show_if_due(self.figures)
+            self.warmup_seconds += elapsed
+            self.warmup_steps += steps
 
-    def write_metrics(self) -> None:
-        means = self.learner.take_means() | self.monitor.take_means() | self.clock.take_means()
-        if self.skipped_episodes:
-            means["train/skipped_episodes"] = self.skipped_episodes
-        if (gap := self._action_gap()) is not None:
-            means["data/action_gap"] = self.results.action_gap = gap
-        self.sinks.scalars(self.steps, means)
-        self.diagnostics.check(self.steps, means, self.monitor.recent_return, self.largest_reward)
-        if self.monitor.recent_return is None and self.collector:
-            self.diagnostics.no_episode_has_ended(
-                self.steps // self.settings.env.num_envs, self.is_over()
-            )
-        self.done_at["log"] = self.steps
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Counts the block as wall time, but not towards the speed."""
+        start = time.perf_counter()
+        yield
+        pause = time.perf_counter() - start
+        self.seconds += pause
+        self.last_tick += pause
 
-    def _action_gap(self) -> float | None:
-        if not self.logged or not len(self.logged.held_out):
-            return None
-        self.refresh_policy()
-        return self.logged.action_gap(self.policy.network)
+    def speed(self) -> float | None:
+        return self.timed_steps / self.timed_seconds if self.timed_steps else None
 
-    def refresh_policy(self) -> None:
-        self.learner.check_finite()  # a diverged run must not replace a good file
-        weights = dict(self.schedule.selection.weights())
-        for name in weights.keys() & {"normalizer.mean", "normalizer.std"}:
-            weights[name] = weights[name][: self.policy.memory.size]  # the rest is the critics'
-        self.policy.load_state_dict({"step": self.steps, "weights": weights})
-        self.policy.usage = self._usage()
+    def warmup_speed(self) -> float | None:
+        return self.warmup_steps / self.warmup_seconds if self.warmup_steps else None
 
-    def _usage(self) -> Usage:
-        if not self.plants:
-            return Usage.of(self.settings.env, dt=None, wrappers_matter=False)
-        before = self.results.policies.get("latest", {}).get("usage")  # perhaps before a resume
-        matter = self.plants.wrappers_matter() or bool(before and before["wrappers"])
-        return Usage.of(self.settings.env, self.plants.training.dt, matter)
-
-    def write_summary(self, status: str, error: str | None = None) -> Summary:
-        return self.status.write(status, self.figures(), error)
-
-    def _seconds_left(self) -> float | None:
-        """In warm-up, it follows from the steps so far and from a trial of the update."""
-        h, left = self.settings.hparams, max(self.settings.steps - self.steps, 0)
-        if speed := self.clock.speed():
-            return round(left / speed, 1)
-        if not (speed := self.clock.warmup_speed()):
-            return None
-        updates = (self.settings.steps - h.warmup_steps) // h.update_every * h.updates_per_step
-        return round(left / speed + updates * self.learner.seconds_per_update, 1)
-
-    def figures(self) -> Summary:
-        return {
-            "steps": self.steps,
-            "target_steps": self.settings.steps,
-            "updates": self.learner.updates,
-            "skipped_episodes": self.skipped_episodes,
-            "skipped_evaluation_episodes": self.skipped_evaluations,
-            "eval_return": self.results.last_return,
-            "best_eval_return": self.results.best_return,
-            "baseline": self.baseline and self.baseline.beside(self.results.last_returns),
-            "action_gap": self.results.action_gap,
-            "train_return": self.monitor.recent_return,
-            "steps_per_second": self.clock.speed(),
-            "warmup_steps_per_second": self.clock.warmup_speed(),
-            "seconds_left": self._seconds_left(),
-            "seconds": round(self.clock.seconds, 3),
-            "eval_seconds": self.results.seconds,
-            "backend": self.learner.backend,
-            "graphs": bool(self.learner.backends),
-            "checkpoint_step": self.checkpoint_step,
-        }
+    def take_means(self) -> dict[str, float]:
+        """Returns the speed since the last call."""
+        steps = self.timed_steps - self.lap_start[0]
+        seconds = self.timed_seconds - self.lap_start[1]
+        self.lap_start = [self.timed_steps, self.timed_seconds]
+        return {"time/steps_per_second": steps / seconds} if steps and seconds else {}

@@ -1,6 +1,7 @@
-"""One process's turn at a run: claim its folder, start or resume it, and record how it ended.
+"""One process's session with a run: it claims the folder, starts or resumes, and records the end.
 
-What is saved and said when a run's turn ends early.
+A session may end by a signal, by an error, or with a simulator that hangs. In each case it saves
+what can be saved, and leaves none of the simulator's processes behind.
 """
 
 import signal
@@ -27,86 +28,22 @@ from rltrain.support.signals import (
     is_from_simulator,
     passing_signals_on,
 )
-from rltrain.training import build, resume, warm_start
-from rltrain.training import resume as changes
-from rltrain.training import resume as checkpoint
-from rltrain.training import resume as code
+from rltrain.training import build, warm_start
 from rltrain.training.build import Slot
 from rltrain.training.loop import interact
+from rltrain.training.resume import (
+    load,
+    record_changes,
+    refuse_edited_code,
+    refuse_fixed_changes,
+    save,
+    users_sources,
+)
 from rltrain.training.run import Run
 
+ALONE = Slot()  # This is the slot of a run that belongs to no sweep.
 NO_ANSWER = "The simulator does not answer, so the run is saved as of its last good step."
-
-
-class Ending:
-    def __init__(
-        self, run: Run, stop: StopRequest, spared: set[Process], undo: Callable[[], None] | None
-    ) -> None:
-        """`undo` takes the folder back to how it was before this turn."""
-        self.run, self.stop, self.spared, self.undo = run, stop, spared, undo
-        self.started_at = dict(run.done_at), run.steps
-        self.summary: Summary | None = None
-
-    def record(self, status: str, error: str | None = None) -> Summary:
-        self.summary = self.run.write_summary(status, error)
-        if status == "stopped":
-            self.summary["signal"] = self.stop.signal
-        return self.summary
-
-    def after(self, error: BaseException) -> Summary:
-        """Returns if the error comes of a request to stop. Otherwise it is raised again."""
-        run = self.run
-        if isinstance(error, GaveUp):
-            run.status.display.warn(NO_ANSWER)
-        elif is_from_simulator(error) and is_closed_output(error):
-            self.stop.signal = self.stop.signal or signal.SIGPIPE
-        else:
-            self._fail(error)
-            raise error
-        resume.save(run)
-        return self.record("stopped")
-
-    def _fail(self, error: BaseException) -> None:
-        run = self.run
-        if isinstance(error, RltrainError):
-            error.args = (f"Step {self._step_of(error):,}: {error}",)
-        with suppress(RunFailed):  # the disk may be full, or the folder gone
-            if self.undo and self.started_at == (run.done_at, run.steps):
-                return self.undo()
-            if is_from_simulator(error):
-                self._save_despite(error)
-            text = str(error) if isinstance(error, RltrainError) else repr(error)
-            self.record("stopped" if isinstance(error, KeyboardInterrupt) else "failed", text)
-
-    def _step_of(self, error: BaseException) -> int:
-        """A step that fails is not counted, but it is the one to name."""
-        if is_from_simulator(error) and self.run.collector and self.run.collector.chosen:
-            return self.run.steps + self.run.settings.env.num_envs
-        return self.run.steps
-
-    def _save_despite(self, error: BaseException) -> None:
-        try:
-            resume.save(self.run)
-        except RunFailed as other:
-            return error.add_note(f"rltrain: the run could not be saved: {other}")
-        note = f"rltrain: the run is saved as of step {self.run.steps:,}, and can be resumed."
-        if self.run.settings.env.on_error == "stop" and not isinstance(error, BadInput):
-            note += " If the simulator fails only now and then, add env.on_error=skip_episode."
-        error.add_note(note)
-
-    def rescue(self) -> None:
-        """For the watchdog's thread, while the main one is stuck in the simulator for good."""
-        try:
-            summary = self.summary or self.after(GaveUp())
-            if summary["status"] == "stopped":
-                conclude(
-                    summary | {"folder": str(self.run.folder.path), "signal": self.stop.signal}
-                )
-        finally:
-            processes.kill(processes.started_since(self.spared))
-
-
-ALONE = Slot()
+RESTARTS = "This run ended before its first checkpoint, so it starts again from step 0."
 
 
 def train(
@@ -123,71 +60,149 @@ def train(
         stored = folder.read_config() if folder.holds_run() else None
         if stored and not resume:
             settings = _continuing(stored, settings, folder)
-        state = stored and _checkpoint(stored, settings, folder)
+        state = _read_checkpoint(stored, settings, folder) if stored else None
         # config.yaml may have been edited, but the checkpoint knows what the run has done.
         saved = state["settings"] if state else stored
-        is_finished = folder.read_summary().get("status") == "finished"
-        if not resume and (state or is_finished):
-            code.refuse_changed(folder, settings)
+        if not resume and (state or _says_finished(folder)):
+            refuse_edited_code(folder, settings)
         if saved and _is_finished(saved, settings, folder):
             display.say("This run has finished already. To extend it, resume it with more steps=.")
             return folder.read_summary() | {"folder": str(path)}
 
         parts = stack.enter_context(ExitStack())
-        earlier = processes.descendants()
+        spared = processes.descendants()  # These processes belong to the calling program.
         try:
             run = build.make_run(settings, folder, display, parts, slot)
-            if state:
-                _load(state, run, display)
-            elif saved:
-                display.warn(
-                    "This run ended before its first checkpoint, so it starts again from step 0."
-                )
-                folder.set_policies_aside()
-            if settings.init_from and not state:
-                display.say(warm_start.start(run))
-                run.done_at["evaluation"] = -1  # so that the policy is scored as it came
-            if saved:
-                changes.record(saved, run, display)
-            del state  # it maps the old checkpoint, whose room on the disk is needed
-            summary = _take_turn(run, parts, path, not saved, earlier)
+            _set_start(run, state, saved, display)
+            del state  # It maps the old checkpoint, whose room on the disk is needed.
+            summary = _run_to_end(run, parts, path, spared, is_new=not saved)
         except BaseException:
             parts.close()
-            processes.kill(processes.started_since(earlier))  # a failed simulator's helpers
+            processes.kill(processes.started_since(spared))
             raise
         if summary["status"] == "stopped":
-            processes.kill(processes.started_since(earlier))
+            processes.kill(processes.started_since(spared))
         if folder.path != path.absolute():
             display.say(f"The run's folder has been moved to {folder.path}.")
             path = folder.path
         return summary | {"folder": str(path)}
 
 
-def _take_turn(
-    run: Run, parts: ExitStack, path: Path, is_new: bool, earlier: set[Process]
+def _set_start(run: Run, state: State | None, saved: State | None, display: Display) -> None:
+    """Starts the run from its checkpoint, or from `init_from`. `saved` are its earlier settings."""
+    if state:
+        load(run, state, display)
+    else:
+        if saved:
+            display.warn(RESTARTS)
+            run.folder.set_policies_aside()
+        if run.settings.init_from:
+            display.say(warm_start.start(run))
+            run.timetable.done_at["evaluation"] = -1  # The policy is then scored as it came.
+    if saved:
+        record_changes(saved, run, display)
+
+
+def _run_to_end(
+    run: Run, parts: ExitStack, path: Path, spared: set[Process], is_new: bool
 ) -> Summary:
-    """`earlier` are the calling program's own processes."""
-    display, stop = run.status.display, StopRequest()
-    # Without a step made nothing is lost, and a corrected command can use the folder.
-    ending = Ending(run, stop, earlier, undo=run.folder.clear if is_new else run.folder.undoer())
-    # This comes after building the simulator, which may install handlers of its own.
+    display = run.status.display
+    stop = StopRequest()
+    ending = Ending(run, stop, spared, undo=run.folder.clear if is_new else run.folder.undoer())
+    # Signals are caught only now, since a simulator may install handlers while it is built.
     with stop, Watchdog(stop, display.say, ending.rescue):
         try:
-            if run.folder.read_summary().get("status") == "finished" and not run.is_over():
+            if _says_finished(run.folder) and not run.is_over():
                 run.results.keep_by_step()
                 display.say(f"Its final policy so far is kept: use it with policy={run.steps}.")
-            run.status.keep_code(code.of(run), run.steps)
+            run.status.keep_code(users_sources(run), run.steps)
             run.open()
-            shown = run.status.summary("running", run.figures()) | {"folder": str(path)}
-            display.start(run.settings, shown)
+            summary = run.status.summary("running", run.figures())
+            display.start(run.settings, summary | {"folder": str(path)})
             run.prepare()
-            return ending.record("finished" if interact(run, stop) else "stopped")
+            is_done = interact(run, stop)
+            return ending.record("finished" if is_done else "stopped")
         except BaseException as error:
             return ending.after(error)
         finally:
-            with suppress(GaveUp):  # closing can hang too
+            with suppress(GaveUp):  # Closing a simulator can hang too.
                 parts.close()
             run.sinks.close(ending.summary)
+
+
+class Ending:
+    """Records how a session ends, and saves the run if it ends early."""
+
+    def __init__(
+        self, run: Run, stop: StopRequest, spared: set[Process], undo: Callable[[], None] | None
+    ) -> None:
+        """`undo` takes the folder back to how it was before this session."""
+        self.run = run
+        self.stop = stop
+        self.spared = spared
+        self.undo = undo
+        self.started_at = self._position()
+        self.summary: Summary | None = None
+
+    def _position(self) -> tuple[int, dict[str, int]]:
+        return self.run.steps, dict(self.run.timetable.done_at)
+
+    def record(self, status: str, error: str | None = None) -> Summary:
+        self.summary = self.run.write_summary(status, error)
+        if status == "stopped":
+            self.summary["signal"] = self.stop.signal
+        return self.summary
+
+    def after(self, error: BaseException) -> Summary:
+        """Saves the run if the error comes of a request to stop, and otherwise raises it again."""
+        if isinstance(error, GaveUp):
+            self.run.status.display.warn(NO_ANSWER)
+        elif is_from_simulator(error) and is_closed_output(error):
+            self.stop.signal = self.stop.signal or signal.SIGPIPE
+        else:
+            self._record_failure(error)
+            raise error
+        save(self.run)
+        return self.record("stopped")
+
+    def _record_failure(self, error: BaseException) -> None:
+        if isinstance(error, RltrainError):
+            error.args = (f"Step {self._step_of(error):,}: {error}",)
+        with suppress(RunFailed):  # The disk may be full, or the folder gone.
+            if self.undo and self._position() == self.started_at:
+                self.undo()  # No work is lost, and a corrected command can then use the folder.
+                return
+            if is_from_simulator(error):
+                self._save_despite(error)
+            text = str(error) if isinstance(error, RltrainError) else repr(error)
+            self.record("stopped" if isinstance(error, KeyboardInterrupt) else "failed", text)
+
+    def _step_of(self, error: BaseException) -> int:
+        """A step that fails is not counted, but it is the one to name."""
+        if is_from_simulator(error) and self.run.collector and self.run.collector.chosen:
+            return self.run.steps + self.run.settings.env.num_envs
+        return self.run.steps
+
+    def _save_despite(self, error: BaseException) -> None:
+        try:
+            save(self.run)
+        except RunFailed as other:
+            error.add_note(f"rltrain: the run could not be saved: {other}")
+            return
+        note = f"rltrain: the run is saved as of step {self.run.steps:,}, and can be resumed."
+        if self.run.settings.env.on_error == "stop" and not isinstance(error, BadInput):
+            note += " If the simulator fails only now and then, add env.on_error=skip_episode."
+        error.add_note(note)
+
+    def rescue(self) -> None:
+        """Saves the run from the watchdog's thread, while the main one hangs in the simulator."""
+        try:
+            summary = self.summary or self.after(GaveUp())
+            if summary["status"] == "stopped":
+                folder = str(self.run.folder.path)
+                conclude(summary | {"folder": folder, "signal": self.stop.signal})
+        finally:
+            processes.kill(processes.started_since(self.spared))
 
 
 def _continuing(stored: State, settings: Settings, folder: RunFolder) -> Settings:
@@ -201,30 +216,24 @@ def _continuing(stored: State, settings: Settings, folder: RunFolder) -> Setting
     return settings
 
 
-def _checkpoint(stored: State, settings: Settings, folder: RunFolder) -> State | None:
-    """Returns None for a run that has none yet, and raises if the run has lost it."""
+def _read_checkpoint(stored: State, settings: Settings, folder: RunFolder) -> State | None:
+    """Returns None for a run that has no checkpoint yet, and raises if the run has lost one."""
     if folder.checkpoint.exists():
         return tensor_file.load(folder.checkpoint, "checkpoint")
-    if summary := folder.read_summary():
-        was_saved = summary.get("checkpoint_step") is not None
-    else:
-        was_saved = folder.has_policies()
+    summary = folder.read_summary()
+    was_saved = summary.get("checkpoint_step") is not None if summary else folder.has_policies()
     if was_saved and not _is_finished(stored, settings, folder):
         raise BadInput(f"{folder.checkpoint} is missing. Restore it, or start a new run.")
     return None
 
 
 def _is_finished(saved: State, settings: Settings, folder: RunFolder) -> bool:
-    """With these very settings."""
-    changes.refuse_fixed(saved, settings)
-    changed = differences(saved, asdict(settings), apart_from=OPERATIONAL)
-    has_new_baseline = saved["eval"]["baseline"] != settings.eval.baseline  # it is still to score
-    return folder.read_summary().get("status") == "finished" and not (changed or has_new_baseline)
+    """Returns whether the run has finished, and these settings ask for nothing more."""
+    refuse_fixed_changes(saved, settings)
+    changes = differences(saved, asdict(settings), apart_from=OPERATIONAL)
+    has_baseline_to_score = saved["eval"]["baseline"] != settings.eval.baseline
+    return _says_finished(folder) and not (changes or has_baseline_to_score)
 
 
-def _load(state: State, run: Run, display: Display) -> None:
-    checkpoint.restore(run, state)
-    changes.refuse_idle(state["settings"], run)
-    display.say(f"Resuming at step {run.steps:,}.")
-    for warning in checkpoint.inexactness(run, state):
-        display.warn(warning)
+def _says_finished(folder: RunFolder) -> bool:
+    return folder.read_summary().get("status") == "finished"

@@ -125,7 +125,7 @@ def test_a_failing_last_evaluation_loses_no_training(remedy, rows, monkeypatch, 
 def test_a_slow_run_is_saved_by_the_clock_and_a_restart_is_announced(
     seconds, says, monkeypatch, cli
 ):
-    monkeypatch.setattr("rltrain.training.loop.LONGEST_UNSAVED", seconds)
+    monkeypatch.setattr("rltrain.training.timetable.LONGEST_UNSAVED", seconds)
     with mock.patch("rltrain.training.session.Ending._save_despite"):  # as if it had been killed
         cli(*tiny(toy("Faulty"), "env.kwargs.fault=reward", "env.kwargs.at=60", "out=run"))
     result = cli("resume", "run", "env.kwargs.fault=null")
