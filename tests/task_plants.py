@@ -23,7 +23,7 @@ HEATER = {
     "outputs": {"temp": {"setpoint": [40, 60], "noise": 0.02, "max": 65, "unit": "°C"}},
     "disturbances": {"draught": [-2, 2]},
 }
-LAG = {  # the rest of a task for the forms of 2 / (5 s + 1) below
+LAG = {  # This is the rest of a task for the forms of 2 / (5 s + 1) below.
     "dt": 1,
     "duration": 40,
     "states": None,
@@ -37,7 +37,7 @@ QUICK = ["steps=20", "hparams.batch_size=16", "eval.every=10", "eval.episodes=4"
 
 
 def write(name="task.yaml", **changes):
-    """The heater's task with these changes, of which None drops a key. Returns the argument."""
+    """Writes the heater's task with these changes, where None drops a key. Returns the argument."""
     task = {key: value for key, value in (HEATER | changes).items() if value is not None}
     Path(name).write_text(yaml.safe_dump(task, sort_keys=False))
     return f"env={name}"
@@ -48,12 +48,12 @@ def bench(*overrides):
 
 
 def response(argument, actions):
-    """The outputs as [step, output], with all else in the middle of its range."""
-    with bench(argument) as opened:
-        opened.simulation.begin(scenarios.steady(opened.task, 1, len(actions)))
+    """Returns the outputs as [step, output], with all else in the middle of its range."""
+    with bench(argument) as closed_loop:
+        closed_loop.simulation.begin(scenarios.steady(closed_loop.task, 1, len(actions)))
         for action in actions:
-            opened.simulation.step(np.array(action, float, ndmin=2))
-        return opened.simulation.outputs[:, 0]
+            closed_loop.simulation.step(np.array(action, float, ndmin=2))
+        return closed_loop.simulation.outputs[:, 0]
 
 
 def heater(t, x, u, params):
@@ -85,13 +85,14 @@ def broken(t, x, u, params):
 
 
 def reactor(t, x, u, params, exp=None):
-    """It ignites when the coolant is warm, and is then very stiff."""
+    """This reactor ignites when the coolant is warm, and is then very stiff."""
     rate = 7.2e10 * (exp or math.exp)(-8750 / x[1]) * x[0]
     return [1 - x[0] - rate, 350 - x[1] + 5e4 / 239 * rate + 5e4 / 23900 * (u[0] - x[1])]
 
 
 def reactor_on_arrays(t, x, u, params):
-    return reactor(t, x, u, params, lambda v: np.exp(np.float64(v)))  # no symbol is a float64
+    """A traced symbol cannot become a float64, so this function cannot be compiled."""
+    return reactor(t, x, u, params, lambda v: np.exp(np.float64(v)))
 
 
 def reactor_on_floats(t, x, u, params):
@@ -117,21 +118,24 @@ def maglev(t, x, u, params):
 
 
 def cart_pole(t, x, u, params):
-    (_, speed, angle, spin), sin, cos = x, math.sin(x[2]), math.cos(x[2])
-    push = (u[0] + 0.05 * spin**2 * math.sin(angle)) / 1.1
+    _, speed, angle, spin = x
+    sin = math.sin(angle)
+    cos = math.cos(angle)
+    push = (u[0] + 0.05 * spin**2 * sin) / 1.1
     turn = (9.81 * sin - cos * push) / (0.5 * (4 / 3 - 0.1 * cos**2 / 1.1))
     return [speed, push - 0.05 * turn * cos / 1.1, spin, turn]
 
 
 class Tank(gym.Env):
-    """obs = [setpoint, level]."""
+    """Its observation is the setpoint and then the level."""
 
     observation_space = gym.spaces.Box(-np.inf, np.inf, (2,))
     action_space = gym.spaces.Box(-2, 2, (1,))
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.state, self.t = np.float32([self.np_random.uniform(-1, 1), 0]), 0
+        self.state = np.float32([self.np_random.uniform(-1, 1), 0])
+        self.t = 0
         return self.state.copy(), {}
 
     def step(self, action):
@@ -141,6 +145,8 @@ class Tank(gym.Env):
 
 
 class Rig(Tank):
+    """Like a real machine, it ignores its seed."""
+
     moves = 0
 
     def reset(self, *, seed=None, options=None):
@@ -153,7 +159,8 @@ class Rig(Tank):
 
 class PI:
     def __init__(self, kp=1.0, ki=0.3):
-        self.kp, self.ki = kp, ki
+        self.kp = kp
+        self.ki = ki
 
     def reset(self):
         self.integral = 0.0

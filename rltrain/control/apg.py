@@ -1,14 +1,27 @@
-"""Runs an agent that learns through a task's model. It takes the place of the `Learner`.
+"""Analytic policy gradients: trains the network by descending the task's cost through the plant.
 
-Analytic policy gradients: backpropagation through time, through a model of the plant.
+An update plays a batch of closed loops from start to end, with noise, disturbances and domain
+randomisation, and takes one step of Adam on J, their mean total cost. There is no critic. For the
+weights p, the controller's memory m, its command u, the plant's state x and its outputs y:
 
-An update plays a batch of closed loops from start to end, with noise, disturbances and the spread.
-Then it goes back through them a step at a time, and descends the task's cost. There is no critic.
-`d_x` is the cost's derivative by x.
+    m[t + 1], u[t]     = C(m[t], y[t] + noise[t]; p)       the control law of controller.py
+    v[t]               = A(u[t], u[t - 1], ...)            the actuators of actuators.py
+    x[t + 1], y[t + 1] = F(x[t], v[t])                     the plant
 
-How a cost depends on a process's inputs: the chain rule, from the last step to the first.
+The gradient comes from the adjoint method, which is also called backpropagation through time.
+Write d_z for the whole derivative of J by z, and J_z for the part by which z enters the cost
+directly. Starting from d_x = d_m = 0 at the episode's end, each step back is the chain rule:
 
-A task's controller whose step is compiled twice: forwards, and backwards for its gradient.
+    d_x[t], d_v[t]        = F'^T (d_x[t + 1], d_y[t + 1])
+    d_u[t]                = J_u[t] + A'^T (d_v[t], d_v[t + 1], ...)
+    d_m[t], d_y[t], d_p   = C'^T (d_m[t + 1], d_u[t]),   then  d_y[t] += J_y[t]
+
+The gradient is the sum of d_p over the steps. The plant is the user's NumPy code, which autograd
+cannot see, so F' comes from finite differences (models/base.py). `PlantAdjoint` applies F' and A',
+and `CompiledLaw` applies C' by autograd, compiled once for all steps.
+
+In a loop that is close to instability, the adjoint grows exponentially. Two safeguards deal with
+that: such an episode's adjoint is scaled down, and a step that makes the cost much worse is undone.
 """
 
 import time
@@ -38,35 +51,238 @@ from rltrain.support.arrays import converted, derive
 from rltrain.support.errors import RunFailed
 from rltrain.training.device import Hardware
 
+BETAS = (0.7, 0.95)  # Adam's averages are short, since a run has only a few hundred updates.
+# An episode's adjoint is cut to this many times the median episode's largest one so far. If this is
+# much lower, the few loops that are close to instability no longer steer the weights away from it.
+EXPLODED = 50.0
+SETBACK = 2.0  # A step is undone if the median cost is now this many times its lowest so far.
+# The trust is a factor on the learning rate. It starts low, as a warm-up, grows slowly up to 1 with
+# each good step, and falls fast at a setback.
+FIRST_TRUST = 0.1
+TRUST_GROWTH = 1.1
+TRUST_CUT = 0.5
+FORGIVENESS = 1.05  # A setback raises the lowest cost by this factor, in case that was luck.
+# An input that moves more than this many times as much as under the PID gets dearer to move. Model
+# selection in training.py allows a little more, so training aims inside what will be accepted.
+MOST_MOVES = 2.3
+HIGHEST_PRICE = 1e3  # This bounds the factor on the cost of an input's moves.
+REPRICE_EVERY = 5  # Measuring the moves takes a run of its own, so only every fifth update does.
+INPUT_NUDGE = 1e-5  # A finite difference changes a scaled input by this much.
 
-class CompiledLoop:
-    """It keeps the memory of every step. `d_x` is a cost's derivative by x."""
 
-    def __init__(self, loop: ControlLaw, network: nn.Module, actions: Actions, copies: int) -> None:
-        self.loop, self.network, self.actions = loop, network, actions
-        self.in_torch: ControlLaw = converted(loop, torch.from_numpy)
-        # A recording works on fixed tensors. These arrays are the same memory.
-        sizes = loop.size, loop.size, loop.obs_size, loop.obs_size
-        self.tensors = [torch.zeros(copies, size) for size in sizes]
-        self.memory, self.d_memory, self.obs, self.d_obs = (t.numpy() for t in self.tensors)
+class Actor(nn.Module):
+    """The correction: a small perceptron beside a linear path, squashed to [-1, 1]."""
+
+    def __init__(self, spec: NetworkSpec) -> None:
+        super().__init__()
+        network = spec.network
+        inputs = spec.obs_size - spec.critic_only
+        sizes = [inputs, *network.hidden, spec.action_size]
+        self.linear = ActorMLP([inputs, spec.action_size], network.activation)
+        self.mlp = ActorMLP(sizes, network.activation, network.layer_norm)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return (self.linear(obs) + self.mlp(obs)).tanh()
+
+
+class APG(nn.Module):
+    """The agent. The names of its buffers are stored in checkpoints."""
+
+    def __init__(self, spec: NetworkSpec, hparams: Hparams) -> None:
+        super().__init__()
+        self.actor = Actor(spec)
+        self.lr_share = torch.ones(())
+        self.actor_optimizer = Adam(
+            self.actor,
+            hparams.actor_lr,
+            hparams.actor_weight_decay,
+            hparams.max_grad_norm,
+            self.lr_share,
+            BETAS,
+        )
+        self.move_prices = nn.Buffer(torch.ones(spec.action_size))
+        self.trust = nn.Buffer(torch.tensor(FIRST_TRUST))
+        self.lowest_cost = nn.Buffer(torch.tensor(np.inf))
+        # These are the last weights whose episodes went well.
+        self.sound_weights = nn.Buffer(self.actor_optimizer.vector.clone())
+
+    @classmethod
+    def blank_policy(cls, spec: NetworkSpec, actor_class: ActorClass | None = None) -> nn.Module:
+        return Actor(spec)
+
+    def update(
+        self, closed_loop: ClosedLoop, controller: "CompiledLaw", scenario: Scenario, rate: float
+    ) -> dict[str, float]:
+        """Plays the scenario and takes one step. `rate` is the schedule's share of the step."""
+        optimizer = self.actor_optimizer
+        simulation = closed_loop.run(controller, scenario)
+        costs = simulation.costs().sum(axis=0)
+        has_exploded = self.backward(simulation, controller)
+        median_cost = float(np.median(costs))
+        if median_cost <= SETBACK * self.lowest_cost and optimizer.grad.isfinite().all():
+            self.lowest_cost.clamp_(max=median_cost)
+            self.sound_weights.copy_(optimizer.vector)
+            self.trust.mul_(TRUST_GROWTH).clamp_(max=1)
+            self.lr_share.copy_(rate * self.trust)
+            optimizer.step()
+        else:  # The gradient of oscillating loops does not lead back, so the last step is undone.
+            optimizer.vector.copy_(self.sound_weights)
+            optimizer.mean.zero_()
+            self.trust.mul_(TRUST_CUT)
+            self.lowest_cost.mul_(FORGIVENESS)
+        return {"train/return": -float(costs.mean()), "actor/exploded": float(has_exploded.mean())}
+
+    def backward(self, simulation: Simulation, controller: "CompiledLaw") -> np.ndarray:
+        """Leaves the gradient in the optimiser. Returns which episodes' adjoints had to be cut."""
+        d_outputs, d_commands = _cost_derivatives(simulation, self.move_prices)
+        plant = PlantAdjoint(simulation)
+        has_exploded = np.zeros(d_outputs.shape[1], bool)
+        usual = 0.0
+        self.actor_optimizer.grad.zero_()
+        # The simulation's arrays begin before the first step, so step t has the index t + 1 there.
+        for t in reversed(range(simulation.t)):
+            d_command = plant.backward(t, d_outputs[t + 1])
+            sizes = np.abs(d_command).max(axis=1)
+            median = np.sort(sizes)[len(sizes) // 2]
+            usual = max(usual, median, np.abs(d_commands[t + 1]).max())
+            is_large = sizes > EXPLODED * usual
+            if is_large.any():
+                factors = np.where(is_large, EXPLODED * usual / (sizes + 1e-30), 1.0)[:, None]
+                plant.shrink(factors)
+                controller.shrink(factors)
+                d_command = d_command * factors
+                has_exploded |= is_large
+            d_readings = controller.backward(t, d_command + d_commands[t + 1])
+            d_outputs[t][:, simulation.measured] += d_readings
+        return has_exploded
+
+    def reprice(self, moves: np.ndarray) -> None:
+        """Adapts the price of each input's moves, which are given as multiples of the PID's."""
+        factors = torch.from_numpy(moves / MOST_MOVES).clip(0.5, 2)
+        self.move_prices.mul_(factors).clamp_(1, HIGHEST_PRICE)
+
+
+def _cost_derivatives(simulation: Simulation, move_prices: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """Returns J_y and J_u, in the shapes of the simulation's outputs and commands."""
+    cost = converted(simulation.cost, torch.from_numpy)
+    outputs = torch.from_numpy(simulation.outputs).requires_grad_()
+    commands = torch.from_numpy(simulation.commands).requires_grad_()
+    moves = move_prices * commands.diff(dim=0)
+    costs = cost(outputs[1:], torch.from_numpy(simulation.setpoints[:-1]), moves)
+    total = (costs * torch.from_numpy(simulation.is_played)).sum(dim=0).mean()
+    d_outputs, d_commands = torch.autograd.grad(total, [outputs, commands])
+    return d_outputs.numpy(), d_commands.numpy()
+
+
+class PlantAdjoint:
+    """Goes back through the plant and the actuators, for the episodes that were just played.
+
+    The actuators' rate limit has no part here, since the control law already keeps within it.
+    """
+
+    def __init__(self, simulation: Simulation) -> None:
+        model = simulation.model
+        assert isinstance(model, StateModel)
+        self.actuators = simulation.actuators
+        self.scenario = simulation.scenario
+        self.radius = simulation.actions.radius
+        with np.errstate(all="ignore"):
+            self.jacobians = model.jacobians(self.actuators.spans, INPUT_NUDGE * self.radius)
+        self.d_state: np.ndarray = np.zeros(model.x.shape)
+        self.d_sent = np.zeros(self.actuators.sent.shape)
+        self.d_operating_point = np.zeros(self.actuators.operating_point.shape)
+
+    def backward(self, t: int, d_outputs: np.ndarray) -> np.ndarray:
+        """Takes d_y[t + 1], and returns the part of d_u[t] that comes through the plant."""
+        actuators = self.actuators
+        episodes, states = self.d_state.shape
+        d_results = np.concatenate([self.d_state, d_outputs], axis=1)
+        d_arguments = np.einsum("eij,ej->ei", self.jacobians[t], d_results)
+        self.d_state = d_arguments[:, :states]
+        d_arrived = d_arguments[:, states:].reshape(episodes, -1, len(self.radius)) * self.radius
+
+        # What arrived in each span was a mix of two samples that were sent earlier.
+        flat_d_sent = self.d_sent.reshape(-1)
+        for span, arriving in enumerate(actuators.arriving[t]):
+            fraction = actuators.fraction[t, span]
+            flat_d_sent[arriving] += (1 - fraction) * d_arrived[:, span]
+            flat_d_sent[arriving - actuators.stride] += fraction * d_arrived[:, span]
+
+        # No earlier step received what this step sent, so that derivative is now complete.
+        is_unsaturated = np.abs(actuators.sent[actuators.lead + t]) < 1
+        d_varied = self.d_sent[actuators.lead + t] * is_unsaturated
+        gain = self.scenario.gain[t]
+        adaptation = self.scenario.adaptation[t]
+        d_command = gain * d_varied + adaptation * self.d_operating_point
+        self.d_operating_point = (1 - gain) * d_varied + (1 - adaptation) * self.d_operating_point
+        return d_command
+
+    def shrink(self, factors: np.ndarray) -> None:
+        """Scales each episode's adjoint by its entry in a column of factors."""
+        self.d_state *= factors
+        self.d_sent *= factors
+        self.d_operating_point *= factors
+
+
+class CompiledLaw:
+    """A controller whose step is compiled twice: forwards, and backwards for its adjoint.
+
+    It keeps each step's memory and observation, from which the backward pass repeats that step.
+    """
+
+    def __init__(
+        self, law: ControlLaw, network: nn.Module, actions: Actions, episodes: int
+    ) -> None:
+        self.law = law
+        self.torch_law: ControlLaw = converted(law, torch.from_numpy)
+        self.network = network
+        self.actions = actions
+        # A compiled graph works on fixed tensors, and the four arrays are views of those.
+        sizes = (law.size, law.size, law.obs_size, law.obs_size)
+        self.tensors = [torch.zeros(episodes, size) for size in sizes]
+        self.memory, self.d_memory, self.obs, self.d_obs = (x.numpy() for x in self.tensors)
         self.forwards: Function = self._forwards
         self.backwards: Function = self._backwards
 
     def compile(self, backend: Backend, gradient: Tensor) -> None:
-        """`gradient` is where that of the network's weights is summed."""
-        rng = np.random.default_rng(0)  # each recording is checked on these numbers
-        self.obs[:] = self.loop.centre + self.loop.width * rng.normal(0, 0.01, self.obs.shape)
-        self.memory[:] = self.loop.start(self.obs)
+        """`gradient` is the tensor in which the weights' gradient is summed."""
+        # Each compiled graph is checked against the eager step, on these plausible numbers.
+        rng = np.random.default_rng(0)
+        self.obs[:] = self.law.centre + self.law.width * rng.normal(0, 0.01, self.obs.shape)
+        self.memory[:] = self.law.start(self.obs)
         self.d_memory[:] = rng.normal(size=self.d_memory.shape)
         effects = Effects(nn.Module(), [*self.tensors, gradient], [])
-        self.forwards, self.backwards = (
-            capture(function, effects, backend, False)
-            for function in (self._forwards, self._backwards)
-        )
+        forwards = capture(self._forwards, effects, backend, False)
+        # If this one fails, both passes stay as they were.
+        self.backwards = capture(self._backwards, effects, backend, False)
+        self.forwards = forwards
+
+    def reset(self) -> None:
+        self.past: list[tuple[np.ndarray, np.ndarray]] = []
+        self.d_memory[:] = 0
+
+    def act(self, readings: Readings, applied: np.ndarray | None = None) -> np.ndarray:
+        if not self.past:
+            self.memory[:] = self.law.start(readings.flat)
+        self.past.append((self.memory.copy(), readings.flat))
+        self.obs[:] = readings.flat
+        self.forwards()
+        return self.actions.centre + self.actions.radius * self.law.last_command(self.memory)
+
+    def backward(self, t: int, d_command: np.ndarray) -> np.ndarray:
+        """Takes d_u[t], adds the step's d_p to the gradient, and returns d by the readings."""
+        self.memory[:], self.obs[:] = self.past[t]
+        self.law.last_command(self.d_memory)[:] += d_command  # The command is a part of the memory.
+        self.backwards()
+        return self.d_obs[:, : self.law.sensors]
+
+    def shrink(self, factors: np.ndarray) -> None:
+        """Scales each episode's adjoint by its entry in a column of factors."""
+        self.d_memory *= factors
 
     def _step(self, memory: Tensor, obs: Tensor) -> Tensor:
-        memory = self.in_torch.sense(memory, obs)
-        return self.in_torch.act(memory, self.network(memory))
+        memory = self.torch_law.sense(memory, obs)
+        return self.torch_law.act(memory, self.network(memory))
 
     @torch.no_grad()
     def _forwards(self) -> None:
@@ -75,191 +291,45 @@ class CompiledLoop:
 
     def _backwards(self) -> None:
         memory, d_memory, obs, d_obs = self.tensors
-        memory, obs = memory.detach().requires_grad_(), obs.detach().requires_grad_()
+        memory = memory.detach().requires_grad_()
+        obs = obs.detach().requires_grad_()
         (self._step(memory, obs) * d_memory).sum().backward()
         assert memory.grad is not None and obs.grad is not None
         d_memory.copy_(memory.grad)
         d_obs.copy_(obs.grad)
 
-    def reset(self) -> None:
-        self.past: list[tuple[np.ndarray, np.ndarray]] = []
-        self.d_memory[:] = 0
-
-    def act(self, readings: Readings, applied: np.ndarray | None = None) -> np.ndarray:
-        if not self.past:
-            self.memory[:] = self.loop.start(readings.flat)
-        self.past.append((self.memory.copy(), readings.flat))
-        self.obs[:] = readings.flat
-        self.forwards()
-        return self.actions.centre + self.actions.radius * self.loop.last_command(self.memory)
-
-    def backward(self, t: int, d_command: np.ndarray) -> np.ndarray:
-        """Adds step `t`'s share to the weights' gradient. Returns the derivative by readings."""
-        self.memory[:], self.obs[:] = self.past[t]
-        self.loop.last_command(self.d_memory)[:] += d_command
-        self.backwards()
-        return self.d_obs[:, : self.loop.sensors]
-
-    def shrink(self, factors: np.ndarray) -> None:
-        self.d_memory *= factors
-
-
-class Sensitivity:
-    """For the episodes that the process has just played. `d_x` is the cost's derivative by x."""
-
-    def __init__(self, process: Simulation) -> None:
-        model, self.actuators, self.scenario = process.model, process.actuators, process.scenario
-        assert isinstance(model, StateModel)
-        self.radius = process.actions.radius
-        with np.errstate(all="ignore"):
-            self.jacobians = model.jacobians(self.actuators.spans, 1e-5 * self.radius)
-        self.d_state: np.ndarray = np.zeros(model.x.shape)
-        self.d_sent = np.zeros(self.actuators.sent.shape)
-        self.d_pivot = np.zeros(self.actuators.pivot.shape)
-
-    def backward(self, t: int, d_outputs: np.ndarray) -> np.ndarray:
-        """From the derivative by the outputs after step `t`, to that by its scaled command."""
-        actuators, (copies, states) = self.actuators, self.d_state.shape
-        d_results = np.concatenate([self.d_state, d_outputs], axis=1)
-        d_arguments = np.einsum("cij,cj->ci", self.jacobians[t], d_results)
-        self.d_state = d_arguments[:, :states]
-        d_drives = d_arguments[:, states:].reshape(copies, -1, len(self.radius)) * self.radius
-        d_sent = self.d_sent.reshape(-1)
-        for span, (places, mix) in enumerate(
-            zip(actuators.places[t], actuators.mix[t], strict=True)
-        ):
-            d_sent[places] += (1 - mix) * d_drives[:, span]
-            d_sent[places - actuators.row] += mix * d_drives[:, span]
-        row, gain, follow = actuators.before + t, self.scenario.gain[t], self.scenario.follow[t]
-        d_varied = self.d_sent[row] * (np.abs(actuators.sent[row]) < 1)
-        d_command = gain * d_varied + follow * self.d_pivot
-        self.d_pivot = (1 - gain) * d_varied + (1 - follow) * self.d_pivot
-        return d_command
-
-    def shrink(self, factors: np.ndarray) -> None:
-        """Scales all that each copy carries back, by a column of factors."""
-        for derivative in (self.d_state, self.d_sent, self.d_pivot):
-            derivative *= factors
-
-
-BETAS = (0.7, 0.95)  # short memories, for a few hundred updates
-# Times the median loop's largest derivative so far. If it is much lower, the few loops that are
-# close to falling over no longer make themselves heard.
-EXPLODED = 50.0
-SETBACK = 2.0  # times the median loop's lowest cost so far
-MOST_MOVES = 2.3  # times the PID's
-
-
-class Actor(nn.Module):
-    """A small perceptron beside a linear path."""
-
-    def __init__(self, spec: NetworkSpec) -> None:
-        super().__init__()
-        network, size = spec.network, spec.action_size
-        seen = spec.obs_size - spec.critic_only
-        self.linear = ActorMLP([seen, size], network.activation)
-        self.mlp = ActorMLP([seen, *network.hidden, size], network.activation, network.layer_norm)
-
-    def forward(self, obs: Tensor) -> Tensor:
-        return (self.linear(obs) + self.mlp(obs)).tanh()
-
-
-class APG(nn.Module):
-    def __init__(self, spec: NetworkSpec, hparams: Hparams) -> None:
-        super().__init__()
-        self.actor, self.lr_share, h = Actor(spec), torch.ones(()), hparams
-        self.actor_optimizer = Adam(
-            self.actor, h.actor_lr, h.actor_weight_decay, h.max_grad_norm, self.lr_share, BETAS
-        )
-        self.move_prices = nn.Buffer(torch.ones(spec.action_size))
-        self.trust, self.lowest_cost = nn.Buffer(torch.tensor(0.1)), nn.Buffer(torch.tensor(np.inf))
-        self.sound_weights = nn.Buffer(self.actor_optimizer.vector.clone())
-
-    def update(
-        self, bench: ClosedLoop, controller: CompiledLoop, scenario: Scenario, rate: float
-    ) -> dict[str, float]:
-        """`rate` is the share of the learning rate that its schedule gives."""
-        process, optimizer = bench.run(controller, scenario), self.actor_optimizer
-        costs = process.costs().sum(axis=0)
-        cut, typical = self.backward(process, controller), float(np.median(costs))
-        if typical <= SETBACK * self.lowest_cost and optimizer.grad.isfinite().all():
-            self.lowest_cost.clamp_(max=typical)
-            self.sound_weights.copy_(optimizer.vector)
-            self.lr_share.copy_(rate * self.trust.mul_(1.1).clamp_(max=1))
-            optimizer.step()
-        else:  # among loops that ring, no gradient leads back. So the last step is undone
-            optimizer.vector.copy_(self.sound_weights)
-            optimizer.mean.zero_()
-            self.trust.mul_(0.5)
-            self.lowest_cost.mul_(1.05)  # in case that was a lucky batch
-        return {"train/return": -float(costs.mean()), "actor/exploded": float(cut.mean())}
-
-    def backward(self, process: Simulation, controller: CompiledLoop) -> np.ndarray:
-        """Leaves the gradient in the optimiser. Returns the loops in which it had to be cut."""
-        d_outputs, d_commands = _cost_derivatives(process, self.move_prices)
-        plant, usual, cut = Sensitivity(process), 0.0, np.zeros(d_outputs.shape[1], bool)
-        self.actor_optimizer.grad.zero_()
-        for t in reversed(range(process.t)):
-            d_command = plant.backward(t, d_outputs[t + 1])
-            # A loop that rings or runs away would drown the others, so its share is limited.
-            sizes = np.abs(d_command).max(axis=1)
-            usual = max(usual, np.sort(sizes)[len(sizes) // 2], np.abs(d_commands[t + 1]).max())
-            if (is_large := sizes > EXPLODED * usual).any():
-                factors = np.where(is_large, EXPLODED * usual / (sizes + 1e-30), 1.0)[:, None]
-                plant.shrink(factors)
-                controller.shrink(factors)
-                d_command, cut = d_command * factors, cut | is_large
-            d_readings = controller.backward(t, d_command + d_commands[t + 1])
-            d_outputs[t][:, process.measured] += d_readings
-        return cut
-
-    def reprice(self, moves: np.ndarray) -> None:
-        """An input that moves too much, as a multiple of the PID's moves, gets dearer to move."""
-        self.move_prices.mul_(torch.from_numpy(moves / MOST_MOVES).clip(0.5, 2)).clamp_(1, 1e3)
-
-    @classmethod
-    def blank_policy(cls, spec: NetworkSpec, actor_class: ActorClass | None = None) -> nn.Module:
-        return Actor(spec)
-
-
-def _cost_derivatives(process: Simulation, move_prices: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Those of the mean episode's cost, by each step's outputs and commands alone."""
-    cost = converted(process.cost, torch.from_numpy)
-    outputs, commands = (
-        torch.from_numpy(x).requires_grad_() for x in (process.outputs, process.commands)
-    )
-    moves = move_prices * commands.diff(dim=0)
-    costs = cost(outputs[1:], torch.from_numpy(process.setpoints[:-1]), moves)
-    total = (costs * torch.from_numpy(process.is_played)).sum(dim=0).mean()
-    d_outputs, d_commands = torch.autograd.grad(total, [outputs, commands])
-    return d_outputs.numpy(), d_commands.numpy()
-
-
-REPRICE_EVERY = 5  # updates
-
 
 class Unroller:
+    """The `Updater` of an APG agent. It plays its own episodes, so the run collects none."""
+
     users_code = None
 
     def __init__(
         self,
         agent: APG,
         normalizer: nn.Module,
-        loop: ControlLaw,
-        bench: ClosedLoop,
+        law: ControlLaw,
+        closed_loop: ClosedLoop,
         settings: Settings,
         hardware: Hardware,
         warn: Callable[[str], None],
     ) -> None:
-        self.agent, self.normalizer, self.bench = agent, normalizer, bench
-        self.hparams, self.seed, self.warn = settings.hparams, settings.seed, warn
+        self.agent = agent
+        self.normalizer = normalizer
+        self.closed_loop = closed_loop
+        self.hparams = settings.hparams
+        self.seed = settings.seed
+        self.warn = warn
         self.policy = normalized(normalizer, agent.actor)
-        self.controller = CompiledLoop(loop, self.policy, bench.actions, self.hparams.batch_size)
-        # Moves are compared without the spread, as a review compares them.
-        self.plain = scenarios.drawn(bench.model, FIRST_SEED + np.arange(self.hparams.batch_size))
-        self.pid_moves = bench.run(pid_alone(loop, bench), self.plain).moves() + 1e-9
+        episodes = self.hparams.batch_size
+        self.controller = CompiledLaw(law, self.policy, closed_loop.actions, episodes)
+        # Moves are compared without domain randomisation, as a review compares them.
+        self.nominal = scenarios.drawn(closed_loop.model, FIRST_SEED + np.arange(episodes))
+        pid_moves = closed_loop.run(pid_alone(law, closed_loop), self.nominal).moves()
+        self.pid_moves = pid_moves + 1e-9  # The PID may never move an input.
         self.backends = list(hardware.backends)
-        self.updates, self.seconds_per_update = 0, 0.0
+        self.updates = 0
+        self.seconds_per_update = 0.0
         self.metrics: list[dict[str, float]] = []
 
     @property
@@ -267,29 +337,37 @@ class Unroller:
         return self.backends[0].name if self.backends else "torch"
 
     def prepare(self, updates: int, obs: np.ndarray | None) -> None:
+        """Compiles the controller with the first backend that can."""
         while self.backends:
             try:
-                return self.controller.compile(self.backends[0], self.agent.actor_optimizer.grad)
+                self.controller.compile(self.backends[0], self.agent.actor_optimizer.grad)
+                return
             except CaptureFailed as error:
                 self.warn(f"Training is slower, since backend={self.backend} failed ({error}).")
                 del self.backends[0]
 
     def update(self, progress: float = 0.0, sigma: float = 0.0) -> None:
-        began, first = time.perf_counter(), derive(self.seed, "loops", self.updates)
-        seeds = range(first, first + self.hparams.batch_size)
-        scenario = scenarios.drawn(self.bench.model, seeds, self.bench.task.spread)
+        began = time.perf_counter()
+        closed_loop = self.closed_loop
+        first_seed = derive(self.seed, "loops", self.updates)
+        seeds = range(first_seed, first_seed + self.hparams.batch_size)
+        scenario = scenarios.drawn(closed_loop.model, seeds, closed_loop.task.spread)
         rate = share_of_rate(self.hparams.lr_schedule, progress)
         with Arithmetic(bf16=False), np.errstate(all="ignore"):
-            self.metrics.append(self.agent.update(self.bench, self.controller, scenario, rate))
+            self.metrics.append(self.agent.update(closed_loop, self.controller, scenario, rate))
             if (self.updates + 1) % REPRICE_EVERY == 0:
-                moves = self.bench.run(self.controller, self.plain).moves()
+                moves = closed_loop.run(self.controller, self.nominal).moves()
                 self.agent.reprice(moves / self.pid_moves)
-        self.updates, self.seconds_per_update = self.updates + 1, time.perf_counter() - began
+        self.updates += 1
+        self.seconds_per_update = time.perf_counter() - began
 
     def take_means(self) -> dict[str, float]:
-        rows, self.metrics = self.metrics, []
-        names = rows[0] if rows else ()
-        return {name: float(np.mean([row[name] for row in rows])) for name in names}
+        """Returns each metric's mean over the updates since the last call."""
+        rows = self.metrics
+        self.metrics = []
+        if not rows:
+            return {}
+        return {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}
 
     def check_finite(self) -> None:
         if not self.agent.actor_optimizer.vector.isfinite().all():
@@ -306,4 +384,5 @@ class Unroller:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.agent.load_state_dict(state["agent"])
         self.normalizer.load_state_dict(state["normalizer"])
-        self.updates, self.metrics = state["updates"], state["metrics"]
+        self.updates = state["updates"]
+        self.metrics = state["metrics"]

@@ -1,6 +1,19 @@
-"""From a task to the loop that training starts from: a tuned PID, and what it has to remember.
+"""Designs the control law that training starts from: a tuned PID, with room for a correction.
 
-Tunes a PID by CMA-ES, on the task's own cost and spread. The same task gives the same PID.
+pid_structure.py maps a vector v to a PID. Tuning looks for the v with the least
+
+    J(v) = mean over the episodes of  ln(1 + the episode's mean cost)
+
+where the episodes have the task's domain randomisation. For a plant with its own reward, J is the
+plain mean. J has kinks and cliffs, where an input saturates or a loop diverges, and some plants
+have no gradients. So the search uses only J's values:
+
+1. Many random vectors play a few episodes each, which finds the region where the loop is stable.
+2. The best of those play all the episodes.
+3. CMA-ES (Hansen and Ostermeier, 2001) goes on from the winner, and the best vector seen is kept.
+
+Every vector meets the same episodes and every seed is fixed, so a task always gets the same PID.
+The PID's own episodes then set the network's authority, and the range of believable readings.
 """
 
 import math
@@ -13,135 +26,155 @@ from cmaes import CMA
 from rltrain.control import scenarios, settling
 from rltrain.control.controller import ControlLaw
 from rltrain.control.pid import Pid, PidState
-from rltrain.control.pid_structure import Responses, Structure, estimator
+from rltrain.control.pid_structure import StepResponses, Structure, estimator
 from rltrain.control.simulation import ClosedLoop, Learning
+from rltrain.policy.actions import Actions
 from rltrain.policy.base import Readings
 from rltrain.support.errors import BadInput
 
-FIRST_SEED = 1_000_000  # far from those that score a controller
-
 
 class Effort(NamedTuple):
+    """How much tuning may simulate. Each run plays `population * episodes` episodes at once."""
+
     rounds_of_guesses: int
     population: int
     episodes: int
-    generations: int  # and two more for each number that is tuned
+    generations: int  # CMA-ES gets two more for each entry of v, up to MOST_COUNTED entries.
 
 
-WHERE_FAST, WHERE_SLOW = Effort(12, 20, 32, 40), Effort(4, 10, 10, 16)
+# A plant that steps its episodes one after another gets less effort, or tuning would take too long.
+WHERE_FAST = Effort(rounds_of_guesses=12, population=20, episodes=32, generations=40)
+WHERE_SLOW = Effort(rounds_of_guesses=4, population=10, episodes=10, generations=16)
+MOST_COUNTED = 30
+EPISODES_OF_A_GUESS = 4  # A few episodes are enough to tell a stable loop from an unstable one.
+FIRST_STEP_SIZE = 0.7  # CMA-ES starts by varying each gain by a factor of about exp(0.7) = 2.
+FIRST_SEED = 1_000_000  # These episodes' seeds lie far from those that score a controller.
+USUAL_EPISODES = 32  # This many episodes show the usual sizes of the signals under the PID.
+# The network remembers this many samples, whatever the dead time. A few show a trend through noise,
+# and each one adds to the network's size.
+SHORTEST_MEMORY = 4
+LONGEST_MEMORY = 100
+# A reading is believed up to this many times its usual range beyond that range. A smaller margin
+# catches more faults of a sensor, but may take a real upset for one.
+BELIEVED_MARGIN = 2.0
+LEAST_VARIATION = 0.1  # Steady states must span this share of a width to show an estimate's slope.
 
 
-class Pids:
-    """Many PIDs as one controller. Each has a group of copies that follow each other."""
+def design_controller(
+    closed_loop: ClosedLoop, authority: float, length: int, warn: Callable[[str], None]
+) -> ControlLaw:
+    """Returns the law with a tuned PID, or refuses a task that no PID can hold.
 
-    def __init__(self, pids: Pid, frame: ControlLaw, bench: ClosedLoop) -> None:
-        self.pids, self.frame, self.actions = pids, frame, bench.actions
+    `authority` is the largest correction, in standard deviations of the PID's commands. `length` is
+    the number of samples that the network remembers, where 0 lets the dead time choose.
+    """
+    task = closed_loop.task
+    responses = StepResponses.of(closed_loop)
+    responses.refuse_uncontrollable(task)
+    for remark in closed_loop.model.remarks + responses.remarks(task):
+        warn(remark)
+    structure = Structure(closed_loop.simulation, responses)
+    if not length:
+        length = _memory_length(responses.early(task.steps).dead_time(), task.spread)
+    law = _untuned_law(closed_loop, structure, length)
+    vector = tune(closed_loop, structure, law)
+    law = _with_pid(law, structure.pid(vector))
+    if closed_loop.simulation.follows_scenarios:
+        if not set(task.tracked).issubset(task.measured):
+            _refit_estimate(closed_loop, structure, law)
+            law = _with_pid(law, structure.pid(vector))
+        corners = settling.corners(task, 3 * task.steps, load=0)
+        settling.refuse_out_of_reach(closed_loop.run(pid_alone(law, closed_loop), corners))
+    return _with_usual_ranges(closed_loop, law, authority)
+
+
+def tune(closed_loop: ClosedLoop, structure: Structure, law: ControlLaw) -> np.ndarray:
+    """Returns the best vector that was found. `law` gives the signals' scales and the rates."""
+    effort = WHERE_FAST if closed_loop.model.is_fast else WHERE_SLOW
+    seeds = range(FIRST_SEED, FIRST_SEED + effort.episodes)
+    scenario = scenarios.drawn(closed_loop.model, seeds, closed_loop.task.spread)
+    at_once = effort.population * effort.episodes
+
+    def costs_of(vectors: np.ndarray) -> np.ndarray:
+        """Returns each vector's J. The more vectors there are, the fewer episodes each plays."""
+        episodes = np.tile(np.arange(at_once // len(vectors)), len(vectors))
+        controller = Population(structure.pids(vectors), law, closed_loop.actions)
+        simulation = closed_loop.run(controller, scenario.take(episodes))
+        return simulation.merits().reshape(len(vectors), -1).mean(axis=1)
+
+    rng = np.random.default_rng(0)
+    count = at_once // EPISODES_OF_A_GUESS
+    guesses = [structure.guesses(count, rng) for _ in range(effort.rounds_of_guesses)]
+    order = np.argsort(np.concatenate([costs_of(vectors) for vectors in guesses]))
+    finalists = np.concatenate(guesses)[order[: effort.population]]
+    costs = costs_of(finalists)
+    best = finalists[costs.argmin()]
+    lowest_cost = costs.min()
+
+    search = CMA(best.copy(), FIRST_STEP_SIZE, seed=0, population_size=effort.population)
+    for _ in range(effort.generations + 2 * min(structure.size, MOST_COUNTED)):
+        vectors = np.array([search.ask() for _ in range(effort.population)])
+        costs = costs_of(vectors)
+        search.tell(list(zip(vectors, costs, strict=True)))
+        if costs.min() < lowest_cost:
+            best = vectors[costs.argmin()]
+            lowest_cost = costs.min()
+    return best
+
+
+class Population:
+    """Many PIDs as one controller. Each PID plays an equal block of consecutive episodes."""
+
+    def __init__(self, pids: Pid, law: ControlLaw, actions: Actions) -> None:
+        self.pids = pids
+        self.law = law
+        self.actions = actions
 
     def reset(self) -> None:
         self.state: PidState | None = None
-        self.last = self.frame.first
+        self.last = self.law.first
 
     def act(self, readings: Readings, applied: np.ndarray | None = None) -> np.ndarray:
         pids = self.pids
-        seen = self.frame.scaled(readings.flat.reshape(len(pids.kp), -1, self.frame.obs_size))
-        state = pids.sense(self.state, *seen) if self.state else pids.start(*seen)
-        self.last, integral = pids.act(state, pids.wanted(state), self.last, self.frame.rate)
+        obs = readings.flat.reshape(len(pids.kp), -1, self.law.obs_size)
+        outputs, setpoints = self.law.scaled(obs)
+        if self.state is None:
+            state = pids.start(outputs, setpoints)
+        else:
+            state = pids.sense(self.state, outputs, setpoints)
+        self.last, integral = pids.act(state, pids.wanted(state), self.last, self.law.rate)
         self.state = state._replace(integral=integral)
         return self.actions.centre + self.actions.radius * self.last.reshape(len(readings.flat), -1)
 
 
-def tune(bench: ClosedLoop, structure: Structure, frame: ControlLaw) -> np.ndarray:
-    """The best vector for `structure`. `frame` has all of a loop but its gains."""
-    effort = WHERE_FAST if bench.model.is_fast else WHERE_SLOW
-    seeds = range(FIRST_SEED, FIRST_SEED + effort.episodes)
-    scenario = scenarios.drawn(bench.model, seeds, bench.task.spread)
-    copies = effort.population * effort.episodes
-
-    def merits(vectors: np.ndarray) -> np.ndarray:
-        """The more vectors there are, the fewer episodes each plays."""
-        episodes = np.tile(np.arange(copies // len(vectors)), len(vectors))
-        process = bench.run(Pids(structure.pids(vectors), frame, bench), scenario.take(episodes))
-        return process.merits().reshape(len(vectors), -1).mean(axis=1)
-
-    rng = np.random.default_rng(0)
-    guesses = [structure.guesses(copies // 4, rng) for _ in range(effort.rounds_of_guesses)]
-    ranks = np.argsort(np.concatenate([merits(vectors) for vectors in guesses]))
-    finalists = np.concatenate(guesses)[ranks[: effort.population]]
-    found = merits(finalists)
-    best, best_merit = finalists[found.argmin()], found.min()
-    search = CMA(best.copy(), 0.7, seed=0, population_size=effort.population)
-    for _ in range(effort.generations + 2 * min(structure.size, 30)):
-        vectors = np.array([search.ask() for _ in range(effort.population)])
-        found = merits(vectors)
-        search.tell(list(zip(vectors, found, strict=True)))
-        if found.min() < best_merit:
-            best, best_merit = vectors[found.argmin()], found.min()
-    return best
+def pid_alone(law: ControlLaw, closed_loop: ClosedLoop) -> Learning:
+    """Returns a controller that plays the law without any correction."""
+    return Learning(law, lambda _: 0 * law.authority, closed_loop.actions)
 
 
-SHORTEST_MEMORY, LONGEST_MEMORY = 4, 100  # samples
-BELIEVED = 2.0  # a reading may lie so many times its usual range beyond that range
-EPISODES = 32
-
-
-def design_controller(
-    bench: ClosedLoop, authority: float, length: int, warn: Callable[[str], None]
-) -> ControlLaw:
-    """`authority` is in standard deviations of the PID's commands. A `length` of 0 is chosen."""
-    task, responses = bench.task, Responses.of(bench)
-    responses.refuse_idle(bench)
-    for remark in (*bench.model.remarks, *responses.remarks(bench)):
-        warn(remark)
-    structure = Structure(bench.simulation, responses)
-    loop = _frame(bench, structure, length or _memory(bench, responses))
-    vector = tune(bench, structure, loop)
-    loop = _with_gains(loop, structure, vector)
-    if not bench.simulation.environment:
-        if not {*task.tracked} <= {*task.measured}:
-            _calibrate(bench, structure, loop)
-            loop = _with_gains(loop, structure, vector)
-        corners = settling.corners(task, 3 * task.steps, load=0)
-        settling.refuse_out_of_reach(bench.run(pid_alone(loop, bench), corners))
-    controller = usual_episodes(bench, loop)
-    process = bench.simulation
-    is_kept = np.ones(EPISODES, bool) if process.lost is None else ~process.lost
-    if is_kept.mean() < 0.5:
-        raise BadInput(
-            f"{task.file}: the plant blows up under the best PID that was found. {process.runaway} "
-            "Check its signs, measure more of it, or start it nearer to its setpoint."
-        )
-    seen = np.array(controller.observations)[:, is_kept].reshape(-1, loop.obs_size)
-    low, high = seen.min(axis=0), seen.max(axis=0)
-    margin = BELIEVED * np.maximum(high - low, loop.width)
-    spread = process.commands[1:, is_kept].std(axis=(0, 1))
-    ranges = {"lowest": low - margin, "highest": high + margin}
-    return ControlLaw.from_description(loop.describe() | ranges | {"authority": authority * spread})
-
-
-def usual_episodes(bench: ClosedLoop, loop: ControlLaw) -> Learning:
-    """Plays the PID alone as in training, and returns it with all that it saw."""
-    seeds, controller = range(FIRST_SEED, FIRST_SEED + EPISODES), pid_alone(loop, bench)
-    bench.run(controller, scenarios.drawn(bench.model, seeds, bench.task.spread))
+def usual_episodes(closed_loop: ClosedLoop, law: ControlLaw) -> Learning:
+    """Plays the PID alone in episodes like those of training, and returns it with all it saw."""
+    seeds = range(FIRST_SEED, FIRST_SEED + USUAL_EPISODES)
+    controller = pid_alone(law, closed_loop)
+    closed_loop.run(controller, scenarios.drawn(closed_loop.model, seeds, closed_loop.task.spread))
     return controller
 
 
-def pid_alone(loop: ControlLaw, bench: ClosedLoop) -> Learning:
-    return Learning(loop, lambda _: 0 * loop.authority, bench.actions)
+def _memory_length(dead_time: int, spread: float) -> int:
+    """Returns a number of samples that covers the dead time, with all that training adds to it."""
+    longest = dead_time + spread * scenarios.longest_added_delay(dead_time)
+    return min(max(math.ceil(longest) + 1, SHORTEST_MEMORY), LONGEST_MEMORY)
 
 
-def _memory(bench: ClosedLoop, responses: Responses) -> int:
-    """It covers the longest dead time, with the spread."""
-    dead = responses.dead_times(len(responses.early(bench.task.steps))).max()
-    spread = bench.task.spread * (scenarios.SAMPLES + scenarios.DELAY_SHARE * dead)
-    return min(max(math.ceil(dead + spread) + 1, SHORTEST_MEMORY), LONGEST_MEMORY)
-
-
-def _frame(bench: ClosedLoop, structure: Structure, length: int) -> ControlLaw:
-    task, cost, actuators = bench.task, bench.simulation.cost, bench.simulation.actuators
+def _untuned_law(closed_loop: ClosedLoop, structure: Structure, length: int) -> ControlLaw:
+    """Returns a law that has the task's scales, but no gain, no authority and no guard."""
+    task = closed_loop.task
+    cost = closed_loop.simulation.cost
+    actuators = closed_loop.simulation.actuators
     entries = task.measured + task.tracked
-    safe = np.array([i.safe for i in task.inputs.values()], float)
+    safe = np.array([given.safe for given in task.inputs.values()], float)  # None becomes NaN.
     return ControlLaw(
-        pid=structure.pids(np.zeros((1, structure.size))),
+        pid=structure.pid(np.zeros(structure.size)),
         length=length,
         centre=cost.centre[entries],
         width=cost.width[entries],
@@ -156,23 +189,41 @@ def _frame(bench: ClosedLoop, structure: Structure, length: int) -> ControlLaw:
     )
 
 
-def _with_gains(loop: ControlLaw, structure: Structure, vector: np.ndarray) -> ControlLaw:
-    """For one PID, whose vectors have no further axes."""
-    gains = structure.pids(vector[None])._asdict()
-    for name in Pid._fields[2:]:
-        gains[name] = gains[name][0] if name[0] == "k" or name == "guard" else gains[name][0, 0]
-    return ControlLaw.from_description(loop.describe() | {"pid": gains})
+def _with_pid(law: ControlLaw, pid: Pid) -> ControlLaw:
+    """Returns the law with that PID, in float32 as it will be stored."""
+    return ControlLaw.from_description(law._replace(pid=pid).describe())
 
 
-def _calibrate(bench: ClosedLoop, structure: Structure, loop: ControlLaw) -> None:
-    """An output that is not measured is estimated so that it is right at rest."""
-    task = bench.task
-    held = bench.run(pid_alone(loop, bench), settling.corners(task, 3 * task.steps, load=1))
-    if held.lost is None:
-        rows = (held.outputs[-task.steps :].mean(axis=0) - held.cost.centre) / held.cost.width
-        middle = rows.mean(axis=0)
-        if np.ptp(rows[:, task.tracked], axis=0).min() > 0.1:  # a fixed setpoint shows no slope
-            structure.estimate = estimator(rows - middle, task)
-        structure.estimate_offset = (
-            middle[task.tracked] - middle[task.measured] @ structure.estimate
+def _refit_estimate(closed_loop: ClosedLoop, structure: Structure, law: ControlLaw) -> None:
+    """Fits the estimate of the unmeasured outputs to steady states, where it decides the offset."""
+    task = closed_loop.task
+    corners = settling.corners(task, 3 * task.steps, load=1)
+    simulation = closed_loop.run(pid_alone(law, closed_loop), corners)
+    if simulation.lost is not None:
+        return
+    cost = simulation.cost
+    steady = (simulation.outputs[-task.steps :].mean(axis=0) - cost.centre) / cost.width
+    middle = steady.mean(axis=0)
+    if np.ptp(steady[:, task.tracked], axis=0).min() > LEAST_VARIATION:
+        structure.estimate = estimator(steady - middle, task)
+    structure.estimate_offset = middle[task.tracked] - middle[task.measured] @ structure.estimate
+
+
+def _with_usual_ranges(closed_loop: ClosedLoop, law: ControlLaw, authority: float) -> ControlLaw:
+    """Sets the believable readings and the network's authority from the PID's usual episodes."""
+    controller = usual_episodes(closed_loop, law)
+    simulation = closed_loop.simulation
+    is_stable = np.ones(USUAL_EPISODES, bool) if simulation.lost is None else ~simulation.lost
+    if is_stable.mean() < 0.5:
+        raise BadInput(
+            f"{closed_loop.task.file}: the plant blows up under the best PID that was found. "
+            f"{simulation.divergence} Check its signs, measure more of it, or start it nearer to "
+            "its setpoint."
         )
+    observations = np.array(controller.observations)[:, is_stable].reshape(-1, law.obs_size)
+    low = observations.min(axis=0)
+    high = observations.max(axis=0)
+    margin = BELIEVED_MARGIN * np.maximum(high - low, law.width)
+    deviation = simulation.commands[1:, is_stable].std(axis=(0, 1))
+    law = law._replace(lowest=low - margin, highest=high + margin, authority=authority * deviation)
+    return ControlLaw.from_description(law.describe())

@@ -1,4 +1,8 @@
-"""A task as a Gymnasium environment, whose reward is minus its cost."""
+"""Presents a task's simulation as a Gymnasium environment, whose reward is minus the cost.
+
+Agents that explore, such as TD3, learn through this, and every policy is scored through it. Only
+training has domain randomisation.
+"""
 
 from typing import Any
 
@@ -8,13 +12,12 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from rltrain.config.schema import Env
 from rltrain.control import scenarios
-from rltrain.control.models.open import check, open_model
-from rltrain.control.simulation import Simulation
+from rltrain.control.simulation import Simulation, open_simulation
 from rltrain.control.task import Task
 from rltrain.envs.make import Source
-from rltrain.support.errors import BadInput, RltrainError, placed
+from rltrain.support import imports
+from rltrain.support.errors import BadInput
 
 MOST_SCORED_AT_ONCE = 100  # rltrain's own simulation takes any number, so this only bounds memory.
 
@@ -22,8 +25,14 @@ MOST_SCORED_AT_ONCE = 100  # rltrain's own simulation takes any number, so this 
 class TaskSource(Source):
     """Builds a task's simulation in place of a Gymnasium environment."""
 
+    @property
+    def task(self) -> Task:
+        return Task.of(self.settings)
+
     def check(self) -> None:
-        check(self.settings)
+        task = self.task
+        imports.search(task.folder)
+        task.kind.find(task)
 
     def find(self) -> EnvSpec:
         return EnvSpec("Task")
@@ -34,93 +43,94 @@ class TaskSource(Source):
     def make(self, spec: EnvSpec, training: bool, num_envs: int, extra: dict[str, Any]) -> Any:
         if extra:
             raise BadInput("A control task cannot be rendered. Add to=FOLDER for its plots.")
-        return make_task(self.settings, training, num_envs)
+        simulation = open_simulation(self.settings, training)
+        if simulation.follows_scenarios:
+            return TaskVectorEnv(simulation, training, num_envs)
+        return gym.wrappers.TimeLimit(TaskEnv(simulation, training), simulation.task.steps)
 
     @property
     def is_harmless_to_build(self) -> bool:
-        return Task.of(self.settings).kind != "gymnasium"
+        """A plant that runs its own episodes might be a real machine."""
+        return self.task.kind.follows_scenarios
 
     @property
     def most_scored_at_once(self) -> int:
         return MOST_SCORED_AT_ONCE
 
     def signal_names(self) -> list[str]:
-        task = Task.of(self.settings)
+        task = self.task
         return [*task.observation_names(), *task.inputs]
 
     def reachable(self, env: Any, actions: np.ndarray) -> np.ndarray:
         return env.unwrapped.simulation.actuators.reachable(actions)
 
 
-def make_task(settings: Env, training: bool, copies: int) -> Any:
-    """In training it has the spread. A plant whose episodes end at its own times is no batch."""
-    model = None
-    try:
-        with np.errstate(all="ignore"):
-            model = open_model(settings, training)
-            process = Simulation(model)
-    except BaseException as error:
-        if model:
-            model.close()
-        if isinstance(error, RltrainError) and settings.id not in str(error):
-            placed(error, f"{settings.id}:")
-        raise
-    if process.environment:
-        return gym.wrappers.TimeLimit(SingleTask(process, training), process.task.steps)
-    return BatchedTask(process, training, copies)
+class TaskVectorEnv(VectorEnv):
+    """A simulation that follows scenarios. Its episodes end together, and are reset together."""
 
-
-def _spaces(process: Simulation) -> tuple[gym.Space, gym.Space]:
-    size, actions = len(process.task.observation_names()), process.actions
-    return (
-        gym.spaces.Box(-np.inf, np.inf, (size,), np.float32),
-        gym.spaces.Box(actions.low, actions.high, dtype=np.float64),
-    )
-
-
-class BatchedTask(VectorEnv):
-    # All episodes end together, and then the whole batch is reset.
     metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
 
-    def __init__(self, process: Simulation, training: bool, copies: int) -> None:
-        self.simulation, self.num_envs, task = process, copies, process.task
-        self.spread = task.spread if training else 0.0
-        self.dt, self.max_episode_steps = task.dt, task.steps
-        self.single_observation_space, self.single_action_space = spaces = _spaces(process)
-        self.observation_space, self.action_space = (batch_space(s, copies) for s in spaces)
+    def __init__(self, simulation: Simulation, training: bool, num_envs: int) -> None:
+        self.simulation = simulation
+        self.num_envs = num_envs
+        self.spread = simulation.task.spread if training else 0.0
+        self.dt = simulation.task.dt
+        self.max_episode_steps = simulation.task.steps
+        self.single_observation_space, self.single_action_space = _spaces(simulation)
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         seeds = range(seed, seed + self.num_envs)
-        return self.simulation.begin(scenarios.drawn(self.simulation.model, seeds, self.spread)), {}
+        scenario = scenarios.drawn(self.simulation.model, seeds, self.spread)
+        return self.simulation.begin(scenario), {}
 
     def step(self, actions: Any) -> Any:
-        process = self.simulation
-        obs = process.step(actions)
-        is_last = np.full(self.num_envs, process.t == self.max_episode_steps)
-        info = {"true": dict(zip(process.task.outputs, process.outputs[process.t].T, strict=True))}
-        return obs, -process.costs(process.t - 1)[0], np.zeros_like(is_last), is_last, info
+        simulation = self.simulation
+        obs = simulation.step(actions)
+        rewards = -simulation.costs(simulation.t - 1)[0]
+        terminated = np.zeros(self.num_envs, bool)
+        truncated = np.full(self.num_envs, simulation.t == self.max_episode_steps)
+        outputs = zip(simulation.task.outputs, simulation.outputs[simulation.t].T, strict=True)
+        return obs, rewards, terminated, truncated, {"true": dict(outputs)}
 
     def close_extras(self, **kwargs: Any) -> None:
         self.simulation.model.close()
 
 
-class SingleTask(gym.Env):
-    """It is scored by its own reward. Training also pays for moves and for passing limits."""
+class TaskEnv(gym.Env):
+    """An `EpisodicSimulation`, one episode at a time, since each ends when the plant says.
 
-    def __init__(self, process: Simulation, training: bool) -> None:
-        self.simulation, self.training, self.dt = process, training, process.task.dt
-        self.observation_space, self.action_space = _spaces(process)
+    It is scored by the plant's own reward. Training also pays for moves and for passing limits.
+    """
+
+    def __init__(self, simulation: Simulation, training: bool) -> None:
+        self.simulation = simulation
+        self.model: Any = simulation.model
+        self.training = training
+        self.spread = simulation.task.spread if training else 0.0
+        self.dt = simulation.task.dt
+        self.observation_space, self.action_space = _spaces(simulation)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        spread = self.simulation.task.spread if self.training else 0.0
-        return self.simulation.begin(scenarios.drawn(self.simulation.model, [seed], spread))[0], {}
+        scenario = scenarios.drawn(self.model, [seed], self.spread)
+        return self.simulation.begin(scenario)[0], {}
 
     def step(self, action: Any) -> Any:
-        process, own = self.simulation, self.simulation.environment
-        assert own
-        obs = process.step(action[None])[0]
-        reward = -process.costs(process.t - 1)[0, 0] if self.training else own.rewards[0]
-        return obs, reward, own.terminated[0], own.truncated[0], own.info
+        simulation = self.simulation
+        model = self.model
+        obs = simulation.step(action[None])[0]
+        reward = -simulation.costs(simulation.t - 1)[0, 0] if self.training else model.rewards[0]
+        return obs, reward, model.terminated[0], model.truncated[0], model.info
 
     def close(self) -> None:
-        self.simulation.model.close()
+        self.model.close()
+
+
+def _spaces(simulation: Simulation) -> tuple[gym.Space, gym.Space]:
+    """Returns the spaces of one episode's observation and action."""
+    size = len(simulation.task.observation_names())
+    return (
+        gym.spaces.Box(-np.inf, np.inf, (size,), np.float32),
+        gym.spaces.Box(simulation.actions.low, simulation.actions.high, dtype=np.float64),
+    )

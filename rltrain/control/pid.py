@@ -1,7 +1,32 @@
 """A PID for several inputs and outputs, with a setpoint weight, a filter and anti-windup.
 
-Signals are scaled: outputs by their range, inputs to [-1, 1], and time by the sample. A gain is a
-matrix from signals to inputs. Arrays may be NumPy's or torch's, and may hold many PIDs at once.
+Signals are scaled: an output as (value - centre) / width, an input to [-1, 1], and time by the
+sample. They are row vectors, and a gain is a matrix from signals to inputs. At each sample, the
+readings y and the setpoints r give the command u. A prime marks the value at the sample before.
+
+    e = r - (y estimate + estimate_offset)              the errors
+    d = d' + smoothing * (y - y' - d')                  the readings' slopes, filtered
+    i = i' - (r - r') kw                                the integral, less a setpoint's step
+    w = i + e kp - y ks - d kd                          the command that is wanted
+
+    low  = max(u' - rate, -1)
+    high = min(u' + rate,  1)
+    u = clip(w, low, high)                              the limiter
+
+    c = (band * tanh(e / band)) ki                      the integral's change
+    c = clip(c, guard_low - y guard, guard_high - y guard)        slowed near an output's limit
+    c = clip(c, min(low - w, 0), max(high - w, 0))                anti-windup
+    i = i + c                                           which is i' at the next sample
+
+At the first sample, y' = y, r' = r, d' = 0 and i' = rest - e kw, as if the setpoints had just
+stepped away from the outputs. If the plant got a in place of u, then i = i + tracking * (a - u).
+
+For one loop this is the textbook's PID with two degrees of freedom (Astrom and Hagglund, Advanced
+PID Control), with kp = K, ki = K / Ti, kd = K Td, and kw = K (1 - b) for the setpoint weight b.
+The derivative acts on the readings alone, so a setpoint's step causes no spike. The setpoint
+weight is kept inside the integral, so that w = i wherever the errors, y ks and the slopes are zero.
+
+Arrays may be NumPy's or torch's, and may have a first axis that holds many PIDs at once.
 """
 
 from typing import NamedTuple
@@ -10,54 +35,78 @@ from rltrain.support.arrays import Array, library_of, limited
 
 
 class PidState(NamedTuple):
-    readings: Array
-    setpoints: Array
-    errors: Array
-    slopes: Array  # the readings' changes, filtered
-    integral: Array
+    readings: Array  # y
+    setpoints: Array  # r
+    errors: Array  # e
+    slopes: Array  # d
+    integral: Array  # i
 
 
 class Pid(NamedTuple):
-    estimate: Array  # from the readings to the outputs that have a setpoint, measured or not
-    estimate_offset: Array
-    kp: Array  # on the errors
-    ki: Array
-    kw: Array  # the part of kp that a setpoint's step does not get: kp (1 - setpoint weight)
-    ks: Array  # on the readings that have no loop of their own
-    kd: Array  # on the slopes
-    smoothing: Array  # the share of a new change in a slope
-    band: Array  # an error beyond this is integrated no faster
-    rest: Array  # the integral at the start
-    tracking: Array  # how fast the integral follows an input that was not applied as asked
-    # Near an output's limit the integral may move by only this much: bound - readings @ guard.
-    guard: Array
-    guard_low: Array
-    guard_high: Array
+    """The law's 14 parameters. Their names are stored in policy files."""
 
-    def _errors(self, readings: Array, setpoints: Array) -> Array:
-        return setpoints - readings @ self.estimate - self.estimate_offset
+    # These two give the outputs that have a setpoint. For a measured one, they pick its reading.
+    estimate: Array  # [reading, setpoint]
+    estimate_offset: Array  # [setpoint]
+    # These are the proportional and the integral gain.
+    kp: Array  # [setpoint, input]
+    ki: Array  # [setpoint, input]
+    # A setpoint's step does not get this part of kp, which softens the overshoot.
+    kw: Array  # [setpoint, input]
+    # This is the proportional gain on the readings that have no loop of their own.
+    ks: Array  # [reading, input]
+    # This is the derivative gain, and `smoothing` is its filter's share, where 1 is no filter.
+    kd: Array  # [reading, input]
+    smoothing: Array  # [reading]
+    # An error beyond the band is integrated no faster, so a large step winds up less.
+    band: Array  # [setpoint]
+    # The integral starts from this guess at the steady input.
+    rest: Array  # [input]
+    # The integral follows an input that was not applied as commanded by this share at each sample.
+    tracking: Array  # [input]
+    # These three stop the integral at an output's limit, and turn it back beyond that limit.
+    guard: Array  # [reading, input]
+    guard_low: Array  # [input]
+    guard_high: Array  # [input]
 
     def start(self, readings: Array, setpoints: Array) -> PidState:
-        """As if the setpoints had just stepped away from the outputs."""
+        """Returns the state at the first sample."""
         errors = self._errors(readings, setpoints)
-        slopes = library_of(readings).zeros_like(readings)
-        return PidState(readings, setpoints, errors, slopes, self.rest - errors @ self.kw)
+        return PidState(
+            readings=readings,
+            setpoints=setpoints,
+            errors=errors,
+            slopes=library_of(readings).zeros_like(readings),
+            integral=self.rest - errors @ self.kw,
+        )
 
     def sense(self, state: PidState, readings: Array, setpoints: Array) -> PidState:
+        """Returns the state at a new sample, before the PID acts."""
         slopes = state.slopes + self.smoothing * (readings - state.readings - state.slopes)
         integral = state.integral - (setpoints - state.setpoints) @ self.kw
-        return PidState(readings, setpoints, self._errors(readings, setpoints), slopes, integral)
+        return PidState(
+            readings=readings,
+            setpoints=setpoints,
+            errors=self._errors(readings, setpoints),
+            slopes=slopes,
+            integral=integral,
+        )
 
     def wanted(self, state: PidState) -> Array:
+        """Returns w, the command before the limiter."""
         feedback = state.errors @ self.kp - state.readings @ self.ks - state.slopes @ self.kd
         return state.integral + feedback
 
     def act(self, state: PidState, wanted: Array, last: Array, rate: Array) -> tuple[Array, Array]:
-        """The command within its bounds and its rate, and the next integral."""
-        low, high = (last - rate).clip(min=-1), (last + rate).clip(max=1)
+        """Returns the command u and the next integral. `last` is the command before."""
+        low = (last - rate).clip(min=-1)
+        high = (last + rate).clip(max=1)
         banded = self.band * library_of(wanted).tanh(state.errors / self.band)
-        nearness = state.readings @ self.guard
-        change = limited(banded @ self.ki, self.guard_low - nearness, self.guard_high - nearness)
-        # Anti-windup: it integrates only as far as the actuator can follow.
+        guarded = state.readings @ self.guard
+        change = limited(banded @ self.ki, self.guard_low - guarded, self.guard_high - guarded)
+        # The integral goes only as far as the actuator can follow.
         change = limited(change, (low - wanted).clip(max=0), (high - wanted).clip(min=0))
         return limited(wanted, low, high), state.integral + change
+
+    def _errors(self, readings: Array, setpoints: Array) -> Array:
+        return setpoints - readings @ self.estimate - self.estimate_offset

@@ -1,6 +1,27 @@
-"""Pairs a PID's loops, and makes its gains from numbers that an optimiser can vary freely.
+"""Pairs a PID's loops by step tests, and makes its gains from numbers that may vary freely.
 
-Steps each input in open loop, to see what it moves, which way, and after how long.
+Step tests. Each input is stepped in open loop. Its response is the difference from a run without
+the step, so the plant need not be at a steady state. G[i, j] is the mean early response of output i
+to input j, and `unit[i, j]` is the gain whose effect cancels an error soon after the dead time.
+
+Pairing. Bristol's relative gain array is G * pinv(G)^T, entry by entry. Inputs are assigned to the
+outputs with a setpoint so that the relative gains are positive and nearest to 1. Each input gets a
+PID on that one error, and a PD on each reading that has no loop of its own, such as a pole's angle.
+
+Parametrisation. The optimiser varies a vector v, any value of which gives a sensible PID. With N
+samples in an episode, and the parameters of pid.py:
+
+    kp = 0.1 sinh(v) unit sign(G)               ks = 0.1 sinh(v) unit          on the other readings
+    ki = kp / Ti,   Ti = N / 8  exp(v)          kd = N / 600 sinh(v) unit      on the other readings
+    kd = kp Td,     Td = N / 60 exp(v)          smoothing = 1 / (1 + exp(-v))
+    kw = kp (1 - b), b = 0.7 + 0.3 v            band = 0.3 exp(v)
+    rest = 0.2 v                                guard = 0.1 exp(v) unit sign(G)
+    tracking = 1 / Ti
+
+Each v above is an entry of its own. exp makes a step in v a factor, so one step size suits every
+plant. sinh does the same and also passes through zero, since a step test may suggest the wrong sign
+for a plant that is unstable or at first responds the wrong way. The numbers only set where v = 0
+lies. They scale with N, because an episode is meant to last a few settling times.
 """
 
 from typing import NamedTuple
@@ -9,17 +30,99 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from rltrain.control import scenarios
+from rltrain.control.cost import NO_LIMIT, Cost
 from rltrain.control.pid import Pid
-from rltrain.control.simulation import FAR, ClosedLoop, Simulation
+from rltrain.control.simulation import ClosedLoop, Simulation
 from rltrain.control.task import ONE_UNIT, Task
 from rltrain.policy.base import Readings
 from rltrain.support.errors import BadInput
 
-STEP = 0.2  # of an input that is scaled to [-1, 1]
+STEP = 0.2  # A step test moves a scaled input by a tenth of its range, to stay near linear.
+ONSET = 0.002  # A dead time ends when the response passes this share of its peak.
+NEGLIGIBLE = 0.02  # A response below this share of the output's largest one has no dead time.
+LEAST_REACH = 0.02  # The inputs must be able to move an output by this share of its width.
+SETTLED = 0.01  # A response within this share of its last value has settled.
+WEAKEST = 0.01  # A weaker response than this share of the output's largest gets no larger a unit.
+UNMOVED = 1e-6  # A reading whose response stays below this gets no feedback.
+WRONG_SIGN = 100  # A pairing whose relative gain is not positive costs this much more.
+# An output with a loop stays near its setpoint, so one without has this many times its claim to a
+# guard.
+UNLOOPED_CLAIM = 10
+LARGEST_ENTRY = 12  # v is clipped to this, so that exp and sinh stay finite in float32.
 
 
-class Held(NamedTuple):
-    """A controller that does nothing."""
+class StepResponses(NamedTuple):
+    """Each output's response to each input, in widths of the output for a scaled input of 1."""
+
+    curves: np.ndarray  # [sample, output, input]
+
+    @classmethod
+    def of(cls, closed_loop: ClosedLoop) -> "StepResponses":
+        task = closed_loop.task
+        scenario = scenarios.steady(task, 1, task.steps)
+        controller = OpenLoop(closed_loop.actions.centre)
+        inputs = len(task.inputs)
+        runs = []
+        length = task.steps
+        for step in (np.zeros(inputs), *np.eye(inputs) * STEP):
+            # As a load, the step is neither held back by a rate limit nor seen as a move.
+            simulation = closed_loop.run(controller, scenario._replace(load=scenario.load + step))
+            runs.append(simulation.outputs[1:, 0] / simulation.cost.width)
+            length = min(length, int(simulation.is_played.sum()))
+            if length < 2:
+                raise BadInput(
+                    f"{task.file}: the plant blows up or ends at once, with each input in the "
+                    f"middle of its range. {simulation.divergence} Check its signs and its states' "
+                    f"starts. {ONE_UNIT}"
+                )
+        unstepped, *stepped = runs
+        differences = np.stack([run - unstepped for run in stepped], axis=-1)
+        return cls(differences[:length] / STEP)
+
+    def early(self, steps: int) -> "StepResponses":
+        """Returns the first third of an episode, in which an unstable plant has not gone far.
+
+        The part is longer where that is needed to see a few samples after the dead time.
+        """
+        return StepResponses(self.curves[: max(steps // 3, self.dead_time() + 3)])
+
+    def dead_time(self) -> int:
+        """Returns the most samples that pass before an output responds to an input."""
+        sizes = np.abs(self.curves)
+        peaks = sizes.max(axis=0)
+        matters = peaks > NEGLIGIBLE * peaks.max(axis=1, keepdims=True)
+        onsets = np.argmax(sizes > ONSET * peaks, axis=0)
+        return int((onsets * matters).max())
+
+    def refuse_uncontrollable(self, task: Task) -> None:
+        """Refuses an input that moves nothing, and a setpoint whose output hardly moves."""
+        if len(self.curves) < task.steps:  # A test that ended early may have missed a response.
+            return
+        peaks = np.abs(self.curves).max(axis=0)
+        for j, name in enumerate(task.inputs):
+            if not peaks[:, j].any():
+                raise BadInput(f"{task.file}: {name} moves no output. Check the inputs' order.")
+        for i in task.tracked:
+            reach = 2 * peaks[i].sum()  # A scaled input's range is 2.
+            if reach < LEAST_REACH:
+                raise BadInput(
+                    f"{task.file}: in the whole duration, the inputs can move "
+                    f"{list(task.outputs)[i]} by only {reach:.2%} of its range. Check their bounds "
+                    f"and their order. {ONE_UNIT}"
+                )
+
+    def remarks(self, task: Task) -> list[str]:
+        """Returns a warning if no sample catches a response between its start and its end."""
+        curves = self.curves[:, task.tracked]
+        has_started = np.abs(curves) > 0
+        is_unsettled = np.abs(curves - curves[-1]) > SETTLED * np.abs(curves[-1])
+        if (has_started & is_unsettled).any():
+            return []
+        return [f"The plant settles within one sample of dt={task.dt:g}. {ONE_UNIT}"]
+
+
+class OpenLoop(NamedTuple):
+    """A controller that holds the inputs still."""
 
     actions: np.ndarray
 
@@ -30,151 +133,143 @@ class Held(NamedTuple):
         return self.actions[None]
 
 
-class Responses(NamedTuple):
-    curves: np.ndarray  # [sample, output, input]: a share of its width for each unit of the input
-
-    @classmethod
-    def of(cls, bench: ClosedLoop) -> "Responses":
-        """A response is the difference from a run without the step, so no rest is needed."""
-        task, played, runs = bench.task, [], []
-        scenario, inputs = scenarios.steady(task, 1, task.steps), len(task.inputs)
-        for step in (np.zeros(inputs), *np.eye(inputs) * STEP):
-            # As a load, the step is neither held back by a rate limit nor seen as a move.
-            stepped = scenario._replace(load=scenario.load + step)
-            process = bench.run(Held(bench.actions.centre), stepped)
-            runs.append(process.outputs[1:, 0] / process.cost.width)
-            played.append(int(process.is_played.sum()))
-            if played[-1] < 2:
-                raise BadInput(
-                    f"{task.file}: the plant blows up or ends at once, with each input in the "
-                    f"middle of its range. {process.runaway} Check its signs and its states' "
-                    f"starts. {ONE_UNIT}"
-                )
-        return cls(np.stack([run - runs[0] for run in runs[1:]], axis=-1)[: min(played)] / STEP)
-
-    def early(self, steps: int) -> np.ndarray:
-        """The first third of an episode, before an unstable plant has gone far."""
-        return self.curves[: max(steps // 3, int(self.dead_times(len(self.curves)).max()) + 3)]
-
-    def dead_times(self, within: int) -> np.ndarray:
-        """For each output and input, the samples before the response shows."""
-        sizes = np.abs(self.curves[:within])
-        peaks = sizes.max(axis=0)
-        matters = peaks > 0.02 * peaks.max(axis=1, keepdims=True)
-        return np.argmax(sizes > 0.002 * peaks, axis=0) * matters
-
-    def refuse_idle(self, bench: ClosedLoop) -> None:
-        task, peaks = bench.task, np.abs(self.curves).max(axis=0)
-        is_whole = len(self.curves) == task.steps
-        for j, name in enumerate(task.inputs):
-            if is_whole and not peaks[:, j].any():
-                raise BadInput(f"{task.file}: {name} moves no output. Check the inputs' order.")
-        for i in task.tracked:
-            if is_whole and (reach := 2 * peaks[i].sum()) < 0.02:
-                raise BadInput(
-                    f"{task.file}: in the whole duration, the inputs can move "
-                    f"{list(task.outputs)[i]} by only {reach:.2%} of its range. Check their bounds "
-                    f"and their order. {ONE_UNIT}"
-                )
-
-    def remarks(self, bench: ClosedLoop) -> list[str]:
-        task, curves = bench.task, self.curves[:, bench.task.tracked]
-        on_the_way = (np.abs(curves) > 0) & (
-            np.abs(curves - curves[-1]) > 0.01 * np.abs(curves[-1])
-        )
-        if on_the_way.any():
-            return []
-        return [f"The plant settles within one sample of dt={task.dt:g}. {ONE_UNIT}"]
-
-
 class Structure:
-    """Each input has a PID on one error, and a PD on each reading that has no loop of its own."""
+    """Which signal feeds which input, and the map from vectors v to PIDs."""
 
-    def __init__(self, process: Simulation, responses: Responses) -> None:
-        task, cost = process.task, process.cost
-        self.steps, measured, tracked = task.steps, task.measured, task.tracked
-        curves = responses.early(task.steps)
-        gains, inputs = curves.mean(axis=0), range(len(task.inputs))
+    def __init__(self, simulation: Simulation, responses: StepResponses) -> None:
+        task = simulation.task
+        cost = simulation.cost
+        measured = task.measured
+        tracked = task.tracked
+        inputs = len(task.inputs)
+        self.steps = task.steps
+        early = responses.early(task.steps)
+        gains = early.curves.mean(axis=0)
+        # A unit gain cancels an error within a twentieth of an episode after the dead time.
+        soon = early.dead_time() + max(task.steps // 20, 3)
+        sizes = np.abs(early.curves[:soon]).max(axis=0)
+        units = 1 / np.maximum(sizes, WEAKEST * sizes.max(axis=1, keepdims=True) + 1e-9)
+
         self.pairs = np.eye(len(tracked))[:, _paired(gains[tracked])]  # [setpoint, input]
-        self.estimate = estimator(np.moveaxis(curves, 1, 2).reshape(-1, len(gains)), task)
+        signed_units = np.where(gains < 0, -1, 1) * units
+        self.loop_units = (self.pairs * signed_units[tracked]).sum(axis=0)
+        samples = np.moveaxis(early.curves, 1, 2).reshape(-1, len(task.outputs))
+        self.estimate = estimator(samples, task)
         self.estimate_offset = np.zeros(len(tracked))
-        # A gain of 1 cancels the response within a twentieth of an episode, after the dead time.
-        soon = int(responses.dead_times(len(curves)).max()) + max(task.steps // 20, 3)
-        sizes = np.abs(curves[:soon]).max(axis=0)
-        units = 1 / np.maximum(sizes, 1e-2 * sizes.max(axis=1, keepdims=True) + 1e-9)
-        self.unit = (self.pairs * (np.where(gains < 0, -1, 1) * units)[tracked]).sum(axis=0)
+
+        # `others` indexes the readings that an input moves and that have no loop of their own.
         looped = {tracked[k] for k in self.pairs.argmax(axis=0)}
-        if not looped <= {*measured}:  # the reading that stands in for one has that loop
-            looped |= {measured[i] for i in np.abs(self.estimate).argmax(axis=0)}
-        moved = (i for i in measured if i not in looped and sizes[i].max() > 1e-6)
-        self.others = [measured.index(i) for i in moved]
+        if not looped.issubset(measured):  # The reading that stands in for an output has its loop.
+            looped |= {measured[k] for k in np.abs(self.estimate).argmax(axis=0)}
+        self.others = [
+            k for k, i in enumerate(measured) if i not in looped and sizes[i].max() > UNMOVED
+        ]
         self.other_units = units[measured][self.others]
-        # Each input guards the limit that it moves most, and a limit is guarded once.
-        self.guards = np.zeros((len(measured), len(inputs)))
-        limited = [k for k, i in enumerate(measured) if max(cost.low[i], -cost.high[i]) > -FAR]
-        claims = np.abs(gains[measured][limited])
-        claims[np.isin(limited, self.others)] *= 10  # an output with a loop stays near its setpoint
-        for row, j in zip(*linear_sum_assignment(-claims), strict=True):
-            i = measured[limited[row]]
-            self.guards[limited[row], j] = np.sign(gains[i, j]) * units[i, j]
-        self.limits = cost.low[measured], cost.high[measured]
-        self.shapes = {
-            **dict.fromkeys(("gain", "ti", "td", "weight", "rest"), (1, len(inputs))),
+
+        self.limits = (cost.low[measured], cost.high[measured])
+        limited = _limited_readings(cost, measured)
+        self.guard_units = self._guard_units(gains[measured], units[measured], limited)
+        self.shapes = {  # These are the parts of v, in order.
+            "kp": (1, inputs),
+            "ti": (1, inputs),
+            "td": (1, inputs),
+            "weight": (1, inputs),
+            "rest": (1, inputs),
             "band": (1, len(tracked)),
             "smoothing": (1, len(measured)),
-            **dict.fromkeys(("ks", "kd"), (len(self.others), len(inputs))),
-            "guard": (1, len(inputs) * bool(limited)),
+            "ks": (len(self.others), inputs),
+            "kd": (len(self.others), inputs),
+            "guard": (1, inputs if limited else 0),
         }
-        self.size = sum(a * b for a, b in self.shapes.values())
+        self.size = sum(rows * columns for rows, columns in self.shapes.values())
 
-    def named(self, vectors: np.ndarray) -> dict[str, np.ndarray]:
-        """Views of the parts, each as [vector, rows, columns]."""
-        parts, start = {}, 0
-        for name, (a, b) in self.shapes.items():
-            parts[name] = vectors[:, start : (start := start + a * b)].reshape(len(vectors), a, b)
-        return parts
+    def _guard_units(self, gains: np.ndarray, units: np.ndarray, limited: list[int]) -> np.ndarray:
+        """Gives each input at most one limited reading to guard: one that it moves strongly.
+
+        The two matrices and the result are [reading, input].
+        """
+        claims = np.abs(gains[limited])
+        claims[np.isin(limited, self.others)] *= UNLOOPED_CLAIM
+        guard_units = np.zeros(gains.shape)
+        for row, j in zip(*linear_sum_assignment(-claims), strict=True):
+            k = limited[row]
+            guard_units[k, j] = np.sign(gains[k, j]) * units[k, j]
+        return guard_units
 
     def guesses(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Far apart. Most have the sign that the step tests suggest, and half no further PD."""
+        """Returns vectors that lie far apart, from which tuning picks its start.
+
+        Their kp runs from about 0.05 to 20 units, and has the step tests' sign in three of four.
+        Half of them have no PD on the other readings.
+        """
         vectors = rng.normal(0, 1, (count, self.size))
-        parts, shape = self.named(vectors), (count, 1, 1)
-        parts["gain"][:] = (rng.uniform(0.5, 6, shape) + parts["gain"] / 2) * rng.choice(
-            [1, 1, 1, -1], shape
-        )
+        parts = self._parts(vectors)
+        shape = (count, 1, 1)
+        sizes = rng.uniform(0.5, 6, shape)
+        signs = rng.choice([1, 1, 1, -1], shape)
+        parts["kp"][:] = (sizes + parts["kp"] / 2) * signs
         has_others = rng.random(shape) < 0.5
-        for name in ("ks", "kd"):
-            parts[name] *= 2.5 * has_others
+        parts["ks"] *= 2.5 * has_others
+        parts["kd"] *= 2.5 * has_others
         return vectors
 
     def pids(self, vectors: np.ndarray) -> Pid:
-        """One for each row, with its gains as [row, signals, inputs]."""
-        v = self.named(vectors.clip(-12, 12))
-        kp = self.pairs * self.unit * 0.1 * np.sinh(v["gain"])
+        """Returns a PID for each vector. Each array that is tuned is [vector, row, column]."""
+        v = self._parts(vectors.clip(-LARGEST_ENTRY, LARGEST_ENTRY))
+        kp = self.pairs * self.loop_units * 0.1 * np.sinh(v["kp"])
         ti = (self.steps / 8 * np.exp(v["ti"])).clip(0.2, self.steps)
         td = self.steps / 60 * np.exp(v["td"])
-        ks = np.zeros((len(vectors), *self.guards.shape))
         kd = self.estimate @ (kp * td)
-        ks[:, self.others] = self.other_units * 0.1 * np.sinh(v["ks"])
         kd[:, self.others] += self.other_units * self.steps / 600 * np.sinh(v["kd"])
-        guard = self.guards * (0.1 * np.exp(v["guard"]) if v["guard"].size else 0 * v["rest"])
-        ends = np.array([limit[None] @ guard for limit in self.limits])
-        is_guarded = self.guards.any(axis=0)
+        ks = np.zeros(kd.shape)
+        ks[:, self.others] = self.other_units * 0.1 * np.sinh(v["ks"])
+
+        guard_gain = 0.1 * np.exp(v["guard"]) if v["guard"].size else np.zeros_like(ti)
+        guard = self.guard_units * guard_gain
+        at_limits = np.array([limit[None] @ guard for limit in self.limits])
+        is_guarding = self.guard_units.any(axis=0)
         return Pid(
-            *(self.estimate, self.estimate_offset),
-            *(kp, kp / ti, kp * (0.3 - 0.3 * v["weight"]).clip(0, 1), ks, kd),
+            estimate=self.estimate,
+            estimate_offset=self.estimate_offset,
+            kp=kp,
+            ki=kp / ti,
+            kw=kp * (0.3 - 0.3 * v["weight"]).clip(0, 1),
+            ks=ks,
+            kd=kd,
             smoothing=1 / (1 + np.exp(-v["smoothing"])),
             band=(0.3 * np.exp(v["band"])).clip(0.02, 10),
             rest=0.2 * v["rest"],
             tracking=(1 / ti).clip(0.01, 1),
             guard=guard,
-            guard_low=np.where(is_guarded, ends.min(axis=0), -FAR),
-            guard_high=np.where(is_guarded, ends.max(axis=0), FAR),
+            guard_low=np.where(is_guarding, at_limits.min(axis=0), -NO_LIMIT),
+            guard_high=np.where(is_guarding, at_limits.max(axis=0), NO_LIMIT),
         )
 
+    def pid(self, vector: np.ndarray) -> Pid:
+        """Returns a single PID, whose arrays have the shapes that pid.py gives."""
+        pids = self.pids(vector[None])
+        matrices = ("kp", "ki", "kw", "ks", "kd", "guard")
+        vectors = ("smoothing", "band", "rest", "tracking", "guard_low", "guard_high")
+        return pids._replace(
+            **{name: getattr(pids, name)[0] for name in matrices},
+            **{name: getattr(pids, name)[0, 0] for name in vectors},
+        )
 
-def estimator(rows: np.ndarray, task: Task) -> np.ndarray:
-    """From the readings to the outputs with a setpoint. `rows` show how all outputs go together."""
-    matrix = np.linalg.lstsq(rows[:, task.measured], rows[:, task.tracked], rcond=1e-3)[0]
+    def _parts(self, vectors: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns views of the vectors' parts, each as [vector, row, column]."""
+        parts = {}
+        start = 0
+        for name, (rows, columns) in self.shapes.items():
+            end = start + rows * columns
+            parts[name] = vectors[:, start:end].reshape(len(vectors), rows, columns)
+            start = end
+        return parts
+
+
+def estimator(samples: np.ndarray, task: Task) -> np.ndarray:
+    """Returns the PID's `estimate`, by least squares over `samples` of all the outputs."""
+    # The cut-off drops the directions in which the readings hardly differ from one another.
+    matrix = np.linalg.lstsq(samples[:, task.measured], samples[:, task.tracked], rcond=1e-3)[0]
     for k, i in enumerate(task.tracked):
         if i in task.measured:
             matrix[:, k] = np.equal(task.measured, i)
@@ -182,9 +277,14 @@ def estimator(rows: np.ndarray, task: Task) -> np.ndarray:
 
 
 def _paired(gains: np.ndarray) -> np.ndarray:
-    """For each input its output, by Bristol's relative gains. A spare input helps where it can."""
+    """Returns the index of each input's setpoint. A spare input gets the one that it moves most."""
     relative = gains * np.linalg.pinv(gains).T
-    outputs, inputs = linear_sum_assignment(np.abs(relative - 1) + 100 * (relative <= 0))
+    setpoints, inputs = linear_sum_assignment(np.abs(relative - 1) + WRONG_SIGN * (relative <= 0))
     pairs = np.abs(gains).argmax(axis=0)
-    pairs[inputs] = outputs
+    pairs[inputs] = setpoints
     return pairs
+
+
+def _limited_readings(cost: Cost, measured: list[int]) -> list[int]:
+    """Returns the indices of the readings whose output has a limit."""
+    return [k for k, i in enumerate(measured) if cost.low[i] > -NO_LIMIT or cost.high[i] < NO_LIMIT]

@@ -10,9 +10,11 @@ from typing import Any, ClassVar
 from rltrain.config.algorithms import ALGORITHMS, FOR_MODELS
 from rltrain.config.problems import Defaults, Problem
 from rltrain.config.schema import Settings
-from rltrain.control.task import MODEL_FILE, PID, Task, kind_of
+from rltrain.control.kinds import kind_of
+from rltrain.control.task import PID, Task
 from rltrain.support.errors import BadInput
 
+# A task that has one of these settings is refused, since the setting would have no effect.
 NOT_FOR_TASKS = (
     "env.wrappers",
     "env.train_wrappers",
@@ -25,13 +27,14 @@ NOT_FOR_TASKS = (
     "env.critic_only",
     "env.keep_info",
 )
-FOR_GYMNASIUM = ("env.kwargs", "env.train_kwargs", "env.max_episode_steps")
 # Steps are cheap where rltrain simulates the plant, so an agent that explores gets many.
 SIMULATED_ENVS = 16
 SIMULATED_STEPS = 400_000
 
 
 class TaskProblem(Problem):
+    """A problem whose `env` is a task file. `Problem` says what each member is for."""
+
     PARTS: ClassVar[dict[str, str]] = {
         "source": "rltrain.control.environment:TaskSource",
         "wiring": "rltrain.control.training:TaskWiring",
@@ -51,19 +54,18 @@ class TaskProblem(Problem):
         outputs = env["outputs"].values() if isinstance(env.get("outputs"), dict) else ()
         names_entries = any(isinstance(output, dict) and "at" in output for output in outputs)
         kind = kind_of(str(env["plant"]), names_entries)
-        is_simulated = kind != "gymnasium"
         return Defaults(
-            algo=FOR_MODELS if kind in ("python", "fitted") else None,
+            algo=FOR_MODELS if kind.has_gradients else None,
             preset="task",
             reason="the default for a task file",
-            num_envs=SIMULATED_ENVS if is_simulated else None,
-            steps=SIMULATED_STEPS if is_simulated else None,
+            num_envs=SIMULATED_ENVS if kind.follows_scenarios else None,
+            steps=SIMULATED_STEPS if kind.follows_scenarios else None,
         )
 
     def conflicts(self, settings: Settings) -> Iterator[str]:
         env = self.env
         self.task.check()
-        for key in NOT_FOR_TASKS + (() if self.task.kind == "gymnasium" else FOR_GYMNASIUM):
+        for key in NOT_FOR_TASKS + self.task.kind.unused_settings:
             if attrgetter(key)(settings) not in (None, False, [], {}):
                 yield f"{key} cannot be used with the task {self.task.file}. Drop it."
         if env.action_repeat > 1 or env.action_low is not None or env.action_high is not None:
@@ -72,14 +74,14 @@ class TaskProblem(Problem):
             yield "replay=her cannot be used with a control task. Drop it."
 
     def refuse_unsuited(self, settings: Settings) -> None:
-        name = settings.algo.name
-        if not ALGORITHMS[name].controls_tasks:
+        chosen = settings.algo.name
+        if not ALGORITHMS[chosen].controls_tasks:
             able = ", ".join(name for name, other in ALGORITHMS.items() if other.controls_tasks)
-            raise BadInput(f"algo={name} cannot learn a control task. Use one of {able}.")
+            raise BadInput(f"algo={chosen} cannot learn a control task. Use one of {able}.")
 
     @property
     def has_gradients(self) -> bool:
-        return self.task.kind in ("python", "fitted")
+        return self.task.kind.has_gradients
 
     @property
     def label(self) -> str:
@@ -98,13 +100,14 @@ class TaskProblem(Problem):
         return [self.task.folder]
 
     def binaries(self) -> list[Path]:
-        return [self.task.path] if self.task.kind == "fmu" else []
+        return [self.task.path] if self.task.kind.is_binary else []
 
     def checksums(self) -> dict[str, bytes]:
-        if self.task.kind not in ("fmu", "fitted"):
+        file = self.task.kind.file
+        if file is None:
             return {}
-        file = self.task.path / MODEL_FILE if self.task.kind == "fitted" else self.task.path
         try:
-            return {"the plant": f"# {hashlib.sha256(file.read_bytes()).hexdigest()}".encode()}
+            content = (self.task.path / file).read_bytes()
         except OSError:  # Opening the plant will say that the file is missing.
             return {}
+        return {"the plant": f"# {hashlib.sha256(content).hexdigest()}".encode()}

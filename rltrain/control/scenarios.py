@@ -1,4 +1,20 @@
-"""All that happens to a plant in an episode, apart from its controller."""
+"""All that happens to a plant in an episode, apart from what its controller does.
+
+An episode follows from its seed alone. It draws the states' starts and the parameters from their
+ranges. Each setpoint, disturbance and load steps once, at a random time, from one drawn value to
+another. Each reading gets Gaussian noise.
+
+Training and tuning add domain randomisation, so that the controller also suits a real plant that
+differs from its model. The task's `spread` scales it. Each input gets a point (r, a) on half a
+disc, with r from 0 to `spread` and the angle a from 0 to pi:
+
+    gain        = LARGEST_GAIN ^ (r cos a)
+    added delay = (DELAY_SAMPLES + DELAY_SHARE * known delay) r sin a
+    |load|     <= LOAD_SHARE * spread * the input's range
+
+On a disc, the worst gain and the worst delay never come together, which would make the controller
+more cautious than either needs. actuators.py applies the three.
+"""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -8,99 +24,167 @@ import numpy as np
 from rltrain.control.models.base import Draws, Model
 from rltrain.control.task import Task, ends
 
-# The spread, at env.spread=1: gains within this factor, further dead time of so many samples plus
-# a share of the known one, and a load on each input of up to this share of its range.
-GAIN, SAMPLES, DELAY_SHARE, LOAD = 2.0, 1.2, 0.2, 0.05
-RADII = (0.4, 0.8)  # the share of copies at the disc's centre, and the share inside its rim
-EVEN = np.array([0.7548776662466927, 0.5698402909980532])  # Roberts' R2 sequence
+# These four size the domain randomisation. Larger values buy robustness with a slower response.
+LARGEST_GAIN = 2.0  # This is the usual gain margin of 6 dB, up and down.
+DELAY_SAMPLES = 1.2  # A real controller is often a sample late, as it needs time to compute.
+DELAY_SHARE = 0.2  # A known dead time may be too short by this share.
+LOAD_SHARE = 0.05
+# The first share of the episodes is at the disc's centre, with the gain and delay of the model.
+# Those beyond the second share are on its rim, and the rest lie in between.
+RADIUS_QUANTILES = (0.4, 0.8)
+# Multiples of this pair, modulo 1, cover a square evenly. It is Martin Roberts' R2 sequence.
+R2_STEP = np.array([0.7548776662466927, 0.5698402909980532])
+INPUT_STRIDE = 17  # Each input reads that sequence this much further on, so that inputs differ.
+# A step comes between these shares of the episode, which leaves the loop time to answer it.
+SETPOINT_STEP_TIMES = (0.3, 0.6)
+LOAD_STEP_TIMES = (0.1, 0.7)
+# An episode lasts this many time constants of the operating point's filter. The filter is slow
+# beside the loop, which thus meets the gain, but lets every setpoint stay within reach.
+ADAPTATIONS = 5
+# The gain fades in with this many time constants to an episode. Until the filter has found the
+# operating point, a full gain would act as a large load.
+FADES = 10
 
 
 class Scenario(NamedTuple):
-    """The arrays are [step, copy, signal]. The first two have one more step than the others."""
+    """The script of some episodes. Its signals are arrays of [step, episode, signal].
+
+    The setpoints and the noise have one more step than the others, for the last observation.
+    """
 
     draws: Draws
     setpoints: np.ndarray
     noise: np.ndarray
     disturbances: np.ndarray
-    load: np.ndarray  # on the inputs, scaled as they are to [-1, 1]
-    gain: np.ndarray  # on each input's distance from a pivot
-    delay: np.ndarray  # in samples
-    follow: np.ndarray  # for each step, the share by which the pivot moves towards the input
+    load: np.ndarray  # It is added to the inputs, once they are scaled to [-1, 1].
+    gain: np.ndarray  # It multiplies each input's distance from its operating point.
+    delay: np.ndarray  # These samples are added to each input's dead time.
+    adaptation: np.ndarray  # At each step, the operating point moves this share towards the input.
 
-    def take(self, copies: np.ndarray) -> "Scenario":
-        draws = Draws(*(array[copies] for array in self.draws[:3]), self.draws.is_varied)  # type: ignore[call-arg]
-        return Scenario(draws, *(array[:, copies] for array in self[1:-1]), self.follow)  # type: ignore[call-arg]
+    def take(self, episodes: np.ndarray) -> "Scenario":
+        """Returns a scenario of the episodes with these indices, which may repeat."""
+        draws = self.draws._replace(
+            seeds=self.draws.seeds[episodes],
+            starts=self.draws.starts[episodes],
+            parameters=self.draws.parameters[episodes],
+        )
+        return self._replace(
+            draws=draws,
+            setpoints=self.setpoints[:, episodes],
+            noise=self.noise[:, episodes],
+            disturbances=self.disturbances[:, episodes],
+            load=self.load[:, episodes],
+            gain=self.gain[:, episodes],
+            delay=self.delay[:, episodes],
+        )
 
 
-def ranges(task: Task) -> dict[str, np.ndarray]:
-    """The lowest and the highest values, as [2, signals]."""
-    outputs = list(task.outputs.values())
-    setpoints = (outputs[i].setpoint for i in task.tracked)
-    sections: dict[str, Iterable[Any]] = {
-        "starts": (state.start for state in task.states.values()),
-        "parameters": task.parameters.values(),
-        "setpoints": (0.0 if isinstance(given, dict) else given for given in setpoints),
-        "disturbances": task.disturbances.values(),
-    }
-    return {key: np.array([*map(ends, given)]).reshape(-1, 2).T for key, given in sections.items()}
-
-
-def steady(task: Task, copies: int, steps: int) -> Scenario:
-    """Everything stays in the middle of its range, and there is no noise."""
-    middle = {key: np.tile(pair.mean(axis=0), (copies, 1)) for key, pair in ranges(task).items()}
-    shape = steps, copies, len(task.inputs)
+def steady(task: Task, episodes: int, steps: int) -> Scenario:
+    """Returns episodes without noise, in which everything stays in the middle of its range."""
+    middle = {key: np.tile(pair.mean(axis=0), (episodes, 1)) for key, pair in ranges(task).items()}
+    shape = (steps, episodes, len(task.inputs))
+    draws = Draws(
+        seeds=np.zeros(episodes, int),
+        starts=middle["starts"],
+        parameters=middle["parameters"],
+        is_varied=False,
+    )
     return Scenario(
-        Draws(np.zeros(copies, int), middle["starts"], middle["parameters"], False),
-        np.tile(middle["setpoints"], (steps + 1, 1, 1)),
-        np.zeros((steps + 1, copies, len(task.measured))),
-        np.tile(middle["disturbances"], (steps, 1, 1)),
-        *(np.zeros(shape), np.ones(shape), np.zeros(shape), np.zeros(steps)),
+        draws=draws,
+        setpoints=np.tile(middle["setpoints"], (steps + 1, 1, 1)),
+        noise=np.zeros((steps + 1, episodes, len(task.measured))),
+        disturbances=np.tile(middle["disturbances"], (steps, 1, 1)),
+        load=np.zeros(shape),
+        gain=np.ones(shape),
+        delay=np.zeros(shape),
+        adaptation=np.zeros(steps),
     )
 
 
 def drawn(model: Model, seeds: Iterable[int], spread: float = 0.0) -> Scenario:
-    """A copy's scenario follows from its seed alone. A `spread` also varies the loop itself."""
-    task, seeds = model.task, np.fromiter(seeds, int)
-    steps, limits, inputs = task.steps, ranges(task), list(task.inputs.values())
+    """Returns a random episode for each seed. A `spread` above 0 adds domain randomisation."""
+    task = model.task
+    steps = task.steps
+    seeds = np.fromiter(seeds, int)
+    limits = ranges(task)
     generators = [np.random.default_rng(seed) for seed in seeds.tolist()]
-    count = 1 + 3 * (sum(pair.shape[1] for pair in limits.values()) + len(inputs))
-    shares = iter(np.array([rng.random(count) for rng in generators]).T)
+    # Each episode draws its uniform numbers in one call: at most three for each signal, and one
+    # for the size of its noise. The lines below use them up in a fixed order.
+    signals = sum(pair.shape[1] for pair in limits.values()) + len(task.inputs)
+    shares = iter(np.array([rng.random(3 * signals + 1) for rng in generators]).T)
 
     def uniform(pair: np.ndarray) -> np.ndarray:
         columns = [low + (high - low) * next(shares) for low, high in pair.T]
         return np.reshape(columns, (-1, len(seeds))).T
 
-    def stepping(pair: np.ndarray, length: int, earliest: float, latest: float) -> np.ndarray:
-        when = uniform(np.tile([[earliest * steps], [latest * steps]], pair.shape[1]))
-        return np.where(np.arange(length)[:, None, None] < when, uniform(pair), uniform(pair))
+    def stepping(pair: np.ndarray, length: int, times: tuple[float, float]) -> np.ndarray:
+        when = uniform(np.tile(steps * np.array(times)[:, None], pair.shape[1]))
+        before = uniform(pair)
+        after = uniform(pair)
+        return np.where(np.arange(length)[:, None, None] < when, before, after)
 
-    draws = Draws(seeds, uniform(limits["starts"]), uniform(limits["parameters"]), spread > 0)
-    setpoints = stepping(limits["setpoints"], steps + 1, 0.3, 0.6)
-    disturbances = stepping(limits["disturbances"], steps, 0.1, 0.7)
-    radius = np.array([i.max - i.min for i in inputs]) / 2  # type: ignore[operator]
-    largest = np.maximum(model.loads() / radius, 2 * LOAD * spread)
-    load = stepping(np.array([-largest, largest]), steps, 0.1, 0.7)
-    outputs = list(task.outputs.values())
-    sizes = [outputs[i].noise or 0.0 for i in task.measured]
-    noise = np.stack([rng.standard_normal((steps + 1, len(sizes))) for rng in generators], axis=1)
-    if spread:  # noise can hide a small limit cycle, so some copies have little of it
+    starts = uniform(limits["starts"])
+    parameters = uniform(limits["parameters"])
+    setpoints = stepping(limits["setpoints"], steps + 1, SETPOINT_STEP_TIMES)
+    disturbances = stepping(limits["disturbances"], steps, LOAD_STEP_TIMES)
+    inputs = task.inputs.values()
+    radius = np.array([given.max - given.min for given in inputs]) / 2  # type: ignore[operator]
+    largest_load = np.maximum(model.loads() / radius, 2 * LOAD_SHARE * spread)
+    load = stepping(np.array([-largest_load, largest_load]), steps, LOAD_STEP_TIMES)
+
+    deviations = [output.noise or 0.0 for output in task.outputs.values() if output.measured]
+    noise_shape = (steps + 1, len(deviations))
+    noise = np.stack([rng.standard_normal(noise_shape) for rng in generators], axis=1)
+    if spread:  # Noise can hide a small limit cycle, so half of the episodes get less of it.
         noise *= np.minimum(2 * next(shares), 1)[:, None]
-    gain, delay = _varied(task, seeds, spread, model.delays(draws))
-    # The pivot follows slowly, so every setpoint stays within reach. Until it has found the
-    # operating point, a gain would act as a load, so that comes in gradually.
-    share = 1 - np.exp(-10 * np.arange(steps) / steps)[:, None, None]
-    loop = 1 + (gain - 1) * share, np.broadcast_to(delay, load.shape), np.full(steps, 5 / steps)
-    return Scenario(draws, setpoints, noise * sizes, disturbances, load, *loop)
+
+    draws = Draws(seeds=seeds, starts=starts, parameters=parameters, is_varied=spread > 0)
+    gain, delay = _gains_and_delays(model, draws, spread)
+    fade = 1 - np.exp(-FADES * np.arange(steps) / steps)[:, None, None]
+    return Scenario(
+        draws=draws,
+        setpoints=setpoints,
+        noise=noise * deviations,
+        disturbances=disturbances,
+        load=load,
+        gain=1 + (gain - 1) * fade,
+        delay=np.broadcast_to(delay, load.shape),
+        adaptation=np.full(steps, ADAPTATIONS / steps),
+    )
 
 
-def _varied(task: Task, seeds: np.ndarray, spread: float, own_delays: Any) -> list[np.ndarray]:
-    """Points on half a disc, so that the worst gain and the worst delay do not come together.
+def ranges(task: Task) -> dict[str, np.ndarray]:
+    """Returns the lowest and the highest value of all that an episode draws, as [2, signals]."""
+    outputs = list(task.outputs.values())
+    setpoints = [outputs[i].setpoint for i in task.tracked]
+    sections: dict[str, Iterable[Any]] = {
+        "starts": [state.start for state in task.states.values()],
+        "parameters": task.parameters.values(),
+        # A setpoint that the plant sets itself is 0 here, and the simulation overwrites it.
+        "setpoints": [0.0 if isinstance(given, dict) else given for given in setpoints],
+        "disturbances": task.disturbances.values(),
+    }
+    return {
+        key: np.array([ends(given) for given in section]).reshape(-1, 2).T
+        for key, section in sections.items()
+    }
 
-    Seeds that follow each other cover it evenly, and so a few are a fair sample.
+
+def longest_added_delay(known_delay: Any) -> Any:
+    """Returns the most that a `spread` of 1 adds to a dead time. Both are in samples."""
+    return DELAY_SAMPLES + DELAY_SHARE * known_delay
+
+
+def _gains_and_delays(model: Model, draws: Draws, spread: float) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the gains and the added delays, each as [episode, input].
+
+    Consecutive seeds cover the half disc evenly, so a few episodes are a fair sample of it.
     """
-    places = seeds[:, None] + 17 * np.arange(len(task.inputs))
-    area, turn = np.moveaxis(places[..., None] * EVEN % 1, -1, 0)
-    radius, angle = spread * np.interp(area, RADII, (0, 1)), np.pi * turn
-    known = np.array([i.delay for i in task.inputs.values()]) / task.dt + own_delays
-    longest = SAMPLES + DELAY_SHARE * known
-    return [GAIN ** (radius * np.cos(angle)), longest * radius * np.sin(angle)]
+    task = model.task
+    indices = draws.seeds[:, None] + INPUT_STRIDE * np.arange(len(task.inputs))
+    quantile, turn = np.moveaxis(indices[..., None] * R2_STEP % 1, -1, 0)
+    radius = spread * np.interp(quantile, RADIUS_QUANTILES, (0, 1))
+    angle = np.pi * turn
+    declared = np.array([given.delay for given in task.inputs.values()]) / task.dt
+    longest = longest_added_delay(declared + model.delays(draws))
+    return LARGEST_GAIN ** (radius * np.cos(angle)), longest * radius * np.sin(angle)

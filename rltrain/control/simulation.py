@@ -1,232 +1,132 @@
-"""Closes the loop on many copies of a task at once, in scenarios of one's own choosing.
+"""The closed-loop simulation of a task, for many episodes at once.
 
-A task's plant with its actuators, its sensors and its cost. All copies go in step.
+    setpoints --> controller --> actuators --> plant --> outputs --> cost
+                      ^                                     |
+                      +---------- readings <-- noise <------+
 
-A task's cost, which needs no tuning: errors, moves and limits, each as a share of its range.
-
-What lies between the controller and the plant: rate limits, gains, loads and dead times.
-
-Inputs are scaled to [-1, 1] here.
+A `Simulation` is all of this but the controller, and follows a `Scenario`. A `ClosedLoop` plays a
+controller on it. Tuning, APG and the review work through a `ClosedLoop`, and an agent that explores
+steps the `Simulation` through environment.py.
 """
 
+import traceback
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
 from rltrain.config.schema import Env
 from rltrain.control import scenarios
+from rltrain.control.actuators import Actuators
 from rltrain.control.controller import ControlLaw
+from rltrain.control.cost import Cost
 from rltrain.control.models.base import Model
 from rltrain.control.models.gym import GymModel
 from rltrain.control.scenarios import Scenario
-from rltrain.control.task import Input, Task
-from rltrain.envs.simulator import Simulator
+from rltrain.control.task import Task
+from rltrain.envs.isolation import Boundary
 from rltrain.policy.actions import Actions
-from rltrain.policy.base import Controller, Readings
-from rltrain.support.arrays import Array, library_of, limited
-from rltrain.support.errors import BadInput
+from rltrain.policy.base import Controller, Readings, close_loop
+from rltrain.policy.observations import Observations
+from rltrain.support import imports
+from rltrain.support.errors import BadInput, RltrainError, placed
+from rltrain.support.signals import signals_held
 
-NO_RATE_LIMIT = 4.0  # for each sample; twice the range
-
-
-class Actuators:
-    def __init__(self, task: Task, is_continuous: bool) -> None:
-        inputs = list(task.inputs.values())
-        self.actions = actions = Actions(*np.array([[i.min, i.max] for i in inputs], float).T)
-        rates = np.array([i.rate or np.inf for i in inputs]) * task.dt
-        self.rate = np.minimum(rates / actions.radius, NO_RATE_LIMIT)
-        self.start = self.scaled(np.array([_start(i) for i in inputs]))
-        delays = np.round([i.delay / task.dt for i in inputs], 9)
-        # An input that is late by a part of a sample changes within one, which splits that.
-        splits = np.unique([0, 1, *(delays % 1 if is_continuous else [])])
-        self.spans: list[float] = (np.diff(splits) * task.dt).tolist()
-        whole = np.floor(delays) + (splits[:-1, None] < delays % 1)
-        self.delays = whole if is_continuous else delays[None]  # [span, input]
-
-    def scaled(self, in_units: np.ndarray) -> np.ndarray:
-        return (in_units - self.actions.centre) / self.actions.radius
-
-    def reachable(self, in_units: np.ndarray) -> np.ndarray:
-        """The nearest inputs that the rate limits allow now."""
-        nearest = limited(self.scaled(in_units), self.last - self.rate, self.last + self.rate)
-        return self.actions.centre + self.actions.radius * nearest
-
-    def begin(self, scenario: Scenario, more_delay: Any) -> None:
-        self.scenario, (steps, copies, inputs) = scenario, scenario.load.shape
-        self.last = self.pivot = np.tile(self.start, (copies, 1))
-        late = self.delays[:, None] + (scenario.delay + more_delay)[:, None]
-        # Any other part of a sample is had by mixing two neighbours.
-        whole, self.mix = np.divmod(late, 1)
-        self.before, self.row = int(whole.max()) + 1, copies * inputs
-        self.sent = np.tile(self.start, (self.before + steps, copies, 1))
-        rows = self.before + np.arange(steps)[:, None, None, None] - whole.astype(int)
-        self.places = rows * self.row + np.arange(self.row).reshape(copies, inputs)
-
-    def step(self, t: int, command: np.ndarray) -> np.ndarray:
-        """What reaches the plant in each span, in its units."""
-        scenario, pivot = self.scenario, self.pivot
-        self.last = command = limited(command, self.last - self.rate, self.last + self.rate)
-        varied = pivot + scenario.gain[t] * (command - pivot) + scenario.load[t]
-        self.sent[self.before + t] = limited(varied, -1.0, 1.0)
-        self.pivot = pivot + scenario.follow[t] * (command - pivot)
-        newer, older = self.sent.take(self.places[t]), self.sent.take(self.places[t] - self.row)
-        return self.actions.centre + self.actions.radius * (newer + self.mix[t] * (older - newer))
-
-
-def _start(given: Input) -> float:
-    """Where an input has been before an episode."""
-    assert given.min is not None and given.max is not None
-    idle = 0.0 if given.min <= 0 <= given.max else (given.min + given.max) / 2
-    return next(value for value in (given.start, given.safe, idle) if value is not None)
-
-
-MOVE = 0.2  # crossing an input's range costs as much as this share of error for one sample
-LIMIT, CLEARANCE = 20.0, 0.01  # passing a limit costs so many times an error, from so far inside
-STEEP_UP_TO = 10.0  # a larger cost grows only as its logarithm, so that one runaway cannot rule
-FAR = 1e6  # stands for no limit
-
-
-class Cost(NamedTuple):
-    """Its arrays may be NumPy's or torch's. The first four have an entry for each output."""
-
-    centre: Array
-    width: Array
-    low: Array  # the limits, as shares of the width from the centre
-    high: Array
-    tracked: list[int]
-    weights: Array
-    move_weights: Array
-    limit_weight: float
-
-    @classmethod
-    def of(cls, task: Task, outputs: np.ndarray, setpoints: np.ndarray) -> "Cost":
-        """`outputs` and `setpoints` are a trial's, as [step, copy, signal]."""
-        goals = dict(zip(task.tracked, np.moveaxis(setpoints, -1, 0), strict=True))
-        signals = list(task.outputs.values())
-        scales = [_scale(o, outputs[..., i], goals.get(i)) for i, o in enumerate(signals)]
-        centre, width = np.array(scales).T
-        low, high = (np.array([getattr(o, end) for o in signals], float) for end in ("min", "max"))
-        weights = np.array([signals[i].weight for i in task.tracked])
-        moves = np.array([i.move_weight for i in task.inputs.values()])
-        return cls(
-            *(centre, width),
-            np.nan_to_num((low - centre) / width + CLEARANCE, nan=-FAR),
-            np.nan_to_num((high - centre) / width - CLEARANCE, nan=FAR),
-            *(task.tracked, weights, MOVE * moves / 2),
-            LIMIT * max(weights.sum(), moves.max() * MOVE, 1.0),  # so no weight can outbid a limit
-        )
-
-    def errors(self, outputs: Array, setpoints: Array) -> Array:
-        shares = (outputs[..., self.tracked] - setpoints) / self.width[self.tracked]
-        return abs(shares) @ self.weights
-
-    def penalties(self, outputs: Array, moves: Array) -> Array:
-        """`moves` are the changes of the inputs, scaled to [-1, 1]."""
-        y = (outputs - self.centre) / self.width
-        excess = (y - self.high).clip(min=0) + (self.low - y).clip(min=0)
-        return abs(moves) @ self.move_weights + self.limit_weight * excess.sum(-1)
-
-    def __call__(self, outputs: Array, setpoints: Array, moves: Array) -> Array:
-        cost = self.errors(outputs, setpoints) + self.penalties(outputs, moves)
-        beyond = library_of(cost).log(cost.clip(min=STEEP_UP_TO) / STEEP_UP_TO)
-        return cost.clip(max=STEEP_UP_TO) + STEEP_UP_TO * beyond
-
-
-def _scale(output: Any, values: np.ndarray, setpoints: np.ndarray | None) -> tuple[float, float]:
-    """An output's centre and width, by its setpoints, its limits, its starts or the trial."""
-    pairs = [output.setpoint] if isinstance(output.setpoint, list) else []
-    if isinstance(output.setpoint, dict) and setpoints is not None:
-        pairs.append([setpoints.min(), setpoints.max()])
-    limits = [limit for limit in (output.min, output.max) if limit is not None]
-    pairs += [limits] if len(limits) == 2 else []
-    anchors = [*limits, *([] if setpoints is None else [setpoints.mean()])]
-    for seen in (values[0], values[np.isfinite(values)]):
-        pairs.append([min([*anchors, seen.min()]), max([*anchors, seen.max()])])
-    low, high = next(((a, b) for a, b in pairs if b - a > 1e-9 * abs(b)), pairs[-1])
-    return (low + high) / 2, high - low if high - low > 1e-9 * abs(high) else max(abs(high), 1.0)
-
-
-RUNAWAY = 300  # times an output's width, or its distance at the start. Beyond it a copy is lost
-LOST = 100.0  # the cost of each step from then on
-TRIAL_COPIES = 8
+# An episode has diverged once an output is this many times further from its centre than its width,
+# or than it was at the start. That is far beyond any transient, and far short of an overflow.
+DIVERGED_AT = 300
+DIVERGED_COST = 100.0  # Each sample costs this from then on, which is more than such an error does.
+TRIAL_EPISODES = 8  # The trial only has to show the signals' rough sizes.
+SMALLEST_DEVIATION = 1e-3  # This floor keeps errors that never vary from dividing by zero.
 
 
 class Simulation:
-    """It keeps the episode so far, in arrays of [step, copy, signal]."""
+    """A task's plant with its actuators, its sensors and its cost.
+
+    It keeps the episodes so far, up to sample `t`, in arrays of [step, episode, signal]:
+
+        outputs      the true outputs, from the start on
+        setpoints    the setpoints, from the start on
+        commands     the scaled inputs after the rate limit, from their value before the start on
+        is_played    whether each step counts, as [step, episode]
+
+    `lost` marks the episodes that have diverged, and is None while none has.
+    """
+
+    follows_scenarios = True  # Its setpoints, loads and length are those that `begin` is given.
 
     def __init__(self, model: Model) -> None:
-        self.model, self.task, self.measured = model, model.task, model.task.measured
+        self.model = model
+        self.task = model.task
         self.task.check()
-        self.environment = model if isinstance(model, GymModel) else None
-        # False where the plant sets its own setpoints and loads, and ends its own episodes.
-        self.follows_scenarios = self.environment is None
+        self.measured = self.task.measured
         self.actuators = Actuators(self.task, model.is_continuous)
         self.actions = self.actuators.actions
-        self.reach: Any = np.inf
+        # Until the outputs' sizes are known, only one that is not finite counts as diverged.
         self.centre: Any = 0.0
-        self._try()
-        played = slice(self.t + 1)
-        self.cost = cost = Cost.of(self.task, self.outputs[played], self.setpoints[played])
-        if self.environment:
-            # What an error of a whole range costs in its own reward sizes the other costs.
-            errors = cost.errors(self.outputs[1:], self.setpoints[:-1])[self.is_played]
-            self.price = float(self.rewards[self.is_played].std() / max(errors.std(), 1e-3))
-        else:
-            distance = np.abs(self.outputs[0] - cost.centre).max(axis=0)
-            self.centre, self.reach = cost.centre, RUNAWAY * np.maximum(cost.width, distance)
+        self.reach: Any = np.inf
+        self._calibrate()
 
-    def _try(self) -> None:
-        """Shows the sizes of the signals for which the file gives none."""
-        self.begin(scenarios.drawn(self.model, range(TRIAL_COPIES)))
+    def _calibrate(self) -> None:
+        """Sizes the cost and the test of divergence, by a trial too short for a plant to go far."""
+        self.cost = self._cost_from_trial(self.task.steps // 10)
+        distance = np.abs(self.outputs[0] - self.cost.centre).max(axis=0)
+        self.centre = self.cost.centre
+        self.reach = DIVERGED_AT * np.maximum(self.cost.width, distance)
+
+    def _cost_from_trial(self, steps: int) -> Cost:
+        """Holds random inputs, to see the sizes of the signals for which the task gives none."""
+        self.begin(scenarios.drawn(self.model, range(TRIAL_EPISODES)))
         held = np.random.default_rng(0).uniform(-0.5, 0.5, self.commands[0].shape)
-        for _ in range(self.task.steps if self.environment else self.task.steps // 10):
+        for _ in range(steps):
             self.step(self.actions.scale(held))
+        return Cost.of(self.task, self.outputs[: steps + 1], self.setpoints[: steps + 1])
 
     def begin(self, scenario: Scenario) -> np.ndarray:
-        """Returns the observations: the measured outputs, and then the setpoints."""
-        self.scenario, self.t, (steps, copies, inputs) = scenario, 0, scenario.load.shape
+        """Starts the episodes, and returns their observations: readings, and then setpoints."""
+        steps, episodes, inputs = scenario.load.shape
+        self.scenario = scenario
+        self.t = 0
         self.actuators.begin(scenario, self.model.delays(scenario.draws))
-        self.commands = np.zeros((steps + 1, copies, inputs))  # scaled; the first is the start
+        self.commands = np.zeros((steps + 1, episodes, inputs))
         self.commands[0] = self.actuators.last
-        self.outputs = np.zeros((steps + 1, copies, len(self.task.outputs)))
+        self.outputs = np.zeros((steps + 1, episodes, len(self.task.outputs)))
         self.setpoints = scenario.setpoints.copy()
-        self.rewards, self.is_played = np.zeros((steps, copies)), np.ones((steps, copies), bool)
+        self.is_played = np.ones((steps, episodes), bool)
         self.lost: np.ndarray | None = None
-        self.runaway = ""  # what the first copy to be lost did
+        self.divergence = ""  # This sentence says how the first episode diverged.
         drive = np.hstack([self.actions.scale(self.commands[0]), scenario.disturbances[0]])
         with np.errstate(all="ignore"):
             outputs = self.model.begin(scenario.draws, drive)
-        for i in np.flatnonzero(~np.isfinite(outputs).all(axis=0)):
-            name = list(self.task.outputs)[i]
+        is_finite = np.isfinite(outputs).all(axis=0)
+        if not is_finite.all():
+            name = list(self.task.outputs)[is_finite.argmin()]
             raise BadInput(f"the output {name} is not finite at the start. Check the states.")
         return self._observe(outputs)
 
     def step(self, actions: np.ndarray) -> np.ndarray:
-        t, environment = self.t, self.environment
-        drives = self.actuators.step(t, self.actuators.scaled(actions))
+        """Applies inputs in the plant's units for one sample, and returns the observations."""
+        drives = self.actuators.step(self.t, self.actuators.scaled(actions))
         if self.task.disturbances:
-            disturbances = self.scenario.disturbances[t][None].repeat(len(drives), axis=0)
+            disturbances = self.scenario.disturbances[self.t][None].repeat(len(drives), axis=0)
             drives = np.concatenate([drives, disturbances], axis=2)
-        if environment:
-            self.is_played[t] = ~(environment.terminated | environment.truncated)
         with np.errstate(all="ignore"):
-            outputs = self.model.step(t * self.task.dt, self.actuators.spans, drives)
-        if environment:
-            self.rewards[t] = environment.rewards
-        is_near = np.abs(outputs - self.centre) < self.reach
+            outputs = self.model.step(self.t * self.task.dt, self.actuators.spans, drives)
+        is_near = np.abs(outputs - self.centre) < self.reach  # This is False for NaN.
         if self.lost is not None or not is_near.all():
-            outputs = self._without_lost(outputs, is_near)
+            outputs = self._freeze_diverged(outputs, is_near)
         self.t += 1
         self.commands[self.t] = self.actuators.last
         return self._observe(outputs)
 
-    def _without_lost(self, outputs: np.ndarray, is_near: np.ndarray) -> np.ndarray:
-        """A copy that is lost keeps its last outputs."""
+    def _freeze_diverged(self, outputs: np.ndarray, is_near: np.ndarray) -> np.ndarray:
+        """Returns the outputs, in which each episode that has diverged keeps its last good ones."""
         if self.lost is None:
-            copy, i = np.argwhere(~is_near)[0]
-            name, time = list(self.task.outputs)[i], (self.t + 1) * self.task.dt
-            self.runaway = self.model.fault or f"{name} is {outputs[copy, i]:g} at time {time:g}."
+            episode, i = np.argwhere(~is_near)[0]
+            name = list(self.task.outputs)[i]
+            time = (self.t + 1) * self.task.dt
+            seen = f"{name} is {outputs[episode, i]:g} at time {time:g}."
+            self.divergence = self.model.fault or seen
             self.lost = np.zeros(len(outputs), bool)
         self.lost = self.lost | ~is_near.all(axis=1)
         self.is_played[self.t] = ~self.lost
@@ -234,77 +134,177 @@ class Simulation:
         return np.where(self.lost[:, None], self.outputs[self.t], outputs)
 
     def _observe(self, outputs: np.ndarray) -> np.ndarray:
-        t = self.t
-        self.outputs[t] = outputs
-        for place, entry in self.environment.goals.items() if self.environment else ():
-            self.setpoints[t, :, place] = self.environment.seen[:, entry]  # type: ignore[union-attr]
-        readings = outputs[:, self.measured] + self.scenario.noise[t]
-        return np.concatenate([readings, self.setpoints[t]], axis=1, dtype=np.float32)
+        self.outputs[self.t] = outputs
+        readings = outputs[:, self.measured] + self.scenario.noise[self.t]
+        return np.concatenate([readings, self.setpoints[self.t]], axis=1, dtype=np.float32)
 
     def costs(self, first: int = 0) -> np.ndarray:
-        """Of each step from that one on, as [step, copy]."""
-        before, after = slice(first, self.t), slice(first + 1, self.t + 1)
-        outputs, moves = self.outputs[after], self.commands[after] - self.commands[before]
-        if self.environment:
-            penalties = self.price * self.cost.penalties(outputs, moves)
-            return (penalties - self.rewards[before]) * self.is_played[before]
-        costs = self.cost(outputs, self.setpoints[before], moves)
-        return np.where(self.is_played[before], costs, LOST)
+        """Returns the cost of each step from `first` on, as [step, episode].
+
+        An output is compared with the setpoint that the controller knew when it last acted.
+        """
+        steps = slice(first, self.t)
+        outputs, moves = self._outputs_and_moves(first)
+        costs = self.cost(outputs, self.setpoints[steps], moves)
+        return np.where(self.is_played[steps], costs, DIVERGED_COST)
+
+    def _outputs_and_moves(self, first: int) -> tuple[np.ndarray, np.ndarray]:
+        after = slice(first + 1, self.t + 1)
+        return self.outputs[after], self.commands[after] - self.commands[first : self.t]
 
     def merits(self) -> np.ndarray:
-        """For each copy, lower is better. Their mean ranks controllers."""
-        mean = self.costs().mean(axis=0)
-        return mean if self.environment else np.log1p(mean)  # so a lost copy cannot drown the rest
+        """Returns a cost for each episode, whose mean ranks controllers.
+
+        It is a logarithm, so that an episode that has diverged cannot drown the others.
+        """
+        return np.log1p(self.costs().mean(axis=0))
 
     def moves(self) -> np.ndarray:
-        """Of each scaled input, the mean size of its change from one sample to the next."""
+        """Returns the mean size of each scaled input's change from one sample to the next."""
         return np.abs(np.diff(self.commands, axis=0))[self.is_played].mean(axis=0)
 
 
+class EpisodicSimulation(Simulation):
+    """The simulation of a plant that sets its own setpoints, ends its episodes and gives a reward.
+
+    Only the scenario's seeds, its noise and its changes to the actuators apply. A sample costs
+
+        price * (the terms of cost.py for moves and limits) - reward
+
+    The price is the reward that an error of a whole range loses. So moves and limits weigh as much
+    against errors as they do for any other plant.
+    """
+
+    follows_scenarios = False
+    model: GymModel
+
+    def _calibrate(self) -> None:
+        self.cost = self._cost_from_trial(self.task.steps)
+        errors = self.cost.errors(self.outputs[1:], self.setpoints[:-1])[self.is_played]
+        rewards = self.rewards[self.is_played]
+        self.price = float(rewards.std() / max(errors.std(), SMALLEST_DEVIATION))
+
+    def begin(self, scenario: Scenario) -> np.ndarray:
+        self.rewards = np.zeros(scenario.load.shape[:2])
+        return super().begin(scenario)
+
+    def step(self, actions: np.ndarray) -> np.ndarray:
+        t = self.t
+        self.is_played[t] = self.model.is_running
+        obs = super().step(actions)
+        self.rewards[t] = self.model.rewards
+        return obs
+
+    def _observe(self, outputs: np.ndarray) -> np.ndarray:
+        for k, entry in self.model.setpoint_entries.items():
+            self.setpoints[self.t, :, k] = self.model.obs[:, entry]
+        return super()._observe(outputs)
+
+    def costs(self, first: int = 0) -> np.ndarray:
+        steps = slice(first, self.t)
+        outputs, moves = self._outputs_and_moves(first)
+        penalties = self.price * self.cost.penalties(outputs, moves)
+        return (penalties - self.rewards[steps]) * self.is_played[steps]
+
+    def merits(self) -> np.ndarray:
+        """A reward may have either sign, so this cost is a plain mean."""
+        return self.costs().mean(axis=0)
+
+
+def open_simulation(settings: Env, training: bool) -> Simulation:
+    """Opens the task's plant and tries it. The caller must close the simulation's `model`."""
+    model = None
+    try:
+        task = Task.of(settings)
+        imports.search(task.folder)
+        simulation_class = Simulation if task.kind.follows_scenarios else EpisodicSimulation
+        with np.errstate(all="ignore"):
+            model = task.kind.open(task, settings, training)
+            return simulation_class(model)
+    except BaseException as error:
+        if model:
+            model.close()
+        if isinstance(error, RltrainError) and settings.id not in str(error):
+            placed(error, f"{settings.id}:")
+        raise
+
+
 class ClosedLoop:
+    """Plays controllers on a task's simulation, in scenarios of the caller's choosing.
+
+    The plant is the user's code, so it runs behind a `Boundary`, which keeps its global modes and
+    random generators apart from the trainer's.
+    """
+
+    applied: np.ndarray | None = None  # No action is replaced on its way to the actuators.
+
     def __init__(self, settings: Env, training: bool) -> None:
-        self.simulator = Simulator(settings, training)
-        self.simulation: Simulation = self.simulator.env.unwrapped.simulation
-        self.task, self.model = self.simulation.task, self.simulation.model
+        self.boundary = Boundary({})
+        try:
+            self.boundary.seed(0)
+            self.simulation = self.boundary.call(open_simulation, settings, training)
+        finally:
+            self.boundary.release()
+        self.task = self.simulation.task
+        self.model = self.simulation.model
         self.actions = self.simulation.actions
-        self.observations = self.simulator.observations
-        self.boundary = self.simulator.boundary
+        self.observations = Observations.flat((len(self.task.observation_names()),))
 
     def run(self, controller: Controller, scenario: Scenario) -> Simulation:
-        """Returns the process, which holds what happened until the next run."""
-        process, boundary = self.simulation, self.simulator.boundary
-        boundary.seed(0)
-        obs = boundary.call(process.begin, scenario)
-        controller.reset()
-        for _ in range(len(scenario.load)):
-            actions = controller.act(Readings(obs, obs.copy().__getitem__))
-            obs = boundary.call_again(process.step, self.actions.clip(actions))
-        boundary.restore_modes()
-        return process
+        """Returns the simulation, which holds what happened until the next run."""
+        self.scenario = scenario
+        close_loop(self, controller)
+        self.boundary.restore_modes()
+        return self.simulation
+
+    def begin(self) -> Readings:
+        """Starts the scenario. With `step`, this is the `System` that `close_loop` plays."""
+        self.boundary.seed(0)
+        obs = self.boundary.call(self.simulation.begin, self.scenario)
+        return Readings(obs, obs.copy().__getitem__)
+
+    def step(self, actions: np.ndarray) -> Readings | None:
+        obs = self.boundary.call_again(self.simulation.step, self.actions.clip(actions))
+        if self.simulation.t == len(self.scenario.load):
+            return None
+        return Readings(obs, obs.copy().__getitem__)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.simulator.close()
+        with signals_held():
+            self.boundary.seed(0)
+            try:
+                self.boundary.call(self.model.close)
+            except Exception:  # An error in closing must not hide how the run itself ended.
+                traceback.print_exc()
+            finally:
+                self.boundary.release()
 
 
 class Learning:
-    """A loop and a network that is still learning. It keeps the memory of every step."""
+    """Plays a control law with any function as its network, and keeps all that the law saw.
+
+    Unlike a `TaskPolicy`, it has no guard against bad readings.
+    """
 
     def __init__(
-        self, loop: ControlLaw, network: Callable[[np.ndarray], np.ndarray], actions: Actions
+        self, law: ControlLaw, network: Callable[[np.ndarray], np.ndarray], actions: Actions
     ) -> None:
-        self.loop, self.network, self.actions = loop, network, actions
+        self.law = law
+        self.network = network
+        self.actions = actions
 
     def reset(self) -> None:
         self.observations: list[np.ndarray] = []
-        self.memories: list[np.ndarray] = []  # as they were before each observation
+        self.memories: list[np.ndarray] = []  # Each is the memory from before an observation.
 
     def act(self, readings: Readings, applied: np.ndarray | None = None) -> np.ndarray:
         if not self.memories:
-            self.memories.append(self.loop.start(readings.flat))
-        memory = self.loop.sense(self.memories[-1], readings.flat)
+            self.memories.append(self.law.start(readings.flat))
+        memory = self.law.sense(self.memories[-1], readings.flat)
+        memory = self.law.act(memory, self.network(memory))
         self.observations.append(readings.flat)
-        self.memories.append(self.loop.act(memory, self.network(memory)))
-        return self.actions.centre + self.actions.radius * self.loop.last_command(self.memories[-1])
+        self.memories.append(memory)
+        return self.actions.centre + self.actions.radius * self.law.last_command(memory)

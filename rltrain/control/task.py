@@ -1,32 +1,38 @@
-"""A control task: the keys of `env` that a task file sets, as checked and typed signals."""
+"""A control task: the keys of a task file as typed signals, and the checks that they make sense.
+
+docs/task-file.md gives the meaning of each key. All values here are in the plant's own units.
+"""
 
 from collections.abc import Iterator
 from dataclasses import MISSING, dataclass, fields
+from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from rltrain.config.parse import Rule, parse_value
 from rltrain.config.schema import Env, NonNegative, Positive, Whole
+from rltrain.control.kinds import MODEL_FILE as MODEL_FILE
+from rltrain.control.kinds import Kind, kind_of
 from rltrain.support.errors import BadInput, suggest
 from rltrain.support.files import user_path
 
+PID = "pid"  # As a baseline or a policy, this names the PID that rltrain has tuned for a task.
+# An episode outside these bounds usually means that two of the times are in different units.
+FEWEST_STEPS = 10
+MOST_STEPS = 20_000
+ONE_UNIT = "dt, duration, rate and delay must all be in the plant's unit of time."
+IF_MISSING = {
+    "dt": "Give the controller's sample time.",
+    "duration": "Give the time of an episode, a few settling times long.",
+}
+
 Signal = TypeVar("Signal")
 Pair = Annotated[list[float], Rule("[lowest, highest]", lambda r: len(r) == 2 and r[0] <= r[1])]
-Range = float | Pair
-Entry = Annotated[
+Range = float | Pair  # Each episode draws a value from a pair, and a number is fixed.
+Entry = Annotated[  # This names a place in a Gymnasium environment's observation.
     dict[str, Any],
     Rule("{at: INDEX}", lambda d: list(d) == ["at"] and type(d["at"]) is int and d["at"] >= 0),
 ]
-Kind = Literal["python", "fmu", "fitted", "gymnasium"]
-FEWEST_STEPS, MOST_STEPS = 10, 20_000
-ONE_UNIT = "dt, duration, rate and delay must all be in the plant's unit of time."
-MODEL_FILE = "model.json"  # in the folder of a fitted model
-PID = "pid"  # as a baseline or a policy, the one that rltrain has tuned for a task
-
-
-def ends(value: Any) -> tuple[float, float]:
-    """Of a range. A number is both of its ends."""
-    return (value[0], value[1]) if isinstance(value, list) else (value, value)
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class State:
 class Input:
     min: float | None = None
     max: float | None = None
-    rate: Positive | None = None  # for each unit of time
+    rate: Positive | None = None  # This is the largest change in a unit of time.
     delay: NonNegative = 0.0
     safe: float | None = None
     start: float | None = None
@@ -62,14 +68,18 @@ class Output:
 
 @dataclass(frozen=True)
 class Task:
-    """A fitted model or a Gymnasium environment fills in what is None, once it is opened."""
+    """What a task file says.
+
+    The file may leave out what the plant itself knows, such as a fitted model's `dt` or the bounds
+    of a Gymnasium environment's actions. The `task` of an opened `Model` has those filled in.
+    """
 
     file: str
     plant: str
     output: str | None
     dt: Any
     duration: Any
-    spread: float
+    spread: float  # This scales the domain randomisation, which scenarios.py describes.
     states: dict[str, State]
     inputs: dict[str, Input]
     outputs: dict[str, Output]
@@ -78,59 +88,74 @@ class Task:
 
     @classmethod
     def of(cls, env: Env) -> "Task":
-        starts = {n: s if isinstance(s, dict) else {"start": s} for n, s in env.states.items()}
+        states = {
+            name: given if isinstance(given, dict) else {"start": given}
+            for name, given in env.states.items()
+        }
         return cls(
-            *(env.id, str(env.plant), env.output, env.dt, env.duration),
-            1.0 if env.spread is None else env.spread,
-            _signals(State, starts, "states"),
-            _signals(Input, env.inputs, "inputs"),
-            _signals(Output, env.outputs, "outputs"),
-            _ranges(env.disturbances, "disturbances"),
-            _ranges(env.parameters, "parameters"),
+            file=env.id,
+            plant=str(env.plant),
+            output=env.output,
+            dt=env.dt,
+            duration=env.duration,
+            spread=1.0 if env.spread is None else env.spread,
+            states=_signals(State, states, "states"),
+            inputs=_signals(Input, env.inputs, "inputs"),
+            outputs=_signals(Output, env.outputs, "outputs"),
+            disturbances=_ranges(env.disturbances, "disturbances"),
+            parameters=_ranges(env.parameters, "parameters"),
         )
 
     @property
     def kind(self) -> Kind:
-        return kind_of(self.plant, any(o.at is not None for o in self.outputs.values()))
+        return kind_of(self.plant, any(output.at is not None for output in self.outputs.values()))
 
     @property
     def reservation(self) -> str:
         """The sentence, with a space before it, that a verdict must add for this plant, or ""."""
-        if self.kind == "fitted":
-            return " This was reached on a model that is fitted to a log, not on the plant itself."
-        return ""
+        return self.kind.reservation
 
     @property
     def folder(self) -> Path:
-        """The plant's module or file is looked for here."""
+        """The task file's folder, in which the plant's module or file is looked for."""
         return user_path(self.file).parent
 
     @property
     def path(self) -> Path:
-        """Of an FMU or a fitted model."""
+        """The path of a plant that is an FMU or a fitted model."""
         return self.folder / user_path(self.plant)
 
     @property
     def steps(self) -> int:
+        """The number of samples in an episode."""
         return round(self.duration / self.dt)
 
     @property
     def measured(self) -> list[int]:
-        """Places among the outputs, as the next one gives too."""
+        """The indices of the outputs that the controller can read."""
         return [i for i, output in enumerate(self.outputs.values()) if output.measured]
 
     @property
     def tracked(self) -> list[int]:
+        """The indices of the outputs that have a setpoint."""
         return [i for i, output in enumerate(self.outputs.values()) if output.setpoint is not None]
 
     def observation_names(self) -> list[str]:
+        """Names what the controller is given: the measured outputs, and then the setpoints."""
         names = list(self.outputs)
         return [names[i] for i in self.measured] + [f"{names[i]}_setpoint" for i in self.tracked]
 
     def check(self) -> None:
-        for fault in (*self._missing(), *self._misplaced()):
-            raise BadInput(f"{self.file}: {fault}")
-        for fault in (*self._bad_times(), *self._bad_inputs(), *self._bad_outputs()):
+        """Refuses the task with its first fault, if it has any."""
+        faults = chain(
+            self._missing(),
+            self._misplaced(),
+            self._bad_times(),
+            self._bad_inputs(),
+            self._bad_outputs(),
+        )
+        fault = next(faults, None)
+        if fault:
             raise BadInput(f"{self.file}: {fault}")
 
     def _missing(self) -> Iterator[str]:
@@ -140,37 +165,35 @@ class Task:
             yield "no output has a setpoint. Add one, as in outputs: {level: {setpoint: [1, 2]}}."
         if not self.measured:
             yield "no output is measured, so there is nothing to feed back. Measure one."
-        if self.kind == "gymnasium":
-            for name in (name for name, output in self.outputs.items() if output.at is None):
-                yield f"outputs.{name} needs `at`, its place in the observation."
-            return
-        if self.dt is None and self.kind != "fitted":
-            yield "dt is missing. Give the controller's sample time."
-        if self.duration is None:
-            yield "duration is missing. Give the time of an episode, a few settling times long."
-        for name in (name for name, i in self.inputs.items() if None in (i.min, i.max)):
-            yield f"inputs.{name} needs both min and max."
+        for key in self.kind.required_keys:
+            if getattr(self, key) is None:
+                yield f"{key} is missing. {IF_MISSING[key]}"
+        if self.kind.follows_scenarios:
+            for name, given in self.inputs.items():
+                if given.min is None or given.max is None:
+                    yield f"inputs.{name} needs both min and max."
+        else:
+            for name, output in self.outputs.items():
+                if output.at is None:
+                    yield f"outputs.{name} needs `at`, its place in the observation."
 
     def _misplaced(self) -> Iterator[str]:
-        unused = {
-            "python": (),
-            "fmu": ("output",),
-            "fitted": ("output", "states", "parameters"),
-            "gymnasium": ("output", "states", "parameters", "disturbances"),
-        }[self.kind]
-        for key in (key for key in unused if getattr(self, key)):
-            yield f"{key} means nothing to the plant {self.plant}. Remove it."
-        for name in self.inputs.keys() & {*self.outputs, *self.disturbances}:
-            yield f"the input {name} has the name of another signal. Rename one."
+        follows_scenarios = self.kind.follows_scenarios
+        for key in self.kind.unused_keys:
+            if getattr(self, key):
+                yield f"{key} means nothing to the plant {self.plant}. Remove it."
+        for name in self.inputs:
+            if name in self.outputs or name in self.disturbances:
+                yield f"the input {name} has the name of another signal. Rename one."
         for name, output in self.outputs.items():
-            if isinstance(output.setpoint, list if self.kind == "gymnasium" else dict):
+            if isinstance(output.setpoint, dict if follows_scenarios else list):
                 yield (
                     f"outputs.{name}.setpoint may be a number, a range for a plant that rltrain "
                     "simulates, or {at: INDEX} for a Gymnasium environment."
                 )
             if output.weight != 1 and output.setpoint is None:
                 yield f"outputs.{name} has a weight but no setpoint. Remove the weight."
-        if self.kind != "gymnasium" and any(i.at is not None for i in self.inputs.values()):
+        if follows_scenarios and any(given.at is not None for given in self.inputs.values()):
             yield "`at` is for a Gymnasium environment, whose outputs need it too."
 
     def _bad_times(self) -> Iterator[str]:
@@ -181,41 +204,40 @@ class Task:
                 f"duration {self.duration:g} at dt {self.dt:g} is {self.steps:,} samples, but must "
                 f"be {FEWEST_STEPS} to {MOST_STEPS:,}. {ONE_UNIT}"
             )
-        for name, i in self.inputs.items():
-            if i.delay > self.duration / 3:
+        for name, given in self.inputs.items():
+            if given.delay > self.duration / 3:
                 yield f"inputs.{name}.delay is over a third of the duration. {ONE_UNIT}"
-            width = 0 if i.min is None or i.max is None else i.max - i.min
-            if i.rate and i.rate * self.duration < width / 10:
+            if given.rate is None or given.min is None or given.max is None:
+                continue
+            if given.rate * self.duration < (given.max - given.min) / 10:
                 yield f"at its rate, {name} cannot cross a tenth of its range in time. {ONE_UNIT}"
 
     def _bad_inputs(self) -> Iterator[str]:
-        for name, i in self.inputs.items():
-            if i.min is None or i.max is None:
+        for name, given in self.inputs.items():
+            if given.min is None or given.max is None:
                 continue
-            if i.min >= i.max:
+            if given.min >= given.max:
                 yield f"inputs.{name}.min must be below its max."
-            for key, value in (("safe", i.safe), ("start", i.start)):
-                if value is not None and not i.min <= value <= i.max:
-                    yield f"inputs.{name}.{key} must lie from {i.min:g} to {i.max:g}."
+            for key, value in (("safe", given.safe), ("start", given.start)):
+                if value is not None and not given.min <= value <= given.max:
+                    yield f"inputs.{name}.{key} must lie from {given.min:g} to {given.max:g}."
 
     def _bad_outputs(self) -> Iterator[str]:
-        for name, o in self.outputs.items():
-            if o.min is not None and o.max is not None and o.min >= o.max:
+        for name, output in self.outputs.items():
+            if output.min is not None and output.max is not None and output.min >= output.max:
                 yield f"outputs.{name}.min must be below its max."
-            if o.setpoint is None or isinstance(o.setpoint, dict):
+            if output.setpoint is None or isinstance(output.setpoint, dict):
                 continue
-            low, high = ends(o.setpoint)
-            if (o.min is not None and low < o.min) or (o.max is not None and high > o.max):
+            low, high = ends(output.setpoint)
+            is_too_low = output.min is not None and low < output.min
+            is_too_high = output.max is not None and high > output.max
+            if is_too_low or is_too_high:
                 yield f"outputs.{name}.setpoint lies beyond that output's limit. Narrow it."
 
 
-def kind_of(plant: str, names_entries: bool) -> Kind:
-    """Known without importing the user's code."""
-    if names_entries:
-        return "gymnasium"
-    if plant.lower().endswith(".fmu"):
-        return "fmu"
-    return "python" if ":" in plant else "fitted"
+def ends(value: Any) -> tuple[float, float]:
+    """Returns the lowest and the highest value of a range. A number is both of its ends."""
+    return (value[0], value[1]) if isinstance(value, list) else (value, value)
 
 
 def _signals(schema: type[Signal], section: dict[str, Any], key: str) -> dict[str, Signal]:
@@ -223,17 +245,21 @@ def _signals(schema: type[Signal], section: dict[str, Any], key: str) -> dict[st
 
 
 def _signal(schema: Any, given: Any, key: str) -> Any:
+    """Parses the keys of one signal into the dataclass `schema`."""
     known = {field.name: field for field in fields(schema)}
     if not isinstance(given, dict | None):
         raise BadInput(f"{key} is {given!r}, but must hold keys. {suggest('', known)}")
     given = given or {}
-    for name in (name for name in given if name not in known):
-        hint = " A space must follow each colon." if ":" in str(name) else ""
-        raise BadInput(f"Unknown key {key}.{name}. {suggest(str(name), known)}{hint}")
-    for name in (n for n, field in known.items() if field.default is MISSING and n not in given):
-        raise BadInput(f"{key}.{name} is missing. Give a number or a range.")
-    return schema(**{n: parse_value(known[n].type, v, f"{key}.{n}") for n, v in given.items()})
+    for name in given:
+        if name not in known:
+            hint = " A space must follow each colon." if ":" in str(name) else ""
+            raise BadInput(f"Unknown key {key}.{name}. {suggest(str(name), known)}{hint}")
+    for name, field in known.items():
+        if field.default is MISSING and name not in given:
+            raise BadInput(f"{key}.{name} is missing. Give a number or a range.")
+    values = {name: parse_value(known[name].type, given[name], f"{key}.{name}") for name in given}
+    return schema(**values)
 
 
 def _ranges(section: dict[str, Any], key: str) -> dict[str, Range]:
-    return {name: parse_value(Range, v, f"env.{key}.{name}") for name, v in section.items()}
+    return {name: parse_value(Range, given, f"env.{key}.{name}") for name, given in section.items()}

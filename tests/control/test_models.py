@@ -41,8 +41,8 @@ def test_a_reactor_that_ignites_is_solved_as_scipy_solves_it(name, dt, is_compil
     expected = solve_ivp(task_plants.reactor, times[[0, -1]], [0.8, 340], **exact).y.T
     assert expected[:, 0].min() < 0.2
     assert response(task, [315] * steps) == pytest.approx(expected, rel=1e-4)
-    with bench(task) as opened:
-        f = opened.model.f
+    with bench(task) as closed_loop:
+        f = closed_loop.model.f
         assert (bool(f.graph), f.takes_arrays) == (is_compiled, takes_arrays)
 
 
@@ -91,18 +91,19 @@ def test_an_output_function_and_a_rate_limit_apply():
 
 def test_the_jacobians_of_a_hanging_pendulum_are_those_of_linear_theory():
     changes = {"dt": 0.5, "duration": 20, "states": {"y": 0, "speed": 0}}
-    with bench(write(**LAG | changes, plant="task_plants:pendulum")) as opened:
-        opened.simulation.begin(scenarios.steady(opened.task, 1, 1))
-        opened.simulation.step(np.array([[1e-3]]))
-        found = opened.model.jacobians([0.5], np.array([1e-5]))[0, 0].T
+    with bench(write(**LAG | changes, plant="task_plants:pendulum")) as closed_loop:
+        closed_loop.simulation.begin(scenarios.steady(closed_loop.task, 1, 1))
+        closed_loop.simulation.step(np.array([[1e-3]]))
+        found = closed_loop.model.jacobians([0.5], np.array([1e-5]))[0, 0].T
     step = expm(0.5 * np.array([[0, 1, 0], [-1, 0, 1], [0, 0, 0]]))
     assert found == pytest.approx(step[[0, 1, 0]], abs=1e-4)
 
 
 def test_an_episode_follows_from_its_seed_and_only_training_varies_the_loop():
-    with bench(write()) as opened:
-        many, one = (scenarios.drawn(opened.model, seeds) for seeds in (range(9), [7]))
-        varied = scenarios.drawn(opened.model, range(200), spread=1)
+    with bench(write()) as closed_loop:
+        many = scenarios.drawn(closed_loop.model, range(9))
+        one = scenarios.drawn(closed_loop.model, [7])
+        varied = scenarios.drawn(closed_loop.model, range(200), spread=1)
     assert all(np.array_equal(a[:, 7:8], b) for a, b in zip(many[1:-1], one[1:-1], strict=True))
     assert (many.gain == 1).all() and not many.delay.any() and not many.load.any()
     assert (many.setpoints[0] != many.setpoints[-1]).all()

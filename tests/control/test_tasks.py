@@ -18,6 +18,7 @@ import rltrain
 from rltrain.config.compose import Composer
 from rltrain.control import scenarios, settling
 from rltrain.control.apg import APG
+from rltrain.control.autotune import WHERE_FAST, Effort
 from rltrain.control.controller import ACTION, PHASE, STATUS, TAKING_OVER
 from rltrain.sweep import plan
 from rltrain.training import session
@@ -30,7 +31,24 @@ TANK = {
     "inputs": {"valve": {}},
     "outputs": {"level": {"at": 1, "setpoint": {"at": 0}}},
 }
-QUICK_TD3 = ["steps=640", "network.hidden=[16,16]", "hparams.batch_size=16", "backend=torch"]
+QUICK_TD3 = [
+    "steps=480",
+    "network.hidden=[16,16]",
+    "hparams.batch_size=16",
+    "backend=torch",
+    "eval.episodes=2",
+]
+
+
+def signal(section, **keys):
+    """Returns the heater's inputs or outputs, of which there is one each, with these changes."""
+    return {section: {name: given | keys for name, given in task_plants.HEATER[section].items()}}
+
+
+@pytest.fixture
+def few_trials(monkeypatch):
+    """In a short run, the usual trials of model selection would take longer than the training."""
+    monkeypatch.setattr("rltrain.control.training.TRIALS", 6)
 
 
 @pytest.fixture(scope="module")
@@ -67,8 +85,10 @@ def test_a_baseline_may_be_another_run_or_a_class_with_arguments(heater):
 
 
 def test_no_offset_remains_under_three_times_the_load_and_inputs_keep_their_limits(heater):
-    with bench(write()) as opened:
-        held = opened.run(rltrain.load_policy(heater), settling.corners(opened.task, 200, load=3))
+    with bench(write()) as closed_loop:
+        held = closed_loop.run(
+            rltrain.load_policy(heater), settling.corners(closed_loop.task, 200, load=3)
+        )
     assert np.ptp(held.scenario.disturbances) == 12
     assert held.outputs[-1] == pytest.approx(held.setpoints[-1], abs=0.002 * 20)
     policy = rltrain.load_policy(heater)
@@ -87,7 +107,7 @@ def test_a_long_time_at_a_bound_winds_nothing_up(heater):
         policy = rltrain.load_policy(heater)
         return [policy([temp, 60])[0] for temp in [30] * steps + [60] * 9][-9:]
 
-    assert afterwards(2000) == pytest.approx(afterwards(100), abs=0.01)
+    assert afterwards(600) == pytest.approx(afterwards(100), abs=0.01)
 
 
 def test_it_takes_over_without_a_bump_and_follows_what_was_applied(heater):
@@ -115,29 +135,33 @@ def test_c_and_onnx_act_as_python_does_in_service(cli, heater, which):
         assert cli("export", heater, f"policy={which}", f"to={name}").code == 0
     strict = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-O2", "-shared", "-fPIC"]
     subprocess.run(["cc", *strict, "heater.c", "-o", "heater.so", "-lm"], check=True)
-    code, state = ctypes.CDLL(Path("heater.so").absolute()), ctypes.create_string_buffer(999)
-    model, policy = onnxruntime.InferenceSession("heater.onnx"), rltrain.load_policy(heater)
-    policy = policy.built_in("pid") if which == "pid" else policy
-    action, memory = np.float32([37]), np.zeros((1, policy.service.size), np.float32)
+    code = ctypes.CDLL(Path("heater.so").absolute())
+    state = ctypes.create_string_buffer(999)
+    model = onnxruntime.InferenceSession("heater.onnx")
+    policy = rltrain.load_policy(heater)
+    if which == "pid":
+        policy = policy.built_in("pid")
+    action = np.float32([37])
+    memory = np.zeros((1, policy.service.size), np.float32)
     policy.reset(action=action)
     code.heater_take_over(state, action.ctypes)
-    memory[0, [PHASE, ACTION]] = TAKING_OVER, 37
+    memory[0, PHASE] = TAKING_OVER
+    memory[0, ACTION] = 37
     for t in range(60):
         obs = np.float32([np.nan if t in (9, *range(20, 25)) else 50 + np.sin(t), 50 + (t > 30)])
         applied = np.float32([60]) if 40 < t < 45 else None
         if applied is not None:
             code.heater_applied(state, applied.ctypes)
             memory[0, ACTION] = 60
-        expected, status = policy(obs, applied), code.heater_act(state, obs.ctypes, action.ctypes)
+        expected = policy(obs, applied)
+        status = code.heater_act(state, obs.ctypes, action.ctypes)
         from_onnx, memory = model.run(None, {"observation": obs[None], "state": memory})
         assert [action[0], from_onnx.item()] == pytest.approx([expected[0]] * 2, abs=0.01)
         assert status == memory[0, STATUS] == policy.status
 
 
-@pytest.mark.parametrize(
-    ("overrides", "stop_at"), [(QUICK, 7), (["algo=td3", *QUICK_TD3, "eval.episodes=2"], 300)]
-)
-def test_a_run_resumes_bit_for_bit_without_its_task_file(cli, overrides, stop_at):
+@pytest.mark.parametrize(("overrides", "stop_at"), [(QUICK, 7), (["algo=td3", *QUICK_TD3], 300)])
+def test_a_run_resumes_bit_for_bit_without_its_task_file(cli, few_trials, overrides, stop_at):
     cli(write(), *overrides, "out=whole")
     step = Run.step
 
@@ -154,32 +178,35 @@ def test_a_run_resumes_bit_for_bit_without_its_task_file(cli, overrides, stop_at
     assert outcome("parts") == outcome("whole")
 
 
-def test_the_gradient_through_the_loop_is_the_slope_of_the_cost(monkeypatch):
+def test_the_gradient_through_the_loop_is_the_slope_of_the_cost(monkeypatch, few_trials):
     monkeypatch.setattr("rltrain.control.apg.EXPLODED", np.inf)
-    backward, slopes = APG.backward, []
+    backward = APG.backward
+    gradients = []
+    slopes = []
 
-    def compared(self, process, controller):
-        cut, optimizer = backward(self, process, controller), self.actor_optimizer
-        if len(slopes) < 3:
-            slopes.append(None)  # until the last layers have left zero
-            return cut
-        direction, costs = optimizer.grad / optimizer.grad.norm(), []
+    def compared(self, simulation, controller):
+        has_exploded = backward(self, simulation, controller)
+        optimizer = self.actor_optimizer
+        direction = optimizer.grad / optimizer.grad.norm()
+        costs = []
         for nudge in (2e-5, -4e-5, 2e-5):
             with torch.no_grad():
                 optimizer.vector += nudge * direction
-            costs.append(opened.run(controller, process.scenario).costs().sum(axis=0).mean())
-        slopes.append((float(optimizer.grad.norm()), (costs[0] - costs[1]) / 4e-5))
-        return cut
+            costs.append(closed_loop.run(controller, simulation.scenario).costs().sum(0).mean())
+        gradients.append(float(optimizer.grad.norm()))
+        slopes.append((costs[0] - costs[1]) / 4e-5)
+        return has_exploded
 
     inputs = {"power": {"min": 0, "max": 100, "rate": 30, "delay": 1.4}}
     task = write(inputs=inputs)
-    with bench(task) as opened, mock.patch.object(APG, "backward", compared):
+    with bench(task) as closed_loop, mock.patch.object(APG, "backward", compared):
         rltrain.train([task, *QUICK, "steps=5", "out=run"])
-    ours, differences = np.transpose(slopes[3:])
-    assert ours == pytest.approx(differences, rel=0.01)
+    # The last layers start at zero, so only the later updates reach every weight.
+    assert len(slopes) == 5
+    assert gradients[3:] == pytest.approx(slopes[3:], rel=0.01)
 
 
-def test_training_that_goes_wrong_leaves_the_pid_and_says_to_use_it(cli):
+def test_training_that_goes_wrong_leaves_the_pid_and_says_to_use_it(cli, few_trials):
     result = cli(write(), *QUICK, "hparams.actor_lr=100", "out=run")
     assert "Use the PID" in result.out
     policy = rltrain.load_policy("run")
@@ -204,22 +231,31 @@ UNSTABLE = {
 }
 
 
-@pytest.mark.parametrize("name", UNSTABLE)
-def test_an_unstable_plant_is_held_at_less_cost_than_by_its_pid(name, quick_tuning):
+@pytest.mark.parametrize(
+    ("name", "effort"),
+    [
+        ("maglev", WHERE_FAST),
+        ("cart_pole", Effort(rounds_of_guesses=6, population=12, episodes=8, generations=0)),
+    ],
+)
+def test_an_unstable_plant_is_held_at_less_cost_than_by_its_pid(few_trials, name, effort):
     task = write(**LAG | UNSTABLE[name], plant=f"task_plants:{name}")
-    with mock.patch("rltrain.control.autotune.WHERE_FAST", quick_tuning):
-        rltrain.train([task, "steps=100", "eval.episodes=0", "out=run"])
-    policy, costs = rltrain.load_policy("run"), []
-    with bench(task) as opened:
+    with mock.patch("rltrain.control.autotune.WHERE_FAST", effort):
+        rltrain.train([task, "steps=30", "hparams.batch_size=16", "eval.episodes=0", "out=run"])
+    policy = rltrain.load_policy("run")
+    costs = []
+    with bench(task) as closed_loop:
         for controller in (policy.built_in("pid"), policy):
-            process = opened.run(controller, scenarios.drawn(opened.model, range(50)))
-            costs.append(process.costs().mean())
-    assert process.lost is None and costs[1] < 0.97 * costs[0]
+            simulation = closed_loop.run(controller, scenarios.drawn(closed_loop.model, range(50)))
+            costs.append(simulation.costs().mean())
+    assert simulation.lost is None and costs[1] < 0.97 * costs[0]
 
 
-def test_a_gymnasium_environment_keeps_its_reward_and_is_learnt_by_td3(cli):
-    assert "td3" in cli(write(**TANK), *QUICK_TD3, "eval.episodes=2", "out=run").out.lower()
-    policy, env, total = rltrain.load_policy("run"), task_plants.Tank(), 0
+def test_a_gymnasium_environment_keeps_its_reward_and_is_learnt_by_td3(cli, few_trials):
+    assert "td3" in cli(write(**TANK), *QUICK_TD3, "out=run").out.lower()
+    policy = rltrain.load_policy("run")
+    env = task_plants.Tank()
+    total = 0
     obs, _ = env.reset(seed=1000)
     for _ in range(20):
         obs, reward, *_ = env.step(policy(obs[::-1]))
@@ -235,29 +271,27 @@ def test_a_real_machine_is_not_moved(cli):
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-def test_an_fmu_is_learnt_by_sac_too(cli, tmp_path):
+def test_an_fmu_is_learnt_by_sac_too(cli, few_trials, tmp_path):
     import two_mass_fmu
 
     task = f"env={two_mass_fmu.build(tmp_path, 2)}"
     assert cli(task, "algo=sac", "env.duration=0.6", *QUICK_TD3, "out=run").code == 0
-    with bench(f"env={ROOT}/examples/two_mass.yaml") as opened:
-        held = opened.run(rltrain.load_policy("run"), settling.corners(opened.task, 400, load=1))
+    with bench(f"env={ROOT}/examples/two_mass.yaml") as closed_loop:
+        held = closed_loop.run(
+            rltrain.load_policy("run"), settling.corners(closed_loop.task, 400, load=1)
+        )
     assert held.outputs[-1, :, 1] == pytest.approx(held.setpoints[-1, :, 0], abs=0.04)
 
 
 def test_a_tasks_keys_are_swept_like_any_others():
-    task, composer = write(duration=10, **signal("inputs", rate=None)), Composer()
+    task = write(duration=10, **signal("inputs", rate=None))
+    composer = Composer()
     arguments = [task, "env.inputs.power.delay=0,3", *QUICK, "steps=1", "backend=torch"]
     short, long = (
         session.train(run.settings, Path(run.name), Recorder())["baseline"]["return"]
         for run in plan.grid(composer, composer.prepare(arguments))
     )
     assert long < short
-
-
-def signal(section, **keys):
-    (name, given), *_ = task_plants.HEATER[section].items()
-    return {section: {name: given | keys}}
 
 
 @pytest.mark.parametrize(

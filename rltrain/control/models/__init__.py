@@ -1,1 +1,1 @@
-"""A control task's plant as the engineer has it, behind the one interface in base.py."""
+"""The forms in which an engineer may have a plant. Each one implements `Model` of base.py."""

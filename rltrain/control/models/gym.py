@@ -1,4 +1,9 @@
-"""A Gymnasium environment whose entries a task names. It keeps its own episodes and reward."""
+"""A Gymnasium environment as a task's plant.
+
+The task names entries of the environment's flat observation as outputs and setpoints, and entries
+of its flat action as inputs. The environment keeps its own episodes and its own reward. One
+instance of it is built for each episode that is played at the same time.
+"""
 
 import random
 from collections.abc import Sequence
@@ -19,7 +24,9 @@ from rltrain.policy.actions import Actions
 from rltrain.policy.observations import Observations
 from rltrain.support.errors import BadInput
 
-LONGEST = 2_000  # steps, within which an episode must end if nothing says when it does
+# If nothing gives an episode's length, a trial episode must reach its time limit within this many
+# steps. The bound keeps an environment that has no limit from being stepped for ever.
+LONGEST_TRIAL = 2_000
 A_MACHINE = (
     "does not repeat itself for one seed, as if it were a real machine. A task is tuned on "
     "thousands of episodes, so nothing was moved. Seed the simulator in reset(), or log the "
@@ -28,111 +35,148 @@ A_MACHINE = (
 
 
 class GymModel(Model):
-    is_fast = is_continuous = False
+    """Beside the outputs, it keeps each episode's setpoints, last reward and end."""
+
+    is_fast = False
+    is_continuous = False
 
     def __init__(self, task: Task, settings: Env, training: bool) -> None:
         super().__init__(task)
-        self.spec, self.training = load(task.plant), training
+        self.spec = load(task.plant)
+        self.training = training
         self.settings = replace(settings, id=task.plant, num_envs=1)
-        self.copies: list[Any] = []
-        env = self._another()
+        self.envs: list[Any] = []
+        env = self._add_env()
         try:
             if is_batch(env):
                 raise BadInput(f"{task.plant} is a batch. A task needs the single environment.")
             self.observations = Observations.of(env.observation_space)
             if not np.array_equal(self._reset(env, 0), self._reset(env, 0)):
                 raise BadInput(f"{task.plant} {A_MACHINE}")
-            self.actions, self.places = self._actions(env.action_space)
-            self.task = self._completed(env)
+            self.input_entries = self._input_entries(env.action_space)
+            self.actions = self._bounded_actions(env.action_space)
+            self.task = self._completed_task(env)
+            self.output_entries = [self._entry(output.at) for output in task.outputs.values()]
+            self.setpoint_entries = self._setpoint_entries()
         except BaseException:
             self.close()
             raise
-        outputs = list(task.outputs.values())
-        self.entries = [self._entry(output.at) for output in outputs]
-        setpoints = enumerate(outputs[i].setpoint for i in task.tracked)
-        self.goals = {k: self._entry(s["at"]) for k, s in setpoints if isinstance(s, dict)}
 
-    def _another(self) -> Any:
-        self.copies.append(make(self.spec, self.settings, self.training, 1))
-        return self.copies[-1]
+    def begin(self, draws: Draws, drive: np.ndarray) -> np.ndarray:
+        while len(self.envs) < len(drive):
+            self._add_env()
+        seeded = zip(self.envs, draws.seeds.tolist(), strict=False)
+        self.obs = np.array([self._reset(env, seed) for env, seed in seeded], float)
+        self.terminated = np.zeros(len(drive), bool)
+        self.truncated = np.zeros(len(drive), bool)
+        return self.obs[:, self.output_entries]
+
+    def step(self, time: float, spans: Sequence[float], drives: np.ndarray) -> np.ndarray:
+        """An episode that is over keeps its last outputs, and gets no reward."""
+        actions = drives[0][:, np.argsort(self.input_entries)]
+        self.rewards = np.zeros(len(actions))
+        for i in np.flatnonzero(self.is_running).tolist():
+            action = self._shaped(actions[i])
+            obs, reward, terminated, truncated, self.info = self.envs[i].step(action)
+            self.obs[i] = self.observations.flatten(obs)
+            self.rewards[i] = as_reward(reward)
+            self.terminated[i] = terminated
+            self.truncated[i] = truncated
+        return self.obs[:, self.output_entries]
+
+    @property
+    def is_running(self) -> np.ndarray:
+        return ~(self.terminated | self.truncated)
+
+    def abandon(self, episodes: np.ndarray) -> None:
+        self.truncated = self.truncated | episodes
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+    def _add_env(self) -> Any:
+        self.envs.append(make(self.spec, self.settings, self.training, 1))
+        return self.envs[-1]
+
+    def _reset(self, env: Any, seed: int) -> np.ndarray:
+        # A simulator may draw from the global generators in place of its own.
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        obs, _ = env.reset(seed=seed)
+        return self.observations.flatten(obs)
+
+    def _shaped(self, flat_action: np.ndarray) -> Any:
+        return self.actions.shaped(self.actions.clip(flat_action))
 
     def _entry(self, at: Any) -> int:
-        if at >= (size := self.observations.size):
+        size = self.observations.size
+        if at >= size:
             raise BadInput(f"`at: {at}` is beyond the {size} entries, which count from 0.")
         return at
 
-    def _actions(self, space: gym.Space) -> tuple[Actions, list[int]]:
-        inputs, size = list(self.task.inputs.values()), gym.spaces.flatdim(space)
-        places = [place if i.at is None else i.at for place, i in enumerate(inputs)]
-        if sorted(places) != list(range(size)):
-            raise BadInput(f"the action has {size} entries. List an input for each, from `at: 0`.")
-        flat: Any = gym.spaces.flatten_space(space)
-        low, high = flat.low.astype(float), flat.high.astype(float)
-        for (name, i), place in zip(self.task.inputs.items(), places, strict=True):
-            wanted = (
-                low[place] if i.min is None else i.min,
-                high[place] if i.max is None else i.max,
-            )
-            if np.isinf(wanted).any():
-                raise BadInput(f"inputs.{name} needs min and max, since its action is unbounded.")
-            if np.float32(wanted[0]) < low[place] or np.float32(wanted[1]) > high[place]:
-                raise BadInput(f"inputs.{name} must lie from {low[place]:g} to {high[place]:g}.")
-            low[place], high[place] = wanted
-        return Actions.of(space, low.tolist(), high.tolist()), places
-
-    def _completed(self, env: Any) -> Task:
-        task, own = self.task, getattr(env.unwrapped, "dt", None)
-        if isinstance(own, Real) and task.dt and not np.isclose(float(own), task.dt):
-            raise BadInput(f"dt is {task.dt:g}, but {task.plant} has {own}. Remove it.")
-        dt = task.dt or (float(own) if isinstance(own, Real) else 1.0)
-        limit = self.settings.max_episode_steps or self.spec.max_episode_steps
-        low, high = self.actions.flat_low.tolist(), self.actions.flat_high.tolist()
-        inputs = {
-            name: replace(i, min=low[place], max=high[place])
-            for (name, i), place in zip(task.inputs.items(), self.places, strict=True)
+    def _setpoint_entries(self) -> dict[int, int]:
+        """Maps the index of each setpoint that the environment sets to its observation's entry."""
+        outputs = list(self.task.outputs.values())
+        setpoints = [outputs[i].setpoint for i in self.task.tracked]
+        return {
+            k: self._entry(setpoint["at"])
+            for k, setpoint in enumerate(setpoints)
+            if isinstance(setpoint, dict)
         }
-        duration = task.duration or dt * (limit or self._length(env))
+
+    def _input_entries(self, space: gym.Space) -> list[int]:
+        """Returns each input's entry in the flat action. Without `at`, the inputs go in order."""
+        inputs = self.task.inputs.values()
+        entries = [j if given.at is None else given.at for j, given in enumerate(inputs)]
+        size = gym.spaces.flatdim(space)
+        if sorted(entries) != list(range(size)):
+            raise BadInput(f"the action has {size} entries. List an input for each, from `at: 0`.")
+        return entries
+
+    def _bounded_actions(self, space: gym.Space) -> Actions:
+        """Narrows the action space to the bounds that the task gives its inputs."""
+        flat: Any = gym.spaces.flatten_space(space)
+        low = flat.low.astype(float)
+        high = flat.high.astype(float)
+        for (name, given), entry in zip(self.task.inputs.items(), self.input_entries, strict=True):
+            lowest = low[entry] if given.min is None else given.min
+            highest = high[entry] if given.max is None else given.max
+            if np.isinf(lowest) or np.isinf(highest):
+                raise BadInput(f"inputs.{name} needs min and max, since its action is unbounded.")
+            if np.float32(lowest) < low[entry] or np.float32(highest) > high[entry]:
+                raise BadInput(f"inputs.{name} must lie from {low[entry]:g} to {high[entry]:g}.")
+            low[entry] = lowest
+            high[entry] = highest
+        return Actions.of(space, low.tolist(), high.tolist())
+
+    def _completed_task(self, env: Any) -> Task:
+        """Fills in the sample time, the duration and the inputs' bounds from the environment."""
+        task = self.task
+        dt = task.dt or 1.0
+        own_dt = getattr(env.unwrapped, "dt", None)
+        if isinstance(own_dt, Real):
+            if task.dt and not np.isclose(float(own_dt), task.dt):
+                raise BadInput(f"dt is {task.dt:g}, but {task.plant} has {own_dt}. Remove it.")
+            dt = task.dt or float(own_dt)
+        low = self.actions.flat_low.tolist()
+        high = self.actions.flat_high.tolist()
+        inputs = {
+            name: replace(given, min=low[entry], max=high[entry])
+            for (name, given), entry in zip(task.inputs.items(), self.input_entries, strict=True)
+        }
+        duration = task.duration or dt * self._time_limit(env)
         return replace(task, dt=dt, duration=duration, inputs=inputs)
 
-    def _length(self, env: Any) -> int:
-        for steps in range(1, LONGEST):
-            *_, terminated, truncated, _ = env.step(self._action(self.actions.centre))
+    def _time_limit(self, env: Any) -> int:
+        """Returns an episode's steps, by playing one if neither the settings nor the spec say."""
+        declared = self.settings.max_episode_steps or self.spec.max_episode_steps
+        if declared:
+            return declared
+        for steps in range(1, LONGEST_TRIAL):
+            _, _, terminated, truncated, _ = env.step(self._shaped(self.actions.centre))
             if truncated:
                 return steps
             if terminated:
                 break
         raise BadInput(f"trying {self.task.plant} shows no time limit. Give the task a duration.")
-
-    def _action(self, flat: np.ndarray) -> Any:
-        return self.actions.shaped(self.actions.clip(flat))
-
-    def _reset(self, env: Any, seed: int) -> np.ndarray:
-        random.seed(seed)  # for a simulator that draws from the global generators
-        np.random.seed(seed % 2**32)
-        return self.observations.flatten(env.reset(seed=seed)[0])
-
-    def begin(self, draws: Draws, drive: np.ndarray) -> np.ndarray:
-        while len(self.copies) < len(drive):
-            self._another()
-        seeded = zip(self.copies, draws.seeds.tolist(), strict=False)
-        self.seen = np.array([self._reset(env, seed) for env, seed in seeded], float)
-        self.terminated, self.truncated = np.zeros((2, len(drive)), bool)
-        return self.seen[:, self.entries]
-
-    def step(self, time: float, spans: Sequence[float], drives: np.ndarray) -> np.ndarray:
-        actions = drives[0][:, np.argsort(self.places)]
-        self.rewards = np.zeros(len(actions))
-        for i in np.flatnonzero(~(self.terminated | self.truncated)).tolist():
-            raw, reward, terminated, truncated, self.info = self.copies[i].step(
-                self._action(actions[i])
-            )
-            self.seen[i], self.rewards[i] = self.observations.flatten(raw), as_reward(reward)
-            self.terminated[i], self.truncated[i] = terminated, truncated
-        return self.seen[:, self.entries]
-
-    def abandon(self, copies: np.ndarray) -> None:
-        self.truncated = self.truncated | copies
-
-    def close(self) -> None:
-        for env in self.copies:
-            env.close()
