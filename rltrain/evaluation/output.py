@@ -9,7 +9,6 @@ import csv
 import hashlib
 import json
 from dataclasses import asdict
-from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -54,15 +53,10 @@ def first_free(wanted: Path, grid: Grid, findings: Findings) -> Path:
     The same request gives other returns once the user has changed their environment or controller.
     """
 
-    def is_usable(folder: Path) -> bool:
-        if folder.is_file() or files.why_kept(_results_in(folder)):
-            return False
+    def suits(folder: Path) -> bool:
         return _is_free(folder, grid) and _has_no_other_returns(folder, findings)
 
-    if wanted.name in ("", ".."):
-        wanted = wanted.resolve()
-    others = (wanted.with_name(f"{wanted.name}-{n}") for n in count(2))
-    return next(filter(is_usable, chain([wanted], others)))
+    return files.free_folder(wanted, _results_in, suits)
 
 
 def write(folder: Path, grid: Grid, findings: Findings) -> Path:
