@@ -27,7 +27,7 @@ from rltrain.control import scenarios, settling
 from rltrain.control.controller import ControlLaw
 from rltrain.control.pid import Pid, PidState
 from rltrain.control.pid_structure import StepResponses, Structure, estimator
-from rltrain.control.simulation import ClosedLoop, Learning
+from rltrain.control.simulation import ClosedLoop, RecordingController
 from rltrain.policy.actions import Actions
 from rltrain.policy.base import Readings
 from rltrain.support.errors import BadInput
@@ -100,7 +100,7 @@ def tune(closed_loop: ClosedLoop, structure: Structure, law: ControlLaw) -> np.n
         episodes = np.tile(np.arange(at_once // len(vectors)), len(vectors))
         controller = Population(structure.pids(vectors), law, closed_loop.actions)
         simulation = closed_loop.run(controller, scenario.take(episodes))
-        return simulation.merits().reshape(len(vectors), -1).mean(axis=1)
+        return simulation.ranking_costs().reshape(len(vectors), -1).mean(axis=1)
 
     rng = np.random.default_rng(0)
     count = at_once // EPISODES_OF_A_GUESS
@@ -147,12 +147,12 @@ class Population:
         return self.actions.centre + self.actions.radius * self.last.reshape(len(readings.flat), -1)
 
 
-def pid_alone(law: ControlLaw, closed_loop: ClosedLoop) -> Learning:
+def pid_alone(law: ControlLaw, closed_loop: ClosedLoop) -> RecordingController:
     """Returns a controller that plays the law without any correction."""
-    return Learning(law, lambda _: 0 * law.authority, closed_loop.actions)
+    return RecordingController(law, lambda _: 0 * law.authority, closed_loop.actions)
 
 
-def usual_episodes(closed_loop: ClosedLoop, law: ControlLaw) -> Learning:
+def usual_episodes(closed_loop: ClosedLoop, law: ControlLaw) -> RecordingController:
     """Plays the PID alone in episodes like those of training, and returns it with all it saw."""
     seeds = range(FIRST_SEED, FIRST_SEED + USUAL_EPISODES)
     controller = pid_alone(law, closed_loop)
@@ -199,7 +199,7 @@ def _refit_estimate(closed_loop: ClosedLoop, structure: Structure, law: ControlL
     task = closed_loop.task
     corners = settling.corners(task, 3 * task.steps, load=1)
     simulation = closed_loop.run(pid_alone(law, closed_loop), corners)
-    if simulation.lost is not None:
+    if simulation.diverged is not None:
         return
     cost = simulation.cost
     steady = (simulation.outputs[-task.steps :].mean(axis=0) - cost.centre) / cost.width
@@ -213,7 +213,9 @@ def _with_usual_ranges(closed_loop: ClosedLoop, law: ControlLaw, authority: floa
     """Sets the believable readings and the network's authority from the PID's usual episodes."""
     controller = usual_episodes(closed_loop, law)
     simulation = closed_loop.simulation
-    is_stable = np.ones(USUAL_EPISODES, bool) if simulation.lost is None else ~simulation.lost
+    is_stable = (
+        np.ones(USUAL_EPISODES, bool) if simulation.diverged is None else ~simulation.diverged
+    )
     if is_stable.mean() < 0.5:
         raise BadInput(
             f"{closed_loop.task.file}: the plant blows up under the best PID that was found. "

@@ -195,7 +195,7 @@ def examine(loop: ClosedLoop, controller_for: ControllerFor, seeds: range) -> Re
     episodes = Signals.of(simulation)
     costs = simulation.costs().sum(axis=0)
     moves = simulation.moves() * simulation.actions.radius
-    diverged = 0 if simulation.lost is None else int(simulation.lost.sum())
+    diverged = 0 if simulation.diverged is None else int(simulation.diverged.sum())
 
     if simulation.follows_scenarios:
         tests = _run_tests(loop, controller_for)

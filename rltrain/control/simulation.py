@@ -93,7 +93,7 @@ class Simulation:
         self.outputs = np.zeros((steps + 1, episodes, len(self.task.outputs)))
         self.setpoints = scenario.setpoints.copy()
         self.is_played = np.ones((steps, episodes), bool)
-        self.lost: np.ndarray | None = None
+        self.diverged: np.ndarray | None = None
         self.divergence = ""  # This sentence says how the first episode diverged.
         drive = np.hstack([self.actions.scale(self.commands[0]), scenario.disturbances[0]])
         with np.errstate(all="ignore"):
@@ -113,7 +113,7 @@ class Simulation:
         with np.errstate(all="ignore"):
             outputs = self.model.step(self.t * self.task.dt, self.actuators.spans, drives)
         is_near = np.abs(outputs - self.centre) < self.reach  # This is False for NaN.
-        if self.lost is not None or not is_near.all():
+        if self.diverged is not None or not is_near.all():
             outputs = self._freeze_diverged(outputs, is_near)
         self.t += 1
         self.commands[self.t] = self.actuators.last
@@ -121,17 +121,17 @@ class Simulation:
 
     def _freeze_diverged(self, outputs: np.ndarray, is_near: np.ndarray) -> np.ndarray:
         """Returns the outputs, in which each episode that has diverged keeps its last good ones."""
-        if self.lost is None:
+        if self.diverged is None:
             episode, i = np.argwhere(~is_near)[0]
             name = list(self.task.outputs)[i]
             time = (self.t + 1) * self.task.dt
             seen = f"{name} is {outputs[episode, i]:g} at time {time:g}."
             self.divergence = self.model.fault or seen
-            self.lost = np.zeros(len(outputs), bool)
-        self.lost = self.lost | ~is_near.all(axis=1)
-        self.is_played[self.t] = ~self.lost
-        self.model.abandon(self.lost)
-        return np.where(self.lost[:, None], self.outputs[self.t], outputs)
+            self.diverged = np.zeros(len(outputs), bool)
+        self.diverged = self.diverged | ~is_near.all(axis=1)
+        self.is_played[self.t] = ~self.diverged
+        self.model.abandon(self.diverged)
+        return np.where(self.diverged[:, None], self.outputs[self.t], outputs)
 
     def _observe(self, outputs: np.ndarray) -> np.ndarray:
         self.outputs[self.t] = outputs
@@ -152,7 +152,7 @@ class Simulation:
         after = slice(first + 1, self.t + 1)
         return self.outputs[after], self.commands[after] - self.commands[first : self.t]
 
-    def merits(self) -> np.ndarray:
+    def ranking_costs(self) -> np.ndarray:
         """Returns a cost for each episode, whose mean ranks controllers.
 
         It is a logarithm, so that an episode that has diverged cannot drown the others.
@@ -206,7 +206,7 @@ class EpisodicSimulation(Simulation):
         penalties = self.price * self.cost.penalties(outputs, moves)
         return (penalties - self.rewards[steps]) * self.is_played[steps]
 
-    def merits(self) -> np.ndarray:
+    def ranking_costs(self) -> np.ndarray:
         """A reward may have either sign, so this cost is a plain mean."""
         return self.costs().mean(axis=0)
 
@@ -283,7 +283,7 @@ class ClosedLoop:
                 self.boundary.release()
 
 
-class Learning:
+class RecordingController:
     """Plays a control law with any function as its network, and keeps all that the law saw.
 
     Unlike a `TaskPolicy`, it has no guard against bad readings.

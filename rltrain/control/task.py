@@ -11,7 +11,6 @@ from typing import Annotated, Any, TypeVar
 
 from rltrain.config.parse import Rule, parse_value
 from rltrain.config.schema import Env, NonNegative, Positive, Whole
-from rltrain.control.kinds import MODEL_FILE as MODEL_FILE
 from rltrain.control.kinds import Kind, kind_of
 from rltrain.support.errors import BadInput, suggest
 from rltrain.support.files import user_path

@@ -17,7 +17,7 @@ from rltrain.control import scenarios, settling
 from rltrain.control.apg import APG, Unroller
 from rltrain.control.autotune import design_controller, usual_episodes
 from rltrain.control.controller import ControlLaw, TaskPolicy
-from rltrain.control.simulation import ClosedLoop, Learning
+from rltrain.control.simulation import ClosedLoop, RecordingController
 from rltrain.policy.history import Memory
 from rltrain.policy.normalizer import Normalizer, RunningMoments
 from rltrain.policy.policy import Spaces
@@ -108,7 +108,7 @@ class ModelSelection(Selection):
         super().__init__(policy)
         self.last_step = settings.steps
         self.closed_loop = closed_loop
-        self.controller = Learning(law, self._correction, closed_loop.actions)
+        self.controller = RecordingController(law, self._correction, closed_loop.actions)
         model = closed_loop.model
         seeds = range(FIRST_SEED, FIRST_SEED + (FAST_EPISODES if model.is_fast else SLOW_EPISODES))
         self.randomised = scenarios.drawn(model, seeds, closed_loop.task.spread)
@@ -135,7 +135,7 @@ class ModelSelection(Selection):
         return settled >= self.fewest_settled and bool((self._moves() <= self.most_moves).all())
 
     def _cost(self) -> float:
-        return float(self.closed_loop.run(self.controller, self.randomised).merits().mean())
+        return float(self.closed_loop.run(self.controller, self.randomised).ranking_costs().mean())
 
     def _moves(self) -> np.ndarray:
         return self.closed_loop.run(self.controller, self.nominal).moves()

@@ -135,7 +135,7 @@ class NamedController:
         with ExitStack() as stack:
             if isinstance(self.found, UserCode) and not can_share:
                 bare = replace(settings, pixels=None, action_repeat=1)
-                envs = open_for_scoring(bare, envs.failures.warn, envs.simulator.spec)
+                envs = open_for_scoring(bare, envs.failures.warn, envs.simulator.spec, envs.size)
                 stack.enter_context(envs)
                 repeats = settings.action_repeat
             controller = self.controlling(envs.simulator, envs.size)

@@ -47,7 +47,8 @@ class Table:
         self.observations = Observations.flat((len(self.places["observation"]),))
         self.action_size = len(self.places["action"])
         # `blocks` sets the remaining attributes.
-        self.remarks: list[str] = []
+        self.notes: list[str] = []  # These say what was found in the file.
+        self.remarks: list[str] = []  # These also say which column has which role.
         self.period: float | None = None  # the usual time between rows
         self.is_backwards = False  # whether the newest row comes first in the file
         self.span = slice(None)  # the rows that count, once they are in the order of time
@@ -119,7 +120,8 @@ class Table:
             # A column that was made by shifting another is wrong at a reset, where it stays joined.
             is_last = acted & ~has_next & ~is_joined & np.isfinite(next_obs).all(axis=1)
 
-        self.remarks = [*self._roles(values), *self._notes(clock, acted), *episodes.remarks]
+        self.notes = [*self._notes(clock, acted), *episodes.remarks]
+        self.remarks = [*self._roles(values), *self.notes]
         for array in (obs, values.action):
             array[np.isnan(array)] = 0
         block = Block(

@@ -2,7 +2,6 @@
 
 import base64
 from collections.abc import Sequence
-from itertools import count
 from pathlib import Path
 
 from rltrain.config.commands import ReportCommand
@@ -77,7 +76,7 @@ def report(folders: Sequence[Path], to: Path, options: ReportCommand = DEFAULTS)
     )
     reason = files.why_kept(files_in(to))
     if reason:
-        to = _free_folder_in(to)
+        to = files.free_folder(to, files_in, stem=to / "report")
         say(f"\n{reason} It is left as it is, and the report goes to {to}.")
     make_folder(to, "to")
     with files.listed(to, FILES):
@@ -139,8 +138,3 @@ def _show(
 
 def _varying_keys(comparison: Comparison) -> list[str]:
     return names.varying([s.group.config for s in comparison.standings if s.group.config])
-
-
-def _free_folder_in(parent: Path) -> Path:
-    folders = (parent / f"report-{n}" for n in count(2))
-    return next(f for f in folders if not f.is_file() and not files.why_kept(files_in(f)))

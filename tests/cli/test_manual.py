@@ -72,7 +72,7 @@ def test_its_commands_run(page, cli, quick_tuning):
             log = subprocess.check_output([sys.executable, words[0]], text=True)
             Path(words[-1]).write_text("\n".join(log.splitlines()[:1501]))
         elif program == "rltrain":
-            with mock.patch.multiple("rltrain.control.sysid.search", STARTS=3, MEMBERS=2):
+            with mock.patch.multiple("rltrain.control.sysid.search", STARTS=3, ENSEMBLE_SIZE=2):
                 result = cli(*shrunk(words))
             assert result.code == 0, f"{shlex.join(words)}\n{result.err}"
 

@@ -38,7 +38,7 @@ def oven(name, seed):
 
 @pytest.fixture(scope="module", autouse=True)
 def _fewer_tries():
-    with mock.patch.multiple("rltrain.control.sysid.search", STARTS=4, KEPT=2, MEMBERS=4):
+    with mock.patch.multiple("rltrain.control.sysid.search", STARTS=4, KEPT=2, ENSEMBLE_SIZE=4):
         yield
 
 

@@ -248,7 +248,7 @@ def test_an_unstable_plant_is_held_at_less_cost_than_by_its_pid(few_trials, name
         for controller in (policy.built_in("pid"), policy):
             simulation = closed_loop.run(controller, scenarios.drawn(closed_loop.model, range(50)))
             costs.append(simulation.costs().mean())
-    assert simulation.lost is None and costs[1] < 0.97 * costs[0]
+    assert simulation.diverged is None and costs[1] < 0.97 * costs[0]
 
 
 def test_a_gymnasium_environment_keeps_its_reward_and_is_learnt_by_td3(cli, few_trials):

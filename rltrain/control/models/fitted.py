@@ -24,8 +24,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rltrain.config.stored import refuse_later
+from rltrain.control.kinds import MODEL_FILE
 from rltrain.control.models.base import Draws, StateModel
-from rltrain.control.task import MODEL_FILE, Task, ends
+from rltrain.control.task import Task, ends
 from rltrain.support.errors import BadInput, suggest
 
 FORMAT = 1

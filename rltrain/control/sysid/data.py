@@ -119,8 +119,7 @@ def read(path: str, data: Data, inputs: Sequence[Any], outputs: Sequence[Any]) -
         first_rows=starts.tolist(),
         outputs=np.where(rows.acted[:, None], rows.obs, np.nan),
         period=table.period,
-        # Remarks that are no sentences list the columns by their roles in RL, which a fit lacks.
-        remarks=[remark for remark in table.remarks if remark[0].isupper() or remark[0].isdigit()],
+        remarks=table.notes,
     )
 
 

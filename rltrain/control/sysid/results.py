@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from rltrain.config import yaml_files
+from rltrain.control.kinds import MODEL_FILE
 from rltrain.control.models.fitted import Fit
 from rltrain.control.sysid.data import Experiment
 from rltrain.control.sysid.fit import Identified, Validation
 from rltrain.control.sysid.simulation import Simulation, Windows
-from rltrain.control.task import MODEL_FILE
 from rltrain.support import files
 from rltrain.support.files import check_writable, make_folder, write_text
 from rltrain.support.pages import COLOURS, Line, Panel, page, plot_signals

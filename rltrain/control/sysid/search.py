@@ -41,7 +41,7 @@ ERROR_OFFSET = 1e-3  # Held-out errors include this, so that a gain in rounding 
 TRIALS = 3  # Each shape of network is judged by the median of this many random starts.
 STARTS = 30  # The chosen shape gets this many starts, since many end in poor minima.
 KEPT = 10  # This many of the best starts go on to the ensemble.
-MEMBERS = 10  # The ensemble has this many models. Each costs time in every step of training.
+ENSEMBLE_SIZE = 10  # The ensemble has this many models. Each costs time in every step of training.
 BLOCKS = 24  # The bootstrap weighs blocks and not rows, since neighbouring errors are alike.
 QUICK_ITERATIONS = 15  # This many iterations rank first guesses.
 ITERATIONS = 60  # A full fit takes at most this many.
@@ -95,7 +95,7 @@ class Search:
 
     def fit_ensemble(self, choice: Choice) -> list[Candidate]:
         """Fits the chosen structure to the whole log, once plainly and then by the bootstrap."""
-        starts = (choice.ensemble * MEMBERS)[:MEMBERS]
+        starts = (choice.ensemble * ENSEMBLE_SIZE)[:ENSEMBLE_SIZE]
         return [
             self._refit(start, self.experiments, choice.window, start.has_loads, bootstrap=k > 0)
             for k, start in enumerate(starts)
