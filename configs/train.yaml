@@ -45,6 +45,7 @@ env:
   output: null
   dt: null
   duration: null
+  max_step: null
   states: {}
   inputs: {}
   outputs: {}

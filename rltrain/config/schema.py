@@ -11,7 +11,7 @@ from rltrain.config.parse import Rule, adjustable, ending, fixed, operational
 
 MOST_EPISODES = 100_000  # More episodes than this are taken for a typing error.
 # A task file sets these keys and sections of `env`.
-TASK_KEYS = ("plant", "output", "dt", "duration", "spread")
+TASK_KEYS = ("plant", "output", "dt", "duration", "spread", "max_step")
 TASK_SECTIONS = ("states", "inputs", "outputs", "disturbances", "parameters")
 
 Count = Annotated[int, Rule("at least 1", lambda n: n >= 1)]
@@ -201,11 +201,13 @@ class Env:
     # control/task.py reads a control task's keys. Its PID is tuned for them, so they cannot change.
     plant: str | None = fixed(earlier=None)
     """A [task file's](task-file.md) key, as are `env.output`, `env.dt`, `env.duration`,
+    `env.max_step`,
     `env.states`, `env.inputs`, `env.outputs`, `env.disturbances`, `env.parameters` and
     `env.spread`."""
     output: str | None = fixed(earlier=None)
     dt: Positive | None = fixed(earlier=None)
     duration: Positive | None = fixed(earlier=None)
+    max_step: Positive | None = fixed(earlier=None)
     states: dict[str, Any] = fixed(earlier={})
     inputs: dict[str, Any] = fixed(earlier={})
     outputs: dict[str, Any] = fixed(earlier={})

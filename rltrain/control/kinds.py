@@ -122,7 +122,10 @@ PYTHON = Kind(find=_find_python, open=_open_python, has_gradients=True)
 FMU = Kind(
     find=_find_path,
     open=_open_fmu,
-    unused_keys=("output",),
+    unused_keys=(
+        "max_step",
+        "output",
+    ),
     overload=1,  # An FMU may crash beyond the ranges that the task file gives.
     file=".",
     is_binary=True,
@@ -131,7 +134,7 @@ FITTED = Kind(
     find=_find_path,
     open=_open_fitted,
     required_keys=("duration",),
-    unused_keys=("output", "states", "parameters"),
+    unused_keys=("max_step", "output", "states", "parameters"),
     has_gradients=True,
     file=MODEL_FILE,
     reservation=" This was reached on a model that is fitted to a log, not on the plant itself.",
@@ -140,7 +143,7 @@ GYMNASIUM = Kind(
     find=_find_gymnasium,
     open=_open_gymnasium,
     required_keys=(),
-    unused_keys=("output", "states", "parameters", "disturbances"),
+    unused_keys=("max_step", "output", "states", "parameters", "disturbances"),
     unused_settings=(),
     follows_scenarios=False,
 )

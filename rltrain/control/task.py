@@ -78,6 +78,7 @@ class Task:
     output: str | None
     dt: Any
     duration: Any
+    max_step: float | None  # The integrator takes no longer step than this.
     spread: float  # This scales the domain randomisation, which scenarios.py describes.
     states: dict[str, State]
     inputs: dict[str, Input]
@@ -97,6 +98,7 @@ class Task:
             output=env.output,
             dt=env.dt,
             duration=env.duration,
+            max_step=env.max_step,
             spread=1.0 if env.spread is None else env.spread,
             states=_signals(State, states, "states"),
             inputs=_signals(Input, env.inputs, "inputs"),
