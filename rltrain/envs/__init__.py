@@ -1,1 +1,1 @@
-"""What is controlled, as a batch of copies. base.py is the interface, and opening.py makes one."""
+"""The environments that a run steps. base.py has their interface, and open.py opens them."""

@@ -1,6 +1,9 @@
-"""Tries a few resets and steps to find what would silently spoil training or scores."""
+"""Tries a few resets and steps, to find what would silently spoil training or scores.
 
-from collections.abc import Callable
+A check returns a message for the user, or None. The checks ignore an environment's exceptions,
+because the run will meet the same ones and report them with their step.
+"""
+
 from contextlib import suppress
 from itertools import count
 
@@ -11,7 +14,11 @@ from rltrain.envs.base import Environments
 from rltrain.envs.simulator import Simulator
 from rltrain.support.arrays import on_host
 
-SEED, STEPS = 1, 3
+SEED = 1  # Any seed would do, as long as the trials that are compared share it.
+STEPS = 3  # A trial is short, because it delays every start and may move real hardware.
+ACTION = 0.25  # A trial's action is mild on the scale of -1 to 1, but has an effect.
+RANDOM_EPISODES = 3  # This many episodes tell a fixed horizon from a chance termination.
+
 UNREPEATABLE = (
     "The environment gives other observations for the same reset seed and actions, so scores will "
     "not repeat and a resume will not be exact. That is as it must be for a real machine. In a "
@@ -38,21 +45,22 @@ SHARED = (
 
 
 def wrapper_fault(simulator: Simulator) -> str | None:
-    """A wrapper that would spoil the policy, or the scores if this instance is scored."""
-    wrappers = list(simulator.layers())
-    if any(
-        isinstance(wrapper, NormalizeObservation | vector.NormalizeObservation)
-        for wrapper in wrappers
-    ):
+    """Looks for a wrapper that would spoil the policy, or the scores of a scored instance."""
+
+    def has(*kinds: type) -> bool:
+        return any(isinstance(layer, kinds) for layer in simulator.layers())
+
+    if has(NormalizeObservation, vector.NormalizeObservation):
         return NORMALIZED
-    kinds = NormalizeReward, vector.NormalizeReward
-    if simulator.is_scored and any(isinstance(wrapper, kinds) for wrapper in wrappers):
+    if simulator.is_scored and has(NormalizeReward, vector.NormalizeReward):
         return NORMALIZED_REWARD
     return None
 
 
 def changed_bounds(simulator: Simulator) -> str | None:
-    if (present := simulator.present_action_space()) == simulator.action_space:
+    """Looks for an action space that has changed since the environment was made."""
+    present = simulator.present_action_space()
+    if present == simulator.action_space:
         return None
     return (
         f"The action space was {simulator.action_space} when the environment was made, and is now "
@@ -61,67 +69,72 @@ def changed_bounds(simulator: Simulator) -> str | None:
     )
 
 
-def resets_repeat(plant: Environments) -> bool:
-    with suppress(Exception):  # the run will meet the same failure, and report it properly
-        return not _differ(_reset(plant, SEED), _reset(plant, SEED))
+def resets_repeat(envs: Environments) -> bool:
+    """Returns whether two resets with one seed give the same observations."""
+    with suppress(Exception):
+        return not _differ(_reset(envs, SEED), _reset(envs, SEED))
     return True
 
 
-def fault_in_play(plant: Environments, other: Environments | None) -> str | None:
-    """It makes a few steps. `other` is a second instance, which is only ever reset."""
+def fault_in_play(envs: Environments, other: Environments | None) -> str | None:
+    """Looks for steps that do not repeat, or that change when a second instance is reset."""
     with suppress(Exception):
-        (obs, rewards), (obs_again, rewards_again) = _play(plant), _play(plant)
+        obs, rewards = _play(envs)
+        obs_again, rewards_again = _play(envs)
         if _differ(obs, obs_again):
             return UNREPEATABLE
         if _differ(rewards, rewards_again):
             return DRIFTING_REWARD
-        if other and _differ(obs, _play(plant, lambda: _reset(other, SEED + 1))[0]):
-            return SHARED
+        if other:
+            disturbed, _ = _play(envs, other)
+            if _differ(obs, disturbed):
+                return SHARED
     return None
 
 
-def episode_length(plant: Environments, longest: int) -> int:
-    """Found by random play, for a plant that has no time limit but may end its episodes itself."""
-    rng, lengths = np.random.default_rng(0), set()
+def episode_length(envs: Environments, longest: int) -> int:
+    """Finds by random actions how long the episodes are, where no time limit says so."""
+    rng = np.random.default_rng(0)
+    terminated_at = set()
     try:
-        for seed in range(3):
-            _reset(plant, seed)
+        for seed in range(RANDOM_EPISODES):
+            _reset(envs, seed)
             for length in range(1, longest + 1):
-                actions = rng.uniform(-1, 1, (plant.size, plant.actions.size)).astype(np.float32)
-                outcome = plant.step(plant.actions.scale(actions))
+                actions = rng.uniform(-1, 1, (envs.size, envs.actions.size)).astype(np.float32)
+                outcome = envs.step(envs.actions.scale(actions))
                 if outcome.truncated[0] or length == longest:
                     return length
                 if outcome.terminated[0]:
-                    lengths.add(length)
+                    terminated_at.add(length)
                 if outcome.done[0]:
                     break
     finally:
         with suppress(Exception):
-            _reset(plant, 0)  # so that a machine is not left with a random action
+            _reset(envs, 0)  # Real hardware must not be left with a random action.
     # Episodes that all terminate at one length have a horizon. Otherwise random play fails early.
-    return lengths.pop() if len(lengths) == 1 else longest
+    return terminated_at.pop() if len(terminated_at) == 1 else longest
 
 
-def _reset(plant: Environments, seed: int) -> np.ndarray:
-    return on_host(plant.reset(plant.all_copies, count(seed)))
+def _reset(envs: Environments, seed: int) -> np.ndarray:
+    return on_host(envs.reset(envs.all_copies, count(seed)))
 
 
-def _play(
-    plant: Environments, disturb: Callable[[], object] = lambda: None
-) -> tuple[np.ndarray, np.ndarray]:
-    observations, rewards = [_reset(plant, SEED)], []
-    actions = plant.actions.scale(np.full((plant.size, plant.actions.size), 0.25, np.float32))
+def _play(envs: Environments, other: Environments | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a trial's observations and rewards. `other` is reset after the first step."""
+    observations = [_reset(envs, SEED)]
+    rewards = []
+    actions = envs.actions.scale(np.full((envs.size, envs.actions.size), ACTION, np.float32))
     for step in range(STEPS):
-        outcome = plant.step(actions)
+        outcome = envs.step(actions)
         observations.append(on_host(outcome.obs))
         rewards.append(outcome.reward)
         if outcome.done.any():
             break
-        if step == 0:
-            disturb()
+        if other and step == 0:
+            _reset(other, SEED + 1)
     return np.array(observations), np.array(rewards)
 
 
 def _differ(a: np.ndarray, b: np.ndarray) -> bool:
-    """By more than a solver's rounding."""
+    """Returns whether two arrays differ by more than a solver's rounding."""
     return a.shape != b.shape or not np.allclose(a, b, rtol=1e-3, atol=1e-5 * np.abs(a).max())

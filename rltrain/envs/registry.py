@@ -4,6 +4,7 @@ import importlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -11,24 +12,31 @@ from gymnasium.envs.registration import EnvSpec
 from rltrain.support import imports
 from rltrain.support.errors import BadInput, missing_extra, suggest
 
-# Suites that register their ids on import: the id's start, the modules, the extra.
+
+class Suite(NamedTuple):
+    """A package of environments that registers its ids only when it is imported."""
+
+    prefixes: tuple[str, ...]  # Its ids start with one of these, in lower case.
+    modules: tuple[str, ...]
+    extra: str  # This extra of rltrain installs it.
+
+
 SUITES = (
-    (("dm_control/",), ("dm_control", "shimmy"), "dm-control"),
-    (
-        ("Fetch", "Hand", "Adroit", "PointMaze", "AntMaze", "Franka"),
-        ("gymnasium_robotics",),
-        "robotics",
+    Suite(prefixes=("dm_control/",), modules=("dm_control", "shimmy"), extra="dm-control"),
+    Suite(
+        prefixes=("fetch", "hand", "adroit", "pointmaze", "antmaze", "franka"),
+        modules=("gymnasium_robotics",),
+        extra="robotics",
     ),
 )
+CALLER = "__main__"  # A class that cannot be imported has this module in its id.
 
-
-CALLER = "__main__"  # the module in the id of a class that cannot be imported
-# The classes and functions that `rltrain.train` was given as objects, by the id they run under.
+# `rltrain.train` was given these classes and functions as objects. The key is the id they run as.
 _given: dict[str, EnvSpec] = {}
 
 
 def load(env_id: str) -> EnvSpec:
-    """The spec, with the code that it names imported."""
+    """Returns the spec, after importing the code that it names."""
     spec = find_spec(env_id)
     with blaming_input(env_id):
         if isinstance(spec.entry_point, str):
@@ -37,7 +45,7 @@ def load(env_id: str) -> EnvSpec:
 
 
 def find_spec(env_id: str) -> EnvSpec:
-    """For a registered id, `module:Id`, or `module:name` of a class or function."""
+    """Returns the spec of a registered id, `module:Id`, or `module:name` of a class or function."""
     module_name, _, name = env_id.rpartition(":")
     if env_id == "none":
         raise BadInput("This run has no environment to play. Name one: env=module:Class, or an id.")
@@ -52,7 +60,8 @@ def find_spec(env_id: str) -> EnvSpec:
     module = imports.import_module(module_name, "env") if module_name else None
     if name in gym.registry:
         return gym.registry[name]
-    if callable(creator := getattr(module, name, None)):
+    creator = getattr(module, name, None)
+    if callable(creator):
         return EnvSpec("Unregistered", creator)
     _import_suite(name)
     if name in gym.registry:
@@ -66,16 +75,19 @@ def find_spec(env_id: str) -> EnvSpec:
 
 @contextmanager
 def given(creator: Callable[..., gym.Env]) -> Iterator[str]:
-    """Yields an id for a class or function. It works elsewhere only if that can be imported."""
+    """Yields an id for a class or function. Other programs know it only if it is importable."""
     if not callable(creator):
         raise BadInput(
             f"env= is {creator!r}. Give a class or a function that makes the environment, since "
             "evaluation needs a second one. An id goes among the overrides: 'env=Pendulum-v1'."
         )
-    module, name = getattr(creator, "__module__", CALLER), getattr(creator, "__name__", "")
+    module = getattr(creator, "__module__", CALLER)
+    name = getattr(creator, "__name__", "")
     if getattr(sys.modules.get(module), name, None) is not creator:
         module = CALLER
-    env_id = f"{module}:{name if name.isidentifier() and name.isascii() else 'unnamed'}"
+    if not (name.isidentifier() and name.isascii()):
+        name = "unnamed"
+    env_id = f"{module}:{name}"
     _given[env_id] = EnvSpec("Unregistered", creator)
     try:
         yield env_id
@@ -84,13 +96,13 @@ def given(creator: Callable[..., gym.Env]) -> Iterator[str]:
 
 
 def _import_suite(name: str) -> None:
-    for starts, modules, extra in SUITES:
-        if name.lower().startswith(tuple(start.lower() for start in starts)):
+    for suite in SUITES:
+        if name.lower().startswith(suite.prefixes):
             try:
-                for module in modules:
+                for module in suite.modules:
                     importlib.import_module(module)
             except ModuleNotFoundError:
-                raise missing_extra(name, extra) from None
+                raise missing_extra(name, suite.extra) from None
 
 
 @contextmanager

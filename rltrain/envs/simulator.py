@@ -1,11 +1,15 @@
-"""An instance of the user's environment, and what can be known of it without playing."""
+"""One instance of the user's environment, and what can be known of it without stepping it."""
 
 import copy
+import math
+import os
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from numbers import Integral, Real
+from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium as gym
 import numpy as np
@@ -14,145 +18,179 @@ from gymnasium.vector import VectorRewardWrapper, VectorWrapper
 from gymnasium.wrappers import TimeLimit, vector
 
 from rltrain.config.schema import Env
-from rltrain.envs import isolation, make
-from rltrain.envs.isolation import Boundary, Result
-from rltrain.envs.make import attribute, is_batch
-from rltrain.envs.wrappers import ChangeWatch, allow_rendering_without_a_screen
+from rltrain.envs.isolation import Boundary, Modes, changed
+from rltrain.envs.make import attribute, is_batch, source_of
+from rltrain.envs.wrappers import ChangeWatch
 from rltrain.policy.actions import Actions, is_unbounded
 from rltrain.policy.observations import Observations
 from rltrain.support import imports
 from rltrain.support.errors import BadInput
 from rltrain.support.signals import signals_held
 
+T = TypeVar("T")
+# These wrappers of a vector environment change neither observations nor actions.
+HARMLESS_WRAPPERS = (VectorRewardWrapper, gym.RewardWrapper, vector.RecordEpisodeStatistics)
+
 # A module is imported once, but each of its instances expects the modes that importing it set.
-_set_by_import: dict[str, isolation.Modes] = {}
-
-
-def import_simulator(name: str) -> ModuleType:
-    """Imports a module ahead of its environment, and keeps the modes that it sets for that."""
-    boundary = Boundary({})
-    before = boundary.outside | boundary.own
-    try:
-        module = boundary.call(imports.import_module, name, "env")
-    finally:
-        boundary.release()
-    _set_by_import.setdefault(name, isolation.changed(before, boundary.own))
-    return module
+_set_by_import: dict[str, Modes] = {}
 
 
 class Simulator:
+    """Builds a single or vector environment behind a `Boundary`, and describes its spaces."""
+
     def __init__(
         self,
         settings: Env,
         training: bool = False,
         seed: int = 0,
         spec: EnvSpec | None = None,
-        copies: int = 1,
+        num_envs: int = 1,
         **extra_kwargs: Any,
     ) -> None:
-        """`seed` is for the global generators while it is built. `spec` saves looking up the id.
+        """`seed` seeds the global generators for the build, and `spec` saves looking up the id.
 
-        `copies` is its size, if it is a batch.
+        `num_envs` applies only if the id gives a vector environment.
         """
-        self.settings, module = settings, settings.id.rpartition(":")[0] or settings.id
-        self.source = make.source_of(settings)
-        self.is_scored = not (training and settings.train_wrappers)  # or is just like one that is
+        self.settings = settings
+        self.source = source_of(settings)
+        # An instance without training's wrappers is scored, or is wrapped like one that is.
+        self.is_scored = not (training and settings.train_wrappers)
         if settings.pixels:
-            allow_rendering_without_a_screen()
-        self.boundary = boundary = Boundary(_set_by_import.get(module, {}))
+            _allow_rendering_without_a_screen()
+        module = settings.id.rpartition(":")[0] or settings.id
+        self.boundary = Boundary(_set_by_import.get(module, {}))
         try:
-            before = boundary.outside | boundary.own
-            self.spec = spec or boundary.call(self.source.find)
-            _set_by_import.setdefault(module, isolation.changed(before, boundary.own))
-            boundary.seed(seed)
-            self.env: Any = boundary.call(
-                self.source.make, self.spec, training, copies, extra_kwargs
+            self.spec = spec or _importing(module, self.boundary, self.source.find)
+            self.boundary.seed(seed)
+            self.env: Any = self.boundary.call(
+                self.source.make, self.spec, training, num_envs, extra_kwargs
             )
         finally:
-            boundary.release()
+            self.boundary.release()
         try:
-            self._describe()
+            self.is_batch = is_batch(self.env)
+            self._read_spaces()
         except BadInput as error:
             self.close()
             raise BadInput(f"{settings.id}: {error}") from None
+        self.time_limit = self._time_limit()
+        self.dt = self._dt()
 
-    def _describe(self) -> None:
-        settings, inner, self.is_batch = self.settings, self.env.unwrapped, is_batch(self.env)
+    def _read_spaces(self) -> None:
         self.observation_space = self._space("observation_space")
         self.observations = Observations.of(self.observation_space)
         space = self.present_action_space()
-        self.actions = Actions.of(space, settings.action_low, settings.action_high)
+        self.actions = Actions.of(space, self.settings.action_low, self.settings.action_high)
+        inner = self.env.unwrapped
         if not self.is_batch and inner.action_space is space and is_unbounded(space):
-            # Code that scales by its own range would divide by infinity.
-            given = self.actions
-            inner.action_space = gym.spaces.Box(given.low, given.high, dtype=given.low.dtype.type)
+            # An environment that scales actions by its own range would divide by infinity.
+            low = self.actions.low
+            inner.action_space = gym.spaces.Box(low, self.actions.high, dtype=low.dtype.type)
         self.action_space = copy.deepcopy(self.present_action_space())
-        # Both count the policy's steps.
-        repeat, limit = settings.action_repeat, min(self._time_limits(), default=None)
-        self.time_limit: int | None = limit and -(-limit // repeat)
-        dt = getattr(inner, "step_dt", None) or getattr(inner, "dt", None)  # Isaac Lab's; MuJoCo's
-        self.dt = float(dt) * repeat if isinstance(dt, Real) and float(dt) > 0 else None
 
     def _space(self, name: str) -> gym.Space:
         return attribute(self.env, f"single_{name}" if self.is_batch else name)
 
-    def present_action_space(self) -> gym.Space:
-        """Of one copy. `action_space` is what it was at first."""
-        return self._space("action_space")
-
-    def _time_limits(self) -> list[int]:
-        limits: list[Any] = [
-            w._max_episode_steps for w in self.layers() if isinstance(w, TimeLimit)
+    def _time_limit(self) -> int | None:
+        """Returns the shortest time limit of any layer, in the policy's steps."""
+        found: list[Any] = [
+            layer._max_episode_steps for layer in self.layers() if isinstance(layer, TimeLimit)
         ]
         if self.is_batch:
-            limits += [
-                attribute(self.env, name) for name in ("max_episode_steps", "max_episode_length")
-            ]
-            limits.append(self.settings.max_episode_steps or self.spec.max_episode_steps)
-        return [int(limit) for limit in limits if isinstance(limit, Integral) and int(limit) > 0]
+            found.append(attribute(self.env, "max_episode_steps"))
+            found.append(attribute(self.env, "max_episode_length"))
+            found.append(self.settings.max_episode_steps or self.spec.max_episode_steps)
+        limits = [int(limit) for limit in found if isinstance(limit, Integral) and int(limit) > 0]
+        return math.ceil(min(limits) / self.settings.action_repeat) if limits else None
+
+    def _dt(self) -> float | None:
+        """Returns the seconds of one step of the policy, from Isaac Lab's or MuJoCo's attribute."""
+        inner = self.env.unwrapped
+        dt = getattr(inner, "step_dt", None) or getattr(inner, "dt", None)
+        if isinstance(dt, Real) and float(dt) > 0:
+            return float(dt) * self.settings.action_repeat
+        return None
+
+    def present_action_space(self) -> gym.Space:
+        """Returns one environment's action space now. `action_space` is what it was at first."""
+        return self._space("action_space")
 
     def layers(self) -> Iterator[Any]:
-        """From the outermost wrapper inwards. A batch of environments leads on to its first."""
+        """Yields the wrappers from the outside in, and then the environment.
+
+        A `SyncVectorEnv` is followed by the layers of its first environment.
+        """
         env = self.env
-        while env is not None:
+        while True:
             yield env
             if isinstance(env, gym.Wrapper | VectorWrapper):
                 env = env.env
+            elif isinstance(env, gym.vector.SyncVectorEnv):
+                env = env.envs[0]
             else:
-                env = env.envs[0] if isinstance(env, gym.vector.SyncVectorEnv) else None
+                return
 
     def wrappers_matter(self) -> bool:
-        if self.is_batch:  # nothing watches these, so only their kinds can tell
-            skipped = len(self.settings.train_wrappers) if not self.is_scored else 0
-            added = list(self.layers())[skipped:][: len(self.settings.wrappers)]
-            harmless = VectorRewardWrapper, gym.RewardWrapper, vector.RecordEpisodeStatistics
-            return not all(isinstance(wrapper, harmless) for wrapper in added)
-        watches = (layer for layer in self.layers() if isinstance(layer, ChangeWatch))
-        return any(watch.has_seen_a_change for watch in watches)
+        """Returns whether `env.wrappers` have changed an observation or an action so far."""
+        layers = list(self.layers())
+        if not self.is_batch:
+            return any(isinstance(w, ChangeWatch) and w.has_seen_a_change for w in layers)
+        # Nothing watches a vector environment's wrappers, so only their classes can tell.
+        first = 0 if self.is_scored else len(self.settings.train_wrappers)
+        wrappers = layers[first : first + len(self.settings.wrappers)]
+        return not all(isinstance(wrapper, HARMLESS_WRAPPERS) for wrapper in wrappers)
 
     def method(self, name: str) -> Callable[..., Any] | None:
-        """Of the environment, or of one of its wrappers."""
+        """Returns the method of the outermost layer that has it, or None."""
         return next((getattr(layer, name) for layer in self.layers() if hasattr(layer, name)), None)
 
-    def unchanged_by(self, function: Callable[[], Result]) -> Result:
-        """Calls a function that uses the environment, and takes back what it did to it."""
-        *_, innermost = self.layers()
+    def unchanged_by(self, function: Callable[[], T]) -> T:
+        """Calls a function that uses the environment, and then restores the environment's state."""
+        innermost = list(self.layers())[-1]
         attributes = vars(innermost.unwrapped)
         before = dict(attributes)
-        mutable = np.ndarray | np.random.Generator
-        attributes |= {k: copy.deepcopy(v) for k, v in before.items() if isinstance(v, mutable)}
+        for name, value in before.items():
+            if isinstance(value, np.ndarray | np.random.Generator):  # These change in place.
+                attributes[name] = copy.deepcopy(value)
         try:
-            return self.boundary.aside(function)
+            return self.boundary.call_without_drawing(function)
         finally:
             attributes.clear()
-            attributes |= before
+            attributes.update(before)
 
     def close(self) -> None:
-        with signals_held():  # this is where a rig turns its heater off
+        # Closing is where real hardware turns its heater off, so no signal may interrupt it.
+        with signals_held():
             self.boundary.seed(0)
             try:
                 self.boundary.call(self.env.close)
-            except Exception:  # it must not hide how the run itself ended
+            except Exception:  # A failure to close must not hide how the run itself ended.
                 traceback.print_exc()
             finally:
                 self.boundary.release()
+
+
+def import_simulator(name: str) -> ModuleType:
+    """Imports an environment's module early, without letting it set this process's modes."""
+    boundary = Boundary({})
+    try:
+        return _importing(name, boundary, lambda: imports.import_module(name, "env"))
+    finally:
+        boundary.release()
+
+
+def _importing(module: str, boundary: Boundary, function: Callable[[], T]) -> T:
+    """Calls a function that imports the module, and notes which modes the import has set."""
+    before = boundary.outside | boundary.own
+    result = boundary.call(function)
+    _set_by_import.setdefault(module, changed(before, boundary.own))
+    return result
+
+
+def _allow_rendering_without_a_screen() -> None:
+    """MuJoCo picks its OpenGL library when it is imported, and by default that needs a screen."""
+    if sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        has_gpu = Path("/dev/nvidiactl").exists() or Path("/dev/dri").exists()
+        os.environ.setdefault("MUJOCO_GL", "egl" if has_gpu else "osmesa")
+        os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")

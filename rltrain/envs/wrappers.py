@@ -1,73 +1,38 @@
-"""Makes an observation of what a plant renders, also where there is no screen.
-
-The wrappers that rltrain itself puts around an environment.
-
-Reads the reward that an environment gives.
-"""
+"""The wrappers that rltrain puts around an environment, and its checks of what one returns."""
 
 import math
-import os
-import sys
 from collections.abc import Mapping
 from copy import deepcopy
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from rltrain.envs.info import before_self_reset
 from rltrain.policy.pictures import shrunk
 from rltrain.support.arrays import on_host
 from rltrain.support.errors import BadInput, RunFailed
 
-FLOAT32_MAX = float(np.finfo(np.float32).max)
-
-
-def as_reward(value: Any, name: str = "the reward") -> float:
-    try:
-        reward = float(value if isinstance(value, float) else np.asarray(value).item())
-    except (TypeError, ValueError):
-        raise BadInput(f"{name} is {value!r}. Return one number.") from None
-    if not math.isfinite(reward):
-        raise RunFailed(f"{name} is {reward}. Make the environment return finite rewards.")
-    if abs(reward) > FLOAT32_MAX:
-        raise RunFailed(
-            f"{name} is {reward:g}, too large for a float32. If the plant has run away, end the "
-            "episode before that; otherwise limit the reward."
-        )
-    return reward
-
-
-# Where an environment that resets itself leaves its last observation: Gymnasium's name, its older
-# name, and Stable-Baselines3's.
-FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
+FLOAT32_MAX = float(np.finfo(np.float32).max)  # The replay buffer stores rewards as float32.
 NEW_RESET = "Define reset(self, *, seed=None, options=None) and return (observation, info)."
 
 
-def before_self_reset(obs: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """An episode's true last observation and info, if the environment has reset itself."""
-    for key in FINAL_KEYS:
-        if info.get(key) is not None:
-            rest = {k: v for k, v in info.items() if k not in (*FINAL_KEYS, "final_info")}
-            return info[key], rest | dict(info.get("final_info") or {})
-    return obs, info
+class ApiCheck(gym.Wrapper):
+    """Explains the results of the old Gym API, which would fail obscurely further out."""
 
-
-class ActionRepeat(gym.Wrapper):
-    """Holds each action for several steps, or until the episode ends, and sums their rewards."""
-
-    def __init__(self, env: gym.Env, times: int) -> None:
-        super().__init__(env)
-        self.times = times
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        try:
+            return check_reset(self.env.reset(seed=seed, options=options))
+        except TypeError as error:
+            if "reset() got an unexpected keyword" not in str(error):
+                raise
+            raise BadInput(f"{error}: this is the old Gym API. {NEW_RESET}") from None
 
     def step(self, action: Any) -> Any:
-        total = 0.0
-        for _ in range(self.times):
-            obs, reward, terminated, truncated, info = self.env.step(deepcopy(action))
-            total += as_reward(reward)
-            if terminated or truncated:
-                break
-        return obs, total, terminated, truncated, info
+        obs, reward, terminated, truncated, info = check_step(self.env.step(action))
+        if info and (terminated or truncated):  # Outer wrappers must see the true last step.
+            obs, info = before_self_reset(obs, info)
+        return obs, reward, terminated, truncated, info
 
 
 def check_reset(result: Any) -> Any:
@@ -87,26 +52,41 @@ def check_step(result: Any) -> Any:
     return result
 
 
-class ApiCheck(gym.Wrapper):
-    """Explains the results of the old Gym API, which would fail obscurely further out."""
+def as_reward(value: Any, name: str = "the reward") -> float:
+    """Returns one finite number that fits a float32, or raises with the remedy."""
+    try:
+        reward = float(value if isinstance(value, float) else np.asarray(value).item())
+    except (TypeError, ValueError):
+        raise BadInput(f"{name} is {value!r}. Return one number.") from None
+    if not math.isfinite(reward):
+        raise RunFailed(f"{name} is {reward}. Make the environment return finite rewards.")
+    if abs(reward) > FLOAT32_MAX:
+        raise RunFailed(
+            f"{name} is {reward:g}, too large for a float32. If the plant has run away, end the "
+            "episode before that; otherwise limit the reward."
+        )
+    return reward
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        try:
-            return check_reset(self.env.reset(seed=seed, options=options))
-        except TypeError as error:
-            if "reset() got an unexpected keyword" not in str(error):
-                raise
-            raise BadInput(f"{error}: this is the old Gym API. {NEW_RESET}") from None
+
+class ActionRepeat(gym.Wrapper):
+    """Repeats each action for several steps, or until the episode ends, and sums their rewards."""
+
+    def __init__(self, env: gym.Env, times: int) -> None:
+        super().__init__(env)
+        self.times = times
 
     def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, info = check_step(self.env.step(action))
-        if info and (terminated or truncated):  # here, so that other wrappers see the right one
-            obs, info = before_self_reset(obs, info)
-        return obs, reward, terminated, truncated, info
+        total = 0.0
+        for _ in range(self.times):
+            obs, reward, terminated, truncated, info = self.env.step(deepcopy(action))
+            total += as_reward(reward)
+            if terminated or truncated:
+                break
+        return obs, total, terminated, truncated, info
 
 
 class Tap(gym.Wrapper):
-    """Notes each action that it passes in, and the observation that comes back."""
+    """Lies inside the user's wrappers, and notes each action and observation that passes."""
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
@@ -125,8 +105,10 @@ class ChangeWatch(gym.Wrapper):
     def __init__(self, env: gym.Env, inside: Tap) -> None:
         super().__init__(env)
         self.inside = inside
-        spaces = [(side.observation_space, side.action_space) for side in (env, inside)]
-        self.has_seen_a_change = spaces[0] != spaces[1]
+        self.has_seen_a_change = (
+            env.observation_space != inside.observation_space
+            or env.action_space != inside.action_space
+        )
 
     def step(self, action: Any) -> Any:
         self.inside.passed.clear()
@@ -137,7 +119,7 @@ class ChangeWatch(gym.Wrapper):
 
 
 def _frozen(value: Any) -> Any:
-    """A copy that can be compared with ==, and is quick to make."""
+    """Returns a copy that can be compared with ==, and is quick to make."""
     if isinstance(value, np.ndarray):
         return value.tobytes()
     if isinstance(value, Mapping):
@@ -148,21 +130,16 @@ def _frozen(value: Any) -> Any:
 
 
 class Rendered(gym.ObservationWrapper):
+    """Replaces the observation with a square picture of what the environment renders."""
+
     def __init__(self, env: gym.Env, size: int) -> None:
         super().__init__(env)
-        self.size, self.observation_space = size, gym.spaces.Box(0, 255, (size, size, 3), np.uint8)
+        self.size = size
+        self.observation_space = gym.spaces.Box(0, 255, (size, size, 3), np.uint8)
 
     def observation(self, observation: Any) -> np.ndarray:
         try:
-            return shrunk(self.env.render(), self.size)
+            picture: Any = self.env.render()
         except NotImplementedError:
-            return shrunk(None, self.size)
-
-
-def allow_rendering_without_a_screen() -> None:
-    """MuJoCo picks its OpenGL library when it is imported, and by default that needs a screen."""
-    if sys.platform == "linux" and not os.environ.get("DISPLAY"):
-        has_gpu = any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dri"))
-        os.environ.setdefault("MUJOCO_GL", "egl" if has_gpu else "osmesa")
-        os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")
-        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+            picture = None  # `shrunk` refuses this, and explains what render() must give.
+        return shrunk(picture, self.size)
