@@ -1,4 +1,4 @@
-"""Batches of toy environments, in each of the forms that simulators have."""
+"""Vector environments of toys, in each of the forms that simulators have."""
 
 import gymnasium as gym
 import numpy as np
@@ -25,7 +25,8 @@ def ignores_its_size(num_envs):
 
 def undeclared(num_envs, mode="SameStep", info="whole", name="Counter"):
     env = synced(num_envs, mode, name)
-    env.metadata, step = {}, env.step
+    env.metadata = {}
+    step = env.step
     if info == "none":
         env.step = lambda actions: (*step(actions)[:4], {})
     return env
@@ -47,7 +48,8 @@ class LikeIsaac(gym.Env):
         if is_alone and LikeIsaac.is_open:
             raise RuntimeError("a simulation context exists already")
         LikeIsaac.is_open = True
-        self.inner, self.num_envs = synced(num_envs, self.mode, name), num_envs
+        self.inner = synced(num_envs, self.mode, name)
+        self.num_envs = num_envs
         self.single_observation_space = gym.spaces.Dict(policy=self.inner.single_observation_space)
         self.single_action_space = self.inner.single_action_space
 
@@ -69,7 +71,7 @@ class LikeIsaac(gym.Env):
 
 
 class LikeManiSkill(LikeIsaac):
-    """Waits to be reset, and takes the copies by their numbers."""
+    """Waits to be reset, and takes the environments by their indices."""
 
     mode = "Disabled"
 
@@ -85,14 +87,17 @@ class LikeManiSkill(LikeIsaac):
 
 
 class Aims(VectorEnv):
-    """Its episodes never end. Copy 2 goes wrong in the given way at its 15th step."""
+    """Its episodes never end. Environment 2 goes wrong in the given way at its 15th step."""
 
     metadata = {"autoreset_mode": "SameStep"}  # noqa: RUF012
     single_observation_space = toy_envs.Aim.observation_space
     single_action_space = toy_envs.Aim.action_space
 
     def __init__(self, num_envs, fault=None, is_seeded=True):
-        self.num_envs, self.fault, self.is_seeded, self.steps = num_envs, fault, is_seeded, 0
+        self.num_envs = num_envs
+        self.fault = fault
+        self.is_seeded = is_seeded
+        self.steps = 0
         self.np_random = np.random.default_rng(7)
 
     def show(self):
@@ -104,7 +109,8 @@ class Aims(VectorEnv):
         return self.show(), {}
 
     def step(self, actions):
-        reward, obs = -np.square(actions - self.target)[:, 0], self.show()
+        reward = -np.square(actions - self.target)[:, 0]
+        obs = self.show()
         self.steps += 1
         if self.steps == 15 and self.num_envs > 2:
             match self.fault:
@@ -121,9 +127,10 @@ class Aims(VectorEnv):
 
 
 class VecEnv:
-    """What rltrain knows Stable-Baselines3's by."""
+    """Has the methods by which rltrain knows a VecEnv of Stable-Baselines3."""
 
-    env_method = step_wait = None
+    env_method = None
+    step_wait = None
 
     def close(self):
         pass

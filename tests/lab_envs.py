@@ -10,7 +10,8 @@ UNIT = gym.spaces.Box(-1, 1, (1,))
 class Throttle(gym.Env):
     """More always pays, but it costs. A mean cost of 0.25 allows an action of 0.5."""
 
-    observation_space = action_space = UNIT
+    observation_space = UNIT
+    action_space = UNIT
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

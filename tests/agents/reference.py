@@ -31,7 +31,9 @@ def descend(optimizer, loss):
 
 class Reference:
     def __init__(self, agent, settings):
-        self.algo, self.h, self.lap = settings.algo, settings.hparams, settings.replay.name == "lap"
+        self.algo = settings.algo
+        self.h = settings.hparams
+        self.lap = settings.replay.name == "lap"
         self.generator = agent.generator.clone_state()
         self.build(agent, settings.network)
         self.target_actor, self.target_critics = copy.deepcopy((self.actor, self.critics))
@@ -137,14 +139,13 @@ class XQC:
     """torch's own batch norm, and the projection as the loop in Bellemare et al. (2017)."""
 
     def __init__(self, agent, settings):
-        self.algo, self.h, self.generator = (
-            settings.algo,
-            settings.hparams,
-            agent.generator.clone_state(),
-        )
+        self.algo = settings.algo
+        self.h = settings.hparams
+        self.generator = agent.generator.clone_state()
         self.actor = self.plain(agent.actor.mlp)
         self.critics = nn.ModuleList(self.plain(critic) for critic in agent.critics)
-        self.target_critics, self.updates = copy.deepcopy(self.critics), 0
+        self.target_critics = copy.deepcopy(self.critics)
+        self.updates = 0
         self.atoms = torch.linspace(-5, 5, self.algo.atoms).double()
         self.log_alpha = torch.tensor(self.algo.initial_alpha, dtype=torch.float64).log()
         self.actor_optimizer = torch.optim.Adam(self.actor.parameters(), self.h.actor_lr)
@@ -165,7 +166,8 @@ class XQC:
     sample = SAC.sample
 
     def projected(self, probs, values):
-        target, spacing = torch.zeros_like(probs), self.atoms[1] - self.atoms[0]
+        target = torch.zeros_like(probs)
+        spacing = self.atoms[1] - self.atoms[0]
         for prob, value in zip(probs, values.clamp(-5, 5), strict=True):
             place = (value + 5) / 10 * (len(probs) - 1)
             below = min(int(place), len(probs) - 2)
@@ -174,7 +176,9 @@ class XQC:
         return target
 
     def update(self, obs, action, reward, next_obs, discount, successor):
-        alpha, rows, targets = self.log_alpha.exp().item(), len(obs), []
+        alpha = self.log_alpha.exp().item()
+        rows = len(obs)
+        targets = []
         with torch.no_grad():
             self.actor.eval()
             after, log_prob = self.sample(next_obs)
@@ -221,9 +225,11 @@ class TD7(Reference):
         self.encoder = pair(agent.encoder.zs.mlp, agent.encoder.mlp, "elu")
         self.actor = pair(agent.actor.linear, agent.actor.mlp, "relu")
         self.critics = nn.ModuleList(pair(c.linear, c.mlp, "elu") for c in agent.critics)
-        self.fixed, self.fixed_target = copy.deepcopy(self.encoder), copy.deepcopy(self.encoder)
+        self.fixed = copy.deepcopy(self.encoder)
+        self.fixed_target = copy.deepcopy(self.encoder)
         self.encoder_optimizer = torch.optim.Adam(self.encoder.parameters(), self.algo.encoder_lr)
-        self.seen, self.range = [], (0, 0)
+        self.seen = []
+        self.range = (0, 0)
 
     @staticmethod
     def act(actor, encoder, obs):
@@ -254,6 +260,7 @@ class TD7(Reference):
             descend(self.actor_optimizer, self.h.smoothness * roughness - join(*values).mean())
         if self.updates % self.algo.target_every == 0:
             self.target_actor, self.target_critics = copy.deepcopy((self.actor, self.critics))
-            self.fixed_target, self.fixed = self.fixed, copy.deepcopy(self.encoder)
+            self.fixed_target = self.fixed
+            self.fixed = copy.deepcopy(self.encoder)
             self.range = (min(self.seen), max(self.seen))
         return loss

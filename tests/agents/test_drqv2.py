@@ -31,7 +31,8 @@ class Reference:
             trunk = nn.Sequential(*copy.deepcopy([trunk.linear, trunk.norm]), nn.Tanh())
             return nn.ModuleList([trunk, *(plain(mlp, "relu", False) for mlp in mlps)])
 
-        self.generator, self.h = agent.generator.clone_state(), agent.hparams
+        self.generator = agent.generator.clone_state()
+        self.h = agent.hparams
         self.encoder = copy.deepcopy(agent.encoder.layers)
         self.actor = head(agent.actor.trunk, agent.actor.mlp)
         self.critics = head(agent.critics.trunk, *agent.critics.heads)
@@ -78,8 +79,10 @@ def make_agent(channels_first):
 
 @pytest.mark.parametrize("channels_first", [True, False])
 def test_updates_equal_the_reference(channels_first):
-    agent, rng = make_agent(channels_first), torch.Generator().manual_seed(1)
-    reference, weight = Reference(agent), agent.encoder.layers[0].weight.flatten(1)
+    agent = make_agent(channels_first)
+    rng = torch.Generator().manual_seed(1)
+    reference = Reference(agent)
+    weight = agent.encoder.layers[0].weight.flatten(1)
     torch.testing.assert_close(weight @ weight.T, 2 * torch.eye(4).double(), atol=1e-5, rtol=0)
     for update in range(1, 7):
         obs, next_obs = torch.randint(256, (2, 5, 3, 2, 12, 16), generator=rng).double()
@@ -102,14 +105,15 @@ def test_updates_equal_the_reference(channels_first):
     st.integers(1, 4), st.integers(1, 3), st.integers(1, 3), st.integers(1, 60), st.integers(0, 99)
 )
 def test_sampled_stacks_and_returns_are_those_of_the_episodes(frames, n_step, envs, capacity, seed):
-    rng, history = np.random.default_rng(seed), Frames(frames - 1, 3, 1)
-    picture, hparams = (
-        Picture(1, 1, 2, 1, False, 0, 255, 3, False),
-        settings(f"hparams.n_step={n_step}").hparams,
-    )
+    rng = np.random.default_rng(seed)
+    history = Frames(frames - 1, 3, 1)
+    picture = Picture(1, 1, 2, 1, False, 0, 255, 3, False)
+    hparams = settings(f"hparams.n_step={n_step}").hparams
     store = FrameStore(capacity, picture, frames, 1, envs, hparams, torch.device("cpu"))
     writers = [NStep(n_step, 0.99) for _ in range(envs)]
-    inputs, lengths, expected = [None] * envs, [0] * envs, []
+    inputs = [None] * envs
+    lengths = [0] * envs
+    expected = []
 
     def observe():
         return np.float32([rng.random(), *rng.integers(256, size=2)])
@@ -117,7 +121,8 @@ def test_sampled_stacks_and_returns_are_those_of_the_episodes(frames, n_step, en
     for t in range(120):
         i = t % envs
         before = history.start(observe()) if not lengths[i] else inputs[i]
-        inputs[i], lengths[i] = history.advance(before, None, observe()), lengths[i] + 1
+        inputs[i] = history.advance(before, None, observe())
+        lengths[i] = lengths[i] + 1
         ends = rng.choice([None, "terminated", "truncated"], p=[0.7, 0.15, 0.15])
         step = one_step(before, [t], rng.random(), inputs[i], ends, length=lengths[i])
         (single,) = Linked(0.99).write(step, None)
@@ -151,8 +156,10 @@ def test_it_resumes_exactly_and_its_policy_and_export_stack_raw_frames(kwargs, m
     for stop_at in (73, None):
         train("broken", *mix, stop_at=stop_at)
     assert outcome("broken") == outcome("whole")
-    policy, env = rltrain.load_policy("whole"), gym.make("toy/Dot-v0", **kwargs)
-    obs, total = env.reset(seed=1000)[0], 0.0
+    policy = rltrain.load_policy("whole")
+    env = gym.make("toy/Dot-v0", **kwargs)
+    obs = env.reset(seed=1000)[0]
+    total = 0.0
     for _ in range(5):
         action = policy(obs)
         for _ in range(2):
@@ -171,7 +178,8 @@ def test_a_rendered_plant_keeps_each_frame_once_and_its_baseline_sees_its_state(
     store = checkpoint("run")["replay"]["store"]
     held = sum(x.nbytes for x in (*store["slots"].values(), store["starts"]))
     assert held < 1.05 * 400 * 32 * 32 * 3 and summary["baseline"]["return"] > -1e-9
-    policy, frame = rltrain.load_policy("run"), np.full((60, 90, 3), 99, np.uint8)
+    policy = rltrain.load_policy("run")
+    frame = np.full((60, 90, 3), 99, np.uint8)
     assert policy(frame) == policy(frame[:32, :32])
     error = cli(*tiny(*mix, "steps=1e10", "hparams.buffer_size=1e10")).err
     assert (

@@ -8,7 +8,8 @@ from rltrain.agents.optimizer import Adam
 
 
 def gradients(mlp, x, bf16):
-    mlp, x = copy.deepcopy(mlp), x.clone().requires_grad_()
+    mlp = copy.deepcopy(mlp)
+    x = x.clone().requires_grad_()
     with Arithmetic(bf16):
         y = mlp(x)
         y.sin().sum().backward()
@@ -34,7 +35,8 @@ def test_bf16_leaves_large_values_their_detail(source):
 
 def test_bf16_weight_gradients_are_close_without_kinks_to_cross():
     torch.manual_seed(0)
-    mlp, x = MLP([9, 128, 128, 128, 4], "silu"), torch.randn(33, 9) + 3
+    mlp = MLP([9, 128, 128, 128, 4], "silu")
+    x = torch.randn(33, 9) + 3
     ours, theirs = (gradients(mlp, x, bf16) for bf16 in (True, False))
     for rounded, exact in zip(ours, theirs, strict=True):
         assert 0 < (rounded - exact).norm() < 0.003 * exact.norm()

@@ -9,16 +9,12 @@ from rltrain.training.run import Schedule
 
 def play(scores, *overrides):
     """Episodes of two steps. After each: the updates owed, and the episode of the champion."""
-    chosen, network = (
-        settings("algo=td7", "hparams.warmup_steps=0", *overrides),
-        torch.nn.Linear(1, 1),
+    chosen = settings("algo=td7", "hparams.warmup_steps=0", *overrides)
+    network = torch.nn.Linear(1, 1)
+    schedule = Schedule(
+        chosen.hparams, PolicyCheckpoints(network, chosen.algo, chosen.hparams.warmup_steps)
     )
-    schedule, history = (
-        Schedule(
-            chosen.hparams, PolicyCheckpoints(network, chosen.algo, chosen.hparams.warmup_steps)
-        ),
-        [],
-    )
+    history = []
     for episode, score in enumerate(scores):
         network.bias.data.fill_(episode)
         for t in (1, 2):

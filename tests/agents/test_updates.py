@@ -50,7 +50,8 @@ def in_order(network):
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=" ".join)
 def test_updates_equal_the_reference(variant):
-    chosen, rng = settings(*BRISK, *variant), torch.Generator().manual_seed(1)
+    chosen = settings(*BRISK, *variant)
+    rng = torch.Generator().manual_seed(1)
     loss = (LAP if chosen.replay.name == "lap" else Uniform).error_loss
     spec = NetworkSpec(4, 3, chosen.algo, chosen.network)
     agent = build.make_agent(chosen, spec, loss, like=torch.zeros(0, dtype=torch.float64))
@@ -73,8 +74,10 @@ def test_updates_equal_the_reference(variant):
 
 
 def test_xqc_equals_the_reference_and_its_folded_actor_acts_alike():
-    chosen, rng = settings(*BRISK, "algo=xqc"), torch.Generator().manual_seed(1)
-    spec, like = NetworkSpec(4, 3, chosen.algo, chosen.network), torch.zeros(0).double()
+    chosen = settings(*BRISK, "algo=xqc")
+    rng = torch.Generator().manual_seed(1)
+    spec = NetworkSpec(4, 3, chosen.algo, chosen.network)
+    like = torch.zeros(0).double()
     agent = build.make_agent(chosen, spec, Uniform.error_loss, like)
     plain = reference.XQC(agent, chosen)
     for update in range(1, 11):

@@ -15,7 +15,8 @@ from toy_networks import Gaussian
 import rltrain
 from rltrain.replay.store import Batch
 
-THROTTLE, WINDY = "env=lab_envs:Throttle", "env=lab_envs:Windy"
+THROTTLE = "env=lab_envs:Throttle"
+WINDY = "env=lab_envs:Windy"
 TQC = ["algo=sac", "algo._target_=tqc.TQC", "algo.critic_outputs=5"]
 LAGRANGIAN = ["algo._target_=lagrangian_td3.LagrangianTD3", "env.keep_info=[cost]"]
 OWN_GAUSSIAN = ["algo=sac", "network.actor._target_=toy_networks.Gaussian"]
@@ -44,10 +45,13 @@ def test_the_banner_calls_a_variant_by_its_class(cli):
 
 
 def test_tqc_descends_the_quantile_huber_loss():
-    agent, rng = filled_learner(*TQC).agent, torch.Generator().manual_seed(0)
-    obs, action = torch.randn(9, 3, generator=rng), torch.randn(9, 2, generator=rng)
+    agent = filled_learner(*TQC).agent
+    rng = torch.Generator().manual_seed(0)
+    obs = torch.randn(9, 3, generator=rng)
+    action = torch.randn(9, 2, generator=rng)
     batch = Batch(obs, action, 2 * obs[:, 0], obs + 1, torch.full((9,), 0.9), obs)
-    state, weights = agent.generator.get_state(), list(agent.critics.parameters())
+    state = agent.generator.get_state()
+    weights = list(agent.critics.parameters())
     ours = torch.autograd.grad(agent.critic_loss(batch, None), weights)
     agent.generator.set_state(state)
     targets = agent.target_quantiles(batch).detach()
@@ -84,7 +88,8 @@ def test_kept_info_is_summed_as_the_rewards_are(env):
     keys = ["env.keep_info=[cost,clock/t]", "hparams.n_step=2", "hparams.gamma=0.5"]
     train("run", *env, *keys, "hparams.smoothness=1")
     rows = checkpoint("run")["replay"]["store"]["rows"].numpy()
-    t, action, reward, cost, clock = (10 * rows[:, 0] + 1).round(), *rows[:, [1, 2, -2, -1]].T
+    t = (10 * rows[:, 0] + 1).round()
+    action, reward, cost, clock = rows[:, [1, 2, -2, -1]].T
     assert clock == pytest.approx(t + np.where(t < 5, (t + 1) / 2, 0))
     assert cost == pytest.approx(action**2 + 2 * (reward - action) ** 2, abs=1e-5)
 
@@ -92,7 +97,8 @@ def test_kept_info_is_summed_as_the_rewards_are(env):
 def test_critics_that_see_more_teach_a_policy_that_does_not_know_of_it(cli):
     def error(folder, *overrides):
         train(folder, WINDY, *LEARN, "steps=1500", "hparams.lr_schedule=linear", *overrides)
-        policy, aims = rltrain.load_policy(folder, None, True), np.linspace(-0.7, 0.7, 9)
+        policy = rltrain.load_policy(folder, None, True)
+        aims = np.linspace(-0.7, 0.7, 9)
         return np.abs([policy({"aim": [aim], "speed": [0]})[0] - aim for aim in aims]).mean()
 
     blind = "env.wrappers=[{_target_:gymnasium.wrappers.FilterObservation,filter_keys:[aim,speed]}]"

@@ -1,4 +1,4 @@
-"""Batched simulators give what single environments would, however they start new episodes."""
+"""Vector environments give what single environments would, however they start new episodes."""
 
 import csv
 from pathlib import Path
@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 from helpers import LEARN, checkpoint, curves, outcome, settings, tiny, train
-from training.test_writers import check_counter_row
+from replay.test_writers import check_counter_row
 
 import rltrain
 from rltrain.envs import vector
-from rltrain.envs.info import BatchInfos
+from rltrain.envs.info import VectorInfos
 from rltrain.training.run import Run
 
 MODES = [
@@ -19,8 +19,10 @@ MODES = [
 ]
 UNDECLARED = [f"env=batched_envs:undeclared env.kwargs.mode={m}" for m in ("NextStep", "SameStep")]
 WHOLE = [*MODES, "env=batched_envs:LikeManiSkill", *UNDECLARED]
-ISAAC, FOUR = "env=batched_envs:LikeIsaac", "env.num_envs=4"
+ISAAC = "env=batched_envs:LikeIsaac"
+FOUR = "env.num_envs=4"
 AIMS = ("env=batched_envs:Aims", FOUR, "env.max_episode_steps=10")
+UNTRAINED = "hparams.warmup_steps=116"  # These tests look at the data, so a few updates will do.
 
 
 def stored(folder="run"):
@@ -34,7 +36,7 @@ def steps_by_episode(rows):
 @pytest.mark.parametrize("n", [1, 3])
 @pytest.mark.parametrize("form", [*WHOLE, "env=batched_envs:by_keywords"])
 def test_every_transition_is_stored_once_and_none_spans_a_reset(form, n):
-    steps = train("run", *form.split(), FOUR, f"hparams.n_step={n}")["steps"]
+    steps = train("run", *form.split(), FOUR, UNTRAINED, f"hparams.n_step={n}")["steps"]
     assert steps - 4 * (n - 1) <= len(stored()) <= steps
     for row in stored().tolist():
         check_counter_row(row, n, 0.99)
@@ -45,7 +47,7 @@ def test_every_transition_is_stored_once_and_none_spans_a_reset(form, n):
 
 @pytest.mark.parametrize("form", [ISAAC, "env=batched_envs:undeclared env.kwargs.info=none"])
 def test_a_step_whose_last_observation_is_hidden_is_dropped_unless_it_terminates(form):
-    train("run", *form.split(), FOUR, "steps=400")
+    train("run", *form.split(), FOUR, "steps=400", "hparams.warmup_steps=396")
     episode, t, _, reward, next_episode, next_t, discount = stored().T
     assert (next_episode == episode).all() and (reward == t + 1).all()
     assert ((discount == 0) == (t == episode % 14)).all() and (discount == 0).any()
@@ -62,7 +64,7 @@ def test_an_info_entry_counts_only_for_the_copies_that_have_it():
 
 def test_final_infos_may_be_a_dict_for_each_copy():
     info = {"is_success": np.array([False] * 3), "final_info": [None, {"is_success": True}, None]}
-    infos = BatchInfos(info, valid=np.array([True] * 3), ended=np.array([False, True, False]))
+    infos = VectorInfos(info, valid=np.array([True] * 3), ended=np.array([False, True, False]))
     assert infos.success().tolist() == [0, 1, 0] and infos.of(1) == {"is_success": True}
 
 
@@ -73,12 +75,12 @@ def test_processes_do_not_share_the_episodes_of_a_batch_that_ignores_its_seeds()
 
 
 @pytest.mark.parametrize("form", [*MODES, ISAAC, f"{ISAAC} env.kwargs.is_alone=true"])
-@pytest.mark.parametrize("stop_at", [30, 77])
-def test_a_batch_resumes_exactly(form, stop_at, tmp_path):
+def test_a_batch_resumes_exactly(form, tmp_path):
     common = (*form.split(), FOUR, "hparams.n_step=3", "env.history=2", "noise=pink")
     train("whole", *common)
-    train("parts", *common, stop_at=stop_at)
-    assert not any("exact" in warning for warning in train("parts", *common)["warnings"])
+    for stop_at in (30, 77, None):  # It stops in the warm-up, and again after it.
+        warnings = train("parts", *common, stop_at=stop_at)["warnings"]
+        assert not any("exact" in warning for warning in warnings)
     assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
 
 
@@ -93,11 +95,9 @@ def test_a_batch_that_does_not_repeat_keeps_what_it_learnt_and_says_so():
 def test_evaluation_plays_each_copys_first_episode_and_so_favours_no_short_ones(form):
     train("run", *form.split(), FOUR, "steps=44")
     batched = rltrain.evaluate("run", "episodes=10 baseline=controllers:idle")
-    single = (
-        rltrain.evaluate("run", "episodes=10 env=toy_envs:toy/Counter-v0 ~env.kwargs.mode")
-        if form != ISAAC
-        else batched[:10]
-    )
+    single = batched[:10]
+    if form != ISAAC:
+        single = rltrain.evaluate("run", "episodes=10 env=toy_envs:toy/Counter-v0 ~env.kwargs.mode")
     assert [row["seed"] for row in batched] == [*range(1000, 1010)] * 2
     for name in ("return", "length"):
         assert [row[name] for row in batched] == [row[name] for row in single] * 2
@@ -149,13 +149,18 @@ def test_tensors_stay_on_their_device_from_simulator_to_replay(more, monkeypatch
     common += ("steps=3000", "hparams.update_every=100", "eval.episodes=0", *more.split())
     train("host", *common, "log.every=1e4")
     monkeypatch.setattr(vector, "KEPT_ON", ("cpu",))
-    to_host, copied = torch.Tensor.numpy, []
+    to_host = torch.Tensor.numpy
     step = Run.step
+    copied = []
 
-    def watched(run):  # but for the first rows, which the normaliser looks at together
+    def noting(tensor):
+        copied.append(tensor.shape)
+        return to_host(tensor)
+
+    def watched(run):
         with monkeypatch.context() as patch:
-            if run.steps >= 1000:
-                patch.setattr(torch.Tensor, "numpy", lambda x: copied.append(x.shape) or to_host(x))
+            if run.steps >= 1000:  # The normaliser looks at the first transitions on the host.
+                patch.setattr(torch.Tensor, "numpy", noting)
             step(run)
 
     monkeypatch.setattr(Run, "step", watched)

@@ -29,7 +29,8 @@ HER = ("replay=her", "steps=300", "hparams.warmup_steps=280")
 
 
 def test_a_registered_id_has_the_episodes_of_gym_make():
-    theirs, action = gym.make("faulty/Repeated-v0"), np.float32([0.5])
+    theirs = gym.make("faulty/Repeated-v0")
+    action = np.float32([0.5])
     with plant(faulty("Repeated")) as ours:
         assert np.array_equal(
             ours.reset(ours.all_copies, [3])[0], np.float32(theirs.reset(seed=3)[0])
@@ -42,9 +43,11 @@ def test_a_registered_id_has_the_episodes_of_gym_make():
 
 
 def test_the_global_generators_are_seeded_kept_apart_and_given_back():
-    random.seed(5), np.random.seed(5)
+    random.seed(5)
+    np.random.seed(5)
     expected = random.random(), np.random.random()
-    random.seed(5), np.random.seed(5)
+    random.seed(5)
+    np.random.seed(5)
     common = (faulty("GlobalRandom"), "env.num_envs=2")
     assert not train("plain", *common)["warnings"]
     assert (random.random(), np.random.random()) == expected
@@ -118,7 +121,7 @@ def test_what_would_give_a_wrong_policy_or_score_is_refused(overrides, says):
         train("run", *overrides)
 
 
-def test_a_plant_that_ends_itself_late_is_scored_on_its_whole_episode():
+def test_an_environment_that_ends_itself_late_is_scored_on_its_whole_episode():
     train("run", "env=toy_envs:OwnClock", "env.kwargs.length=5200", "steps=41", "eval.episodes=1")
     assert curves("run")["eval/length"] == [(41, 5200)]
 
@@ -153,7 +156,7 @@ def test_relabelling_leaves_the_live_episode_alone(tmp_path, monkeypatch):
     assert outcome(tmp_path / "whole") == outcome(tmp_path / "parts")
 
 
-def test_no_row_spans_a_reset_that_the_environment_made():
+def test_no_transition_spans_a_reset_that_the_environment_made():
     train("run", faulty("ResetsItself"))
     rows = checkpoint("run")["replay"]["store"]["rows"]
     assert (rows[:, 3] == rows[:, 0] + 1).all()
@@ -171,7 +174,7 @@ def test_success_counts_at_the_last_step_or_at_any(rule, rate):
     assert logged["eval/success_rate"][-1][1] == logged["train/success_rate"][-1][1] == rate
 
 
-def test_a_film_has_a_picture_or_a_warning(cli, monkeypatch):
+def test_a_video_has_a_picture_or_a_warning(cli, monkeypatch):
     pytest.importorskip("imageio_ffmpeg")
     train("run", faulty("BlackFilm"), "steps=41")
     monkeypatch.delenv("SDL_VIDEODRIVER", raising=False)

@@ -1,4 +1,4 @@
-"""A plant as its author wrote it: unregistered, with training-only settings, and with a history."""
+"""An environment as its author wrote it: unregistered, shaped for training, or with a history."""
 
 import gymnasium as gym
 import numpy as np
@@ -13,12 +13,12 @@ from rltrain.policy.history import History
 CLASS = ("env=toy_envs:Aim", "env.max_episode_steps=10")
 
 
-@pytest.mark.parametrize("plain", [CLASS, ("env=toy_envs:make_aim",)])
-def test_a_class_or_a_function_trains_like_its_registered_id(plain, tmp_path, cli):
+def test_a_class_or_a_function_trains_like_its_registered_id(cli):
     train("registered")
-    train("plain", *plain, stop_at=65)
-    assert cli("resume", "plain").code == cli("eval", "plain", "episodes=2").code == 0
-    assert outcome(tmp_path / "plain") == outcome(tmp_path / "registered")
+    for folder, env in {"class": CLASS, "function": ["env=toy_envs:make_aim"]}.items():
+        train(folder, *env, stop_at=65)
+        assert cli("resume", folder).code == cli("eval", folder, "episodes=2").code == 0
+        assert outcome(folder) == outcome("registered")
 
 
 @pytest.mark.parametrize(("steps", "length"), [(1000, "1,000"), (6000, "5,000")])
@@ -35,18 +35,21 @@ def test_episodes_that_seem_to_have_no_end_are_pointed_out(steps, length):
 
 
 @pytest.mark.parametrize("envs", ["", "env.num_envs=2", "env.num_envs=2 env.subprocess=true"])
-@pytest.mark.parametrize(
-    "shaping",
-    ["env.train_kwargs.scale=1000", "env.train_wrappers=[{_target_:toy_envs.Louder,by:1000}]"],
-)
-def test_training_only_settings_change_what_is_learnt_from_but_not_the_score(envs, shaping):
-    frozen = ("hparams.actor_lr=1e-30", *envs.split())
+def test_training_only_settings_change_what_is_learnt_from_but_not_the_score(envs):
+    frozen = ("hparams.actor_lr=1e-30", "steps=50", *envs.split())
     train("plain", *frozen)
-    train("shaped", *frozen, shaping)
-    plain, shaped = curves("plain"), curves("shaped")
-    assert shaped["eval/return"] == plain["eval/return"]
-    assert shaped["train/return"][-1][1] == pytest.approx(1000 * plain["train/return"][-1][1])
-    assert rltrain.evaluate("plain", ["episodes=2"]) == rltrain.evaluate("shaped", ["episodes=2"])
+    plain = curves("plain")
+    scores = rltrain.evaluate("plain", ["episodes=2"])
+    shapings = {
+        "kwargs": "env.train_kwargs.scale=1000",
+        "wrappers": "env.train_wrappers=[{_target_:toy_envs.Louder,by:1000}]",
+    }
+    for folder, shaping in shapings.items():
+        train(folder, *frozen, shaping)
+        shaped = curves(folder)
+        assert shaped["eval/return"] == plain["eval/return"]
+        assert shaped["train/return"][-1][1] == pytest.approx(1000 * plain["train/return"][-1][1])
+        assert rltrain.evaluate(folder, ["episodes=2"]) == scores
 
 
 def test_training_kwargs_are_merged_into_nested_ones():
@@ -58,7 +61,8 @@ def test_training_kwargs_are_merged_into_nested_ones():
 
 
 def test_the_history_by_hand():
-    history, f = History(length=2, obs_size=2, action_size=1), np.float32
+    history = History(length=2, obs_size=2, action_size=1)
+    f = np.float32
     first = history.start(f([1, 10]))
     second = history.advance(first, f([0.5]), f([3, 10]))
     third = history.advance(second, f([-1]), f([6, 9]))
@@ -83,7 +87,8 @@ def test_a_stored_history_holds_its_own_episode_and_nothing_else(envs):
 def test_a_hindsight_goal_has_stood_still():
     train("run", toy("DriftingGoal"), "replay=her", "env.history=1", *AT_ONCE, "steps=10")
     rows = checkpoint("run")["replay"]["store"]["rows"]
-    goal_changes, position_changes = rows[:, [8, 9, 25, 26]], rows[:, 23:25]
+    goal_changes = rows[:, [8, 9, 25, 26]]
+    position_changes = rows[:, 23:25]
     assert (
         goal_changes[1:10].all() and not goal_changes[10:].any() and position_changes.any(1).all()
     )
@@ -98,7 +103,10 @@ def test_a_history_solves_a_task_with_a_delay():
 
 
 def play(policy, env, seed):
-    obs, observations, actions, total = env.reset(seed=seed)[0], [], [], 0
+    obs, _ = env.reset(seed=seed)
+    observations = []
+    actions = []
+    total = 0
     policy.reset()
     for _ in range(10):
         observations.append(obs)
@@ -116,7 +124,8 @@ def test_the_loaded_policy_its_batch_and_its_export_all_keep_the_history(cli):
         "network.normalize_obs=true",
         "hparams.actor_lr=0.02",
     )
-    policy, env = rltrain.load_policy("run"), toy_envs.Lopsided()
+    policy = rltrain.load_policy("run")
+    env = toy_envs.Lopsided()
     observations, actions, totals = map(
         np.array, zip(*(play(policy, env, s) for s in (7, 8)), strict=True)
     )
@@ -144,9 +153,14 @@ def test_the_loaded_policy_its_batch_and_its_export_all_keep_the_history(cli):
 
 def test_a_setpoint_that_never_moved_in_training_gives_no_jolt_when_it_does():
     train("run", toy("Reach"), "env.history=2", "network.normalize_obs=true")
-    policy, obs = rltrain.load_policy("run"), gym.make("toy/Reach-v0").reset(seed=0)[0]
+    policy = rltrain.load_policy("run")
+    obs = gym.make("toy/Reach-v0").reset(seed=0)[0]
     nudged = obs | {"desired_goal": obs["desired_goal"] + 1e-4}
-    actions = [(policy.reset(), policy(obs), policy(second))[2] for second in (obs, nudged)]
+    actions = []
+    for second in (obs, nudged):
+        policy.reset()
+        policy(obs)
+        actions.append(policy(second))
     np.testing.assert_allclose(*actions, atol=1e-3)
 
 
@@ -167,7 +181,8 @@ def test_mistakes_get_one_message(arguments, says, cli):
 
 def test_a_dict_of_actions_is_trained_played_and_exported(cli):
     train("run", toy("TwoHands"), "steps=45")
-    policy, env = rltrain.load_policy("run"), toy_envs.TwoHands()
+    policy = rltrain.load_policy("run")
+    env = toy_envs.TwoHands()
     total = play(policy, env, seed=7)[2]
     assert rltrain.evaluate("run", "episodes=1 seed=7")[0]["return"] == pytest.approx(total)
     assert all(map(env.action_space.contains, policy.batch([[0.1], [0.2]])))

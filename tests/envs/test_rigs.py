@@ -7,7 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from helpers import is_gone, start, tiny, train, wait_for
+from helpers import Forked, is_gone, tiny, train, wait_for
 
 import rltrain
 from rltrain.training.learner import Learner
@@ -16,7 +16,7 @@ RIG = "env=faulty_envs:Rig"
 
 
 def calls():
-    """Those since the last look."""
+    """Returns the calls that the rig has logged since the last look."""
     log = Path("rig.log")
     lines = log.read_text().splitlines() if log.exists() else []
     log.unlink(missing_ok=True)
@@ -65,7 +65,8 @@ def test_eval_plays_only_the_episodes_asked_for_and_clips_a_baseline(cli):
 
 
 def test_all_is_compiled_before_the_plant_moves(monkeypatch):
-    record, moved = Learner._record, []
+    record = Learner._record
+    moved = []
 
     def noting(self, phase):
         if phase not in self.recordings:
@@ -85,7 +86,7 @@ def test_a_signal_ends_in_close_and_keeps_the_finished_episodes(command, number)
     train("run", RIG, "steps=41")
     calls()
     more = {"eval": [], "record": ["to=log.csv"], "resume": ["steps=1e4"]}[command]
-    process = start(command, "run", "env.kwargs.period=0.01", *more)
+    process = Forked(command, "run", "env.kwargs.period=0.005", *more)
     wait_for(lambda: Path("rig.log").exists() and Path("rig.log").stat().st_size > 900, process)
     process.send_signal(number)
     output = process.communicate()[0]

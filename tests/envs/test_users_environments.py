@@ -1,3 +1,5 @@
+"""Environments with unusual spaces, wrappers and faults, and those of the common suites."""
+
 import json
 
 import gymnasium as gym
@@ -17,7 +19,8 @@ from rltrain.policy.observations import Observations
 @pytest.mark.parametrize("name", ["Lopsided", "Grid", "HalfFloat", "Nested", "Sloppy", "Kelvin"])
 def test_it_learns_and_the_loaded_policy_acts_in_its_terms(name):
     train("run", toy(name), *LEARN, f"network.normalize_obs={name == 'Kelvin'}")
-    policy, env = rltrain.load_policy("run"), gym.make(f"toy/{name}-v0").unwrapped
+    policy = rltrain.load_policy("run")
+    env = gym.make(f"toy/{name}-v0").unwrapped
     rewards = [env.pay(policy(env.reset(seed=seed)[0])) for seed in range(30)]
     assert np.mean(rewards) > -0.02  # always choosing the middle gets -0.12
 
@@ -84,9 +87,9 @@ def test_kwargs_time_limit_and_wrappers_reach_the_environment():
     chosen = settings(
         "env.kwargs.options={a:[1]}", "env.kwargs.scale=1e6", "env.max_episode_steps=2", wrappers
     )
-    with open_for_scoring(chosen.env, print) as plant:
-        assert plant.reset(plant.all_copies, [0]).shape == (1, 2)
-        results = [plant.step(np.float32([[1]]))[1:4] for _ in range(2)]
+    with open_for_scoring(chosen.env, print) as envs:
+        assert envs.reset(envs.all_copies, [0]).shape == (1, 2)
+        results = [envs.step(np.float32([[1]]))[1:4] for _ in range(2)]
     assert results == [(-0.001, False, False), (-0.001, False, True)]
 
 
