@@ -46,7 +46,8 @@ def _without_waiting_for_the_disk():
 @pytest.fixture(scope="module")
 def quick_tuning():
     """Tunes a task's PID with little effort. Yields the usual effort."""
-    usual, little = autotune.WHERE_FAST, autotune.Effort(2, 8, 6, 0)
+    usual = autotune.WHERE_FAST
+    little = autotune.Effort(2, 8, 6, 0)
     with mock.patch.multiple(autotune, WHERE_FAST=little, WHERE_SLOW=little):
         yield usual
 

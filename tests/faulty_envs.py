@@ -20,11 +20,13 @@ ANY = Box(-np.inf, np.inf, (1,))
 class Line(gym.Env):
     """A sound base: steer x to 0. A step moves x by 0.1 at most."""
 
-    observation_space, action_space = ANY, Box(-1, 1, (1,))
+    observation_space = ANY
+    action_space = Box(-1, 1, (1,))
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.t, self.x = 0, self.np_random.uniform(-1, 1, 1)
+        self.t = 0
+        self.x = self.np_random.uniform(-1, 1, 1)
         return self.obs(), {}
 
     def obs(self):
@@ -40,7 +42,10 @@ class Flaky(Line):
     """With FAULT set, it fails so at its 71st step, or with WHERE=reset after its first episode."""
 
     def __init__(self, nan_share=0.0, packet=False, chdir=None, tag=None, g=1.0):
-        self.nan_share, self.packet, self.g, self.count = nan_share, packet, g, 0
+        self.nan_share = nan_share
+        self.packet = packet
+        self.g = g
+        self.count = 0
         if chdir:
             os.chdir(chdir)
         self.home = Path.cwd()
@@ -53,7 +58,8 @@ class Flaky(Line):
         return result
 
     def fail(self):
-        if (fault := os.environ.get("FAULT", "")).startswith("hang"):
+        fault = os.environ.get("FAULT", "")
+        if fault.startswith("hang"):
             helper = subprocess.Popen(["sleep", "600"])
             Path("helper").write_text(str(helper.pid))
             Path("helper").rename(f"hanging-{helper.pid}")
@@ -219,7 +225,8 @@ class Grey(Line):
     """Its picture may have another range than it declares."""
 
     def __init__(self, declared=1, actual=1):
-        self.observation_space, self.actual = Box(0, declared, (12, 12)), actual
+        self.observation_space = Box(0, declared, (12, 12))
+        self.actual = actual
 
     def obs(self):
         return np.full((12, 12), 0.45 * self.actual, np.float32)
@@ -228,24 +235,30 @@ class Grey(Line):
 class Oven(gym.Env):
     """It observes its temperature and setpoint, and is driven with 0 to 100 %."""
 
-    observation_space, action_space = Box(-np.inf, np.inf, (2,)), Box(0, 100, (1,))
+    observation_space = Box(-np.inf, np.inf, (2,))
+    action_space = Box(0, 100, (1,))
 
     def __init__(self, setpoint=60.0, spread=0.0, trip=0.0, wild_at=None):
-        self.centre, self.spread, self.trip = setpoint, spread, trip
-        self.wild_at, self.count = wild_at, 0
+        self.centre = setpoint
+        self.spread = spread
+        self.trip = trip
+        self.wild_at = wild_at
+        self.count = 0
 
     def obs(self):
         return np.float32([65535 if self.count == self.wild_at else self.T, self.setpoint])
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.T, self.t = self.np_random.uniform(30, 90), 0
+        self.T = self.np_random.uniform(30, 90)
+        self.t = 0
         self.setpoint = self.centre + self.spread * self.np_random.uniform(-1, 1)
         return self.obs(), {}
 
     def step(self, action):
         self.T += 0.15 * (20 + float(action[0]) - self.T)
-        self.t, self.count = self.t + 1, self.count + 1
+        self.t = self.t + 1
+        self.count = self.count + 1
         if self.trip and self.T > 95:
             return self.obs(), -self.trip, True, False, {}
         return self.obs(), -abs(self.T - self.setpoint), False, self.t == 50, {}
@@ -255,7 +268,8 @@ class Rig(Line):
     """Stands for hardware: it never repeats, and writes each call to rig.log."""
 
     def __init__(self, period=0.0, drifts_from=0):
-        self.period, self.drifts_from = period, drifts_from
+        self.period = period
+        self.drifts_from = drifts_from
 
     def note(self, *words):
         with Path("rig.log").open("a") as file:

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 from dataclasses import replace
@@ -103,8 +104,10 @@ class Recorder:
     """A display that keeps what it is told."""
 
     def __init__(self):
-        self.said, self.warnings = [], []
-        self.say, self.warn = self.said.append, self.warnings.append
+        self.said = []
+        self.warnings = []
+        self.say = self.said.append
+        self.warn = self.warnings.append
 
     def start(self, settings, summary):
         pass
@@ -118,7 +121,9 @@ class Recorder:
 
 def train(folder, *overrides, stop_at=None, resume=False):
     """Returns the summary and the warnings. `stop_at` acts as SIGTERM during that step."""
-    display, observe, reached = Recorder(), Run.step, []
+    display = Recorder()
+    observe = Run.step
+    reached = []
 
     def counted(self, *what):
         observe(self, *what)
@@ -212,6 +217,14 @@ def outcome(folder):
         for name in ("eval.csv", "policy.safetensors", "best.safetensors")
     ]
     return weights(folder), files, {k: v for k, v in curves(folder).items() if k[:5] != "time/"}
+
+
+@cache
+def unbroken(*overrides):
+    """The outcome of a run that is never stopped, trained once for all the tests that ask."""
+    with tempfile.TemporaryDirectory() as folder:
+        train(folder, *overrides)
+        return outcome(folder)
 
 
 def start(*arguments, prefix=(), **options):

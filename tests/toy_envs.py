@@ -197,7 +197,8 @@ class Faulty(Aim):
 
     def __init__(self, fault=None, at=150):
         super().__init__()
-        self.fault, self.left = fault, at
+        self.fault = fault
+        self.left = at
 
     def step(self, action):
         obs, reward, *rest = super().step(action)
@@ -218,7 +219,8 @@ class Gated(Aim):
 
     def __init__(self, gate):
         super().__init__()
-        self.gate, self.steps = Path(gate), 0
+        self.gate = Path(gate)
+        self.steps = 0
 
     def step(self, action):
         self.steps += 1
@@ -249,7 +251,8 @@ class Dot(Aim):
 
     def __init__(self, shape=(12, 16, 3), dtype="uint8", high=255, vector=False, brightness=1):
         super().__init__()
-        self.picture, self.vector = spaces.Box(0, high, tuple(shape), dtype), vector
+        self.picture = spaces.Box(0, high, tuple(shape), dtype)
+        self.vector = vector
         self.white = brightness * min(high, 255)
         parts = {"a": box([-1], [1]), "camera": self.picture, "z": spaces.Discrete(2)}
         self.observation_space = spaces.Dict(parts) if vector else self.picture
@@ -268,7 +271,8 @@ class Counter(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.id, self.t = int(self.np_random.integers(10**6)), 0
+        self.id = int(self.np_random.integers(10**6))
+        self.t = 0
         return np.float32([self.id, 0]), {}
 
     def step(self, action):
@@ -326,7 +330,8 @@ class Echo(Aim):
         return obs, info
 
     def pay(self, action):
-        miss, self.earlier = float(action[0]) - self.earlier, self.target
+        miss = float(action[0]) - self.earlier
+        self.earlier = self.target
         return -(miss**2)
 
 
@@ -334,17 +339,13 @@ class Units(gym.Env):
     """Steers a mass to 0. The arguments change its units, but not the task."""
 
     def __init__(self, reward=1.0, offset=0.0, obs=1.0, shift=0.0, action=1.0):
-        self.reward, self.offset, self.obs, self.shift, self.action = (
-            reward,
-            offset,
-            obs,
-            shift,
-            action,
-        )
-        self.observation_space, self.action_space = (
-            box([-np.inf], [np.inf]),
-            box([-action], [action]),
-        )
+        self.reward = reward
+        self.offset = offset
+        self.obs = obs
+        self.shift = shift
+        self.action = action
+        self.observation_space = box([-np.inf], [np.inf])
+        self.action_space = box([-action], [action])
 
     def show(self):
         return np.float32([self.obs * self.x + self.shift])
@@ -364,7 +365,8 @@ class OwnClock(Aim):
 
     def __init__(self, length=150, how="truncated"):
         super().__init__()
-        self.length, self.how = length, how
+        self.length = length
+        self.how = how
 
     def reset(self, *, seed=None, options=None):
         self.t = seed if self.how == "fails" else 0

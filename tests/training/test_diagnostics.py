@@ -1,3 +1,5 @@
+"""Known faults get one warning or a refusal, and a healthy run gets neither."""
+
 from pathlib import Path
 
 import pytest

@@ -4,6 +4,7 @@ import os
 import pty
 import shutil
 import signal
+from functools import partial
 from itertools import count
 from pathlib import Path
 from unittest import mock
@@ -12,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 from helpers import (
+    Forked,
     curves,
     faulty,
     files,
@@ -22,6 +24,7 @@ from helpers import (
     tiny,
     toy,
     train,
+    unbroken,
     wait_for,
 )
 from hypothesis import given
@@ -57,12 +60,13 @@ def test_a_failed_run_is_saved_at_its_last_good_step(fault, where, more, saved, 
     assert "env.on_error=skip_episode" in caught.value.__notes__[-1]
     assert (summary("run")["status"], summary("run")["checkpoint_step"]) == ("failed", saved)
     assert not train("run", *FLAKY, *more)["warnings"]
-    train("whole", *FLAKY, *more)
-    assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
+    assert outcome(tmp_path / "run") == unbroken(*FLAKY, *more)
 
 
 def test_a_failure_in_relabelling_is_saved_too(tmp_path):
-    common, outcome_of, calls = (toy("Reach"), "replay=her"), Goals.outcome, count()
+    common = (toy("Reach"), "replay=her")
+    outcome_of = Goals.outcome
+    calls = count()
 
     def failing(*arguments):
         return 1 / 0 if next(calls) == 300 else outcome_of(*arguments)
@@ -70,8 +74,8 @@ def test_a_failure_in_relabelling_is_saved_too(tmp_path):
     with mock.patch.object(Goals, "outcome", failing), pytest.raises(ZeroDivisionError):
         train("run", *common)
     assert summary("run")["checkpoint_step"] > 40
-    train("run", *common), train("whole", *common)
-    assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
+    train("run", *common)
+    assert outcome(tmp_path / "run") == unbroken(*common)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +113,7 @@ def test_a_hanging_simulator_is_left_and_the_run_saved(tmp_path, cli):
     ):
         (tmp_path / name).mkdir()
         with mock.patch.dict(os.environ, FAULT=fault):
-            runs[name] = start(*tiny(*FLAKY, *more, "backend=torch", "out=run"), cwd=name)
+            runs[name] = Forked(*tiny(*FLAKY, *more, "out=run"), prepare=partial(os.chdir, name))
     family = []
     for name, process in runs.items():
         wait_for(lambda name=name: list(Path(name).glob("hanging-*")), process)
@@ -123,9 +127,8 @@ def test_a_hanging_simulator_is_left_and_the_run_saved(tmp_path, cli):
         )
         assert summary(f"{name}/run")["checkpoint_step"] == 70
     wait_for(lambda: all(is_gone(process.pid) for process in family))
-    train("whole", *FLAKY, "backend=torch")
-    train("swallows/run", *FLAKY, "backend=torch")
-    assert outcome(tmp_path / "swallows/run") == outcome(tmp_path / "whole")
+    train("swallows/run", *FLAKY)
+    assert outcome(tmp_path / "swallows/run") == unbroken(*FLAKY)
 
 
 def test_a_closed_pipe_or_terminal_saves_the_run():
@@ -139,7 +142,8 @@ def test_a_closed_pipe_or_terminal_saves_the_run():
         piped.stdout.readline()
     piped.stdout.close()
     wait_for(lambda: b"warm-up" in os.read(ours, 4096), shown)
-    os.close(ours), os.close(theirs)
+    os.close(ours)
+    os.close(theirs)
     wait_for(lambda: summary("shown")["steps"] > 1, shown)
     shown.send_signal(signal.SIGHUP)
     assert (piped.wait(), shown.wait()) == (128 + signal.SIGPIPE, 128 + signal.SIGHUP)
@@ -157,7 +161,7 @@ def test_killing_eval_leaves_no_camera_behind(monkeypatch):
         "        return super().render()\n"
     )
     train("run", "env=slow:Slow", "env.max_episode_steps=9", "steps=41")
-    process = start("eval", "run", "video=true", "episodes=1")
+    process = Forked("eval", "run", "video=true", "episodes=1")
     wait_for(Path("filming").exists, process)
     family = psutil.Process(process.pid).children(recursive=True)
     process.kill()
@@ -172,12 +176,11 @@ LEAVES = (
     | st.sampled_from([np.longdouble(1), np.ones(2, np.longdouble), np.ones(9000, ">f8"), 10**400])
 )  # fmt: skip
 KEYS = st.sampled_from(["a", "a/b", "b", "0", "tensor", "items", "\ud800"])
+VALUES = st.recursive(LEAVES, lambda x: st.lists(x) | st.dictionaries(KEYS, x), max_leaves=10)
 
 
 @hypothesis_settings(max_examples=60, deadline=None, derandomize=True, database=None)
-@given(
-    st.dictionaries(KEYS, st.recursive(LEAVES, lambda x: st.lists(x) | st.dictionaries(KEYS, x)))
-)
+@given(st.dictionaries(KEYS, VALUES))
 def test_whatever_an_info_holds_is_saved_and_loads(tmp_path_factory, info):
     info["itself"] = info
     file = tmp_path_factory.getbasetemp() / "info.safetensors"
@@ -213,7 +216,8 @@ def test_edits_of_the_config_are_found_against_the_checkpoint(cli):
 
 
 def test_the_best_starts_afresh_when_the_task_changes(cli):
-    before, best = train("run"), Path("run/best.safetensors").read_bytes()
+    before = train("run")
+    best = Path("run/best.safetensors").read_bytes()
     assert cli("resume", "run", "steps=150", "env.kwargs.scale=1000").code == 0
     after = summary("run")
     assert after["best_eval_return"] == after["eval_return"] < before["best_eval_return"]
@@ -238,8 +242,7 @@ def test_a_run_follows_its_folder_and_leaves_the_old_place_alone(tmp_path):
 
     with during_the_run(move):
         assert train("run")["folder"] == str(tmp_path / "moved")
-    train("whole")
-    assert outcome(tmp_path / "moved") == outcome(tmp_path / "whole") and not files("run")
+    assert outcome(tmp_path / "moved") == unbroken() and not files("run")
 
 
 def test_a_deleted_folder_gets_one_message(cli):
@@ -249,7 +252,8 @@ def test_a_deleted_folder_gets_one_message(cli):
 
 
 def test_memory_that_is_in_use_or_promised_is_not_free(tmp_path, monkeypatch):
-    (job := tmp_path / "job").mkdir()
+    job = tmp_path / "job"
+    job.mkdir()
     for name, text in {"max": 900, "current": 500, "stat": "anon 400\ninactive_file 100\n"}.items():
         (job / f"memory.{name}").write_text(str(text))
     (tmp_path / "membership").write_text("0::/job/step\n")

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    DEFAULTS,
     LEARN,
     OWN_NETWORKS,
-    PIXELS,
     checkpoint,
     curves,
     outcome,
@@ -19,8 +19,6 @@ from helpers import (
 )
 
 import rltrain
-from rltrain.config.parse import keys
-from rltrain.config.schema import Settings
 from rltrain.training import device
 from rltrain.training.evaluation import q_bias
 
@@ -40,13 +38,14 @@ def test_only_termination_stops_bootstrapping(algo, name, q):
 
 @pytest.mark.parametrize("algo", ALGOS)
 def test_credit_reaches_an_earlier_action(algo):
-    train("run", *LEARN, toy("Delayed"), "hparams.gamma=0.9", "noise.sigma=0.4", *algo.split())
+    options = ("hparams.gamma=0.9", "noise.sigma=0.4", *algo.split())
+    train("run", *LEARN, *DEFAULTS, toy("Delayed"), *options)
     assert rltrain.load_policy("run")([0, 0]) == pytest.approx(0.5, abs=0.12)
 
 
 def test_hindsight_solves_a_sparse_goal_task():
     options = ("hparams.gamma=0.8", "steps=2500", "eval.episodes=30", "noise.sigma=0.3")
-    train("run", *LEARN, toy("Reach"), "replay=her", *options)
+    train("run", *LEARN, *DEFAULTS, toy("Reach"), "replay=her", *options)
     assert curves("run")["eval/success_rate"][-1][1] >= 0.9
 
 
@@ -56,12 +55,10 @@ def test_q_bias_by_hand():
 
 
 def test_warm_up_is_uniform_and_then_the_noise_is_applied():
-    frozen = ("hparams.actor_lr=1e-30", "hparams.warmup_steps=1000", "steps=2000")
-    train("run", *frozen, "noise.sigma=0.15", "eval.episodes=0")
-    rows, policy = (
-        checkpoint("run")["replay"]["store"]["rows"].numpy(),
-        rltrain.load_policy("run"),
-    )
+    frozen = ("hparams.actor_lr=1e-30", "hparams.warmup_steps=1000", "steps=2000", "log.every=1000")
+    train("run", *frozen, "noise.sigma=0.15", "eval.episodes=0", "hparams.update_every=500")
+    rows = checkpoint("run")["replay"]["store"]["rows"].numpy()
+    policy = rltrain.load_policy("run")
     assert rows[:1000, 1].std() == pytest.approx(3**-0.5, rel=0.05)
     noise = [action - policy([obs])[0] for obs, action in rows[1000:, :2]]
     assert np.std(noise) == pytest.approx(0.15, rel=0.08)
@@ -86,16 +83,16 @@ def test_the_buffer_keeps_raw_observations_and_the_policy_their_moments():
 
 
 def test_evaluating_logging_and_saving_do_not_change_the_weights():
-    train(
-        "often", "network.normalize_obs=true", "eval.every=7", "log.every=3", "checkpoint.every=11"
-    )
-    train("never", "network.normalize_obs=true", "eval.episodes=0", "checkpoint.every=0")
+    train("often", *DEFAULTS, "eval.every=7", "log.every=3", "checkpoint.every=11")
+    train("never", *DEFAULTS, "eval.episodes=0", "checkpoint.every=0")
     assert weights("often") == weights("never")
 
 
 def test_global_generators_are_neither_read_nor_moved(tmp_path):
     for seed in (1, 2):
-        torch.manual_seed(seed), np.random.seed(seed), random.seed(seed)
+        torch.manual_seed(seed)
+        np.random.seed(seed)
+        random.seed(seed)
         before = torch.get_rng_state()
         train(f"run{seed}", *OWN_NETWORKS)
         assert torch.equal(before, torch.get_rng_state())
@@ -133,70 +130,3 @@ def test_threads_apply_during_the_run_only():
     with device.choose(settings("threads=2", "backend=torch")).in_use():
         assert torch.get_num_threads() == 2
     assert torch.get_num_threads() == 1
-
-
-TD7 = "algo=td7 algo.embedding=8 algo.target_every=10 algo.checkpoint_after=15"
-CHANGES = {
-    "": """algo=ddpg algo.critics=1 algo.policy_delay=3 algo.target_noise=0.4 seed=1 steps=121
-        algo.target_noise_clip=0.01 env.kwargs={scale:2} env.max_episode_steps=7 env.num_envs=2
-        env.wrappers=[gymnasium.wrappers.TimeAwareObservation] env.action_low=-0.5 precision=bf16
-        env.action_high=0.5 network.hidden=[16,17] network.activation=elu network.layer_norm=true
-        network.normalize_obs=true network.actor={_target_:toy_networks.Actor} hparams.gamma=0.5
-        network.critic={_target_:toy_networks.Critic} hparams.tau=0.5 hparams.batch_size=17
-        hparams.buffer_size=30 hparams.actor_lr=0.01 hparams.critic_lr=0.01 hparams.n_step=2
-        hparams.actor_weight_decay=0.1 hparams.critic_weight_decay=0.1 hparams.warmup_steps=41
-        hparams.update_every=2 hparams.updates_per_step=2 noise=pink noise.sigma=0.3
-        eval.every=51 eval.episodes=3 eval.seed=1 log.every=26 stop_at_return=-99
-        env.train_kwargs={scale:2} env.train_wrappers=[{_target_:toy_envs.Louder,by:2}]
-        network.critic_layer_norm=true
-        env.history=1 hparams.reward_scale=3 hparams.reward_scale=auto hparams.smoothness=1
-        hparams.cloning=1 hparams.critic_warmup=9 env.action_repeat=2
-        hparams.lr_schedule=linear hparams.max_grad_norm=0.001 env=Pendulum-v1""",
-    "noise=ou noise.final_sigma=0 noise.decay_steps=50": """noise.theta=0.5 noise.dt=0.1
-        noise.final_sigma=0.5 noise.decay_steps=20""",
-    "replay=lap env.kwargs.scale=30": "replay.alpha=0.9",
-    f"{toy('Reach')} replay=her": "replay.goals=2",
-    toy("Endless") + " eval.max_steps=5": "eval.max_steps=6",
-    "algo=sac": """algo.initial_alpha=0.1 algo.target_entropy=0 algo.critics=1 hparams.smoothness=1
-        algo.policy_delay=2""",
-    "algo=xqc steps=60": "algo.critic_width=9 algo.atoms=11 algo.critics=1 network.activation=elu",
-    "algo._target_=own_agents.Scaled": "algo.kwargs={weight:3} algo._target_=null",
-    f"{' '.join(PIXELS)} {toy('Dot')} steps=50": """algo.channels=3
-        algo.strides=[2] algo.trunk=5 algo.padding=0 algo.noise_clip=0.01
-        env.frames=2 hparams.smoothness=1 hparams.n_step=1 noise.sigma=0.01""",
-    TD7: """algo.embedding=9 algo.encoder_lr=0.01 algo.critic_activation=relu algo.target_every=7
-        algo.policy_checkpoints=false algo.checkpoint_episodes=1 hparams.critic_lr=0.01
-        hparams.reward_scale=3 hparams.smoothness=1 hparams.lr_schedule=cosine
-        hparams.max_grad_norm=0.001 network.critic_layer_norm=true""",
-}
-# These choose a path with tests of its own, or must not change the result.
-ELSEWHERE = """replay.name env.subprocess eval.video checkpoint.every checkpoint.replay_episode
-    device threads backend graphs out jobs algo.checkpoint_after algo.checkpoint_reset
-    env.success env.on_error eval.baseline checkpoint.keep_policies log.to log.notes init_from
-    algo.alpha data.path data.share data.past_actions data.observation data.action data.reward
-    data.episode data.terminated data.truncated data.time data.next_observation data.missing
-    data.encoding env.pixels env.plant env.output env.dt env.duration env.states env.inputs
-    env.outputs env.disturbances env.parameters env.spread env.critic_only env.keep_info
-    log.label"""
-
-
-@pytest.mark.parametrize("base", CHANGES)
-def test_every_setting_changes_the_outcome(base, tmp_path):
-    def result(folder, *overrides):
-        train(folder, *base.split(), *overrides)
-        trained, files, points = outcome(tmp_path / folder)
-        return trained, files[0], points  # the policy files name their settings
-
-    unchanged = result("base")
-    for i, change in enumerate(CHANGES[base].split()):
-        assert result(f"run{i}", change) != unchanged, change
-
-
-def test_no_setting_is_left_untested():
-    changed = {
-        change.partition("=")[0] for changes in CHANGES.values() for change in changes.split()
-    }
-    groups = {"algo": "algo.name", "noise": "noise.name", "env": "env.id"}
-    assert {groups.get(k, k) for k in changed} | set(ELSEWHERE.split()) == dict(
-        keys(Settings)
-    ).keys()

@@ -23,7 +23,7 @@ FEATURES = {
     "backend": ["backend=native", "backend=torch"],
     "replay": ["replay=uniform hparams.n_step=3", "replay=lap", "replay=her"],
     "history": ["env.history=0", "env.history=2 network.normalize_obs=true"],
-    "reward scale": ["", "hparams.reward_scale=auto hparams.lr_schedule=cosine"],
+    "preset": ["preset=paper", "preset=auto"],
     "data": ["data.path=null", "data.path=log.csv"],
     "environments": ["", "env.num_envs=2", "env.num_envs=2 env.subprocess=true"],
 }
@@ -53,6 +53,8 @@ def log(tmp_path_factory):
 @pytest.mark.parametrize("index", range(len(MIXES)))
 def test_a_mix_resumes_exactly_and_exports(index, log, cli):
     mix = MIXES[index]
+    if "drqv2" in mix:  # It has presets of its own, so it gets the keys that matter one by one.
+        mix = mix.replace("preset=auto", "hparams.reward_scale=auto hparams.lr_schedule=cosine")
     Path("log.csv").write_text(log)
     online = () if "td3_bc" in mix else ("hparams.buffer_size=90", "hparams.warmup_steps=6")
     overrides = (toy("Reach"), *online, "steps=80", "eval.episodes=1", *mix.split())

@@ -1,3 +1,5 @@
+"""Each kind of exploration noise has the statistics that its equations give."""
+
 import copy
 
 import numpy as np
@@ -9,8 +11,8 @@ from scipy import signal
 from rltrain.training.noise import make_exploration
 
 
-def noise(*overrides, copies=1):
-    return make_exploration(settings(*overrides).noise, (copies, 2), seed=0, time_limit=1000)
+def noise(*overrides, num_envs=1):
+    return make_exploration(settings(*overrides).noise, (num_envs, 2), seed=0, time_limit=1000)
 
 
 def series(source, steps=20_000, at=0):
@@ -47,8 +49,8 @@ def test_noisy_actions_stay_in_range():
 
 
 @pytest.mark.parametrize("name", ["gaussian", "ou", "pink"])
-def test_each_copy_has_noise_of_its_own_which_anothers_new_episode_leaves_alone(name):
-    source = noise(f"noise={name}", copies=2)
+def test_each_environment_has_noise_of_its_own_which_anothers_new_episode_leaves_alone(name):
+    source = noise(f"noise={name}", num_envs=2)
     values = []
     for step in range(3000):
         values.append(source.draw()[:, 0])
@@ -60,43 +62,45 @@ def test_each_copy_has_noise_of_its_own_which_anothers_new_episode_leaves_alone(
     assert (np.corrcoef(unbroken[1:-1:2], unbroken[2::2])[0, 1] > 0.5) == (name != "gaussian")
 
 
-def is_held(act, steps):
-    """For each step but the first, and each copy: whether its action is that of the step before."""
+def is_repeated(act, steps):
+    """Marks each action that equals the one before it in its environment."""
     actions = np.array([act() for _ in range(steps)])
     return (actions[1:] == actions[:-1]).all(axis=2)
 
 
 @pytest.mark.parametrize("sigma", [0, 0.1, 0.3, None])
-def test_the_default_holds_actions_as_often_as_sigma_says_and_most_in_warm_up(sigma):
+def test_the_default_repeats_actions_as_often_as_sigma_says_and_most_in_warm_up(sigma):
     level = sigma or 0
-    source = noise("noise=auto", f"noise.sigma={level}", f"noise.final_sigma={level}", copies=500)
+    source = noise("noise=auto", f"noise.sigma={level}", f"noise.final_sigma={level}", num_envs=500)
     rng = np.random.default_rng(0)
 
     def act():
         outputs = rng.uniform(-0.1, 0.1, source.shape)
         return source.random() if sigma is None else source.perturb(outputs, 0)
 
-    assert not is_held(act, 1000).any()  # no episode has lasted its full time yet
-    # A hold lasts 10 to 100 steps, log-uniformly, and the wait for one is geometric.
-    length, chance = 90 / np.log(10), 0.02 * (1 if sigma is None else sigma)
+    assert not is_repeated(act, 1000).any()  # no episode has lasted its full time yet
+    # A repeat lasts 10 to 100 steps, log-uniformly, and the wait for one is geometric.
+    length = 90 / np.log(10)
+    chance = 0.02 * (1 if sigma is None else sigma)
     expected = chance * length / (1 + chance * length)
-    assert is_held(act, 2000).mean() == pytest.approx(expected, rel=0.08)
+    assert is_repeated(act, 2000).mean() == pytest.approx(expected, rel=0.08)
 
 
-def test_a_plant_that_falls_early_gets_no_holds_and_an_episodes_end_ends_one():
-    source = noise("noise=auto", copies=50)
+def test_a_robot_that_falls_early_gets_no_repeats_and_an_episodes_end_ends_one():
+    source = noise("noise=auto", num_envs=50)
     for _ in range(4):
-        assert not is_held(source.random, 999).any()
+        assert not is_repeated(source.random, 999).any()
         source.new_episodes(np.arange(50))
-    assert is_held(source.random, 1200)[-1].sum() > 10
+    assert is_repeated(source.random, 1200)[-1].sum() > 10
     last = source.random()
     source.new_episodes(np.arange(50))
     assert (source.random() != last).all()
 
 
-def test_holds_go_on_from_a_saved_state_and_work_on_tensors():
-    source, restored = noise("noise=auto", copies=20), noise("noise=auto", copies=20)
-    assert is_held(source.random, 1200)[-1].any()
+def test_repeats_go_on_from_a_saved_state_and_work_on_tensors():
+    source = noise("noise=auto", num_envs=20)
+    restored = noise("noise=auto", num_envs=20)
+    assert is_repeated(source.random, 1200)[-1].any()
     restored.load_state_dict(copy.deepcopy(source.state_dict()))
     for _ in range(100):
         expected = source.perturb(np.zeros((20, 2), np.float32), 0)

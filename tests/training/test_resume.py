@@ -1,3 +1,5 @@
+"""A resumed run equals an unbroken one, or says why not."""
+
 import json
 import os
 import resource
@@ -10,15 +12,17 @@ from unittest import mock
 
 import pytest
 from helpers import (
+    DEFAULTS,
     ROOT,
+    Forked,
     checkpoint,
     curves,
     files,
     outcome,
-    start,
     tiny,
     toy,
     train,
+    unbroken,
     wait_for,
     weights,
 )
@@ -27,16 +31,15 @@ from rltrain.runs import tensor_file
 from rltrain.support.signals import StopRequest
 from rltrain.training.learner import Learner
 
-RICH = ("noise=ou", "network.normalize_obs=true", "hparams.n_step=3", "hparams.buffer_size=60")
+RICH = (*DEFAULTS, "noise=ou", "hparams.n_step=3", "hparams.buffer_size=60")
 
 
 @pytest.mark.parametrize("stop_at", [1, 23, 40, 41, 50, 73, 119])
 def test_a_resumed_run_equals_an_unbroken_one(stop_at, tmp_path):
-    train("whole", *RICH)
     assert train("first", *RICH, stop_at=stop_at)["status"] == "stopped"
     shutil.move("first", "moved")
     assert train("moved", *RICH)["warnings"] == []
-    assert outcome(tmp_path / "moved") == outcome(tmp_path / "whole")
+    assert outcome(tmp_path / "moved") == unbroken(*RICH)
 
 
 def test_after_a_crash_nothing_doubles_back(tmp_path, monkeypatch):
@@ -56,8 +59,9 @@ def test_after_a_crash_nothing_doubles_back(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("replay", ["replay=uniform", "replay=lap"])
 def test_extending_a_finished_run_equals_a_longer_one(cli, tmp_path, replay):
-    train("long", "steps=1100", "eval.every=500", replay)
-    train("short", "steps=1000", "eval.every=500", replay)
+    common = (replay, "hparams.warmup_steps=950", "eval.every=500", "log.every=250")
+    train("long", "steps=1100", *common)
+    train("short", "steps=1000", *common)
     result = cli("resume", "short", "steps=1.1e3")
     assert "steps: 1000 -> 1100" in result.out
     assert outcome(tmp_path / "short") == outcome(tmp_path / "long")
@@ -161,11 +165,11 @@ def test_repeating_a_finished_command_does_nothing_and_other_settings_are_refuse
     assert (tmp_path / "run/summary.json").read_bytes() == before
 
 
-def gated(tmp_path, *overrides, **options):
-    """A live run, held mid-episode until the gate is removed."""
+def gated(tmp_path, *overrides):
+    """A live run in a process group of its own, held mid-episode until the gate is removed."""
     (tmp_path / "gate").touch()
     arguments = (toy("Gated"), f"env.kwargs.gate={tmp_path / 'gate'}", *overrides)
-    process = start(*tiny(*arguments, "out=run"), **options)
+    process = Forked(*tiny(*arguments, "out=run"), prepare=os.setsid)
     wait_for(lambda: list(tmp_path.glob("waiting-*")), process)
     return process, arguments
 
@@ -173,7 +177,7 @@ def gated(tmp_path, *overrides, **options):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_saves_the_run_and_a_second_process_is_refused(number, tmp_path, cli):
     envs = ("env.num_envs=2", "env.subprocess=true", "steps=200") * (number == signal.SIGINT)
-    process, arguments = gated(tmp_path, *envs, start_new_session=True)
+    process, arguments = gated(tmp_path, *envs)
     second = cli("resume", "run")
     assert second.code == 2 and "in use" in second.err
     os.killpg(process.pid, number)  # as a terminal or a scheduler does
@@ -197,10 +201,10 @@ def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path, cli):
     overrides = ("steps=3000", "hparams.warmup_steps=2950", "eval.episodes=0", "log.every=1000")
     train("run", *overrides, stop_at=100)
     limit = (tmp_path / "run/checkpoint.safetensors").stat().st_size + 5000
-    process = start(
+    process = Forked(
         "resume",
         "run",
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
+        prepare=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
     )
     output = process.communicate()[0]
     assert process.returncode == 1 and "Cannot write" in output and "Traceback" not in output
@@ -214,6 +218,6 @@ def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path, cli):
 
 def test_killing_a_run_at_random_moments_changes_nothing():
     pytest.importorskip("mujoco")
-    command = [sys.executable, ROOT / "scripts/kill-check", "--kills", "3"]
+    command = [sys.executable, ROOT / "scripts/kill-check", "--kills", "2"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -8,7 +8,18 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from helpers import LEARN, checkpoint, curves, empty_learner, outcome, toy, train
+from helpers import (
+    DEFAULTS,
+    LEARN,
+    SHAPED,
+    checkpoint,
+    curves,
+    empty_learner,
+    outcome,
+    toy,
+    train,
+    unbroken,
+)
 
 import rltrain
 from rltrain.agents.optimizer import Adam
@@ -75,7 +86,8 @@ def test_logged_values_keep_the_tasks_units(scale, algo, name, q):
 
 def fed(learner, rewards, discount=0.99):
     """The scaled rewards, once the learner has seen them and is about to update."""
-    scale, blank = learner.reward_scale, np.zeros((1, 3), np.float32)
+    scale = learner.reward_scale
+    blank = np.zeros((1, 3), np.float32)
     for reward in rewards:
         transition = Transitions(
             blank, blank[:, :2], np.array([reward]), blank, np.array([discount])
@@ -96,10 +108,8 @@ def test_a_warm_up_of_equal_rewards_waits_for_one_that_differs(constant):
 
 
 def test_a_rare_large_prize_shrinks_the_scale_and_ordinary_rewards_do_not():
-    learner, costs = (
-        empty_learner(AUTO, "steps=9000"),
-        -np.random.default_rng(0).random(2000) * 1e-3,
-    )
+    learner = empty_learner(AUTO, "steps=9000")
+    costs = -np.random.default_rng(0).random(2000) * 1e-3
     first = fed(learner, costs)
     assert first.abs().mean() == pytest.approx(TYPICAL)
     assert torch.equal(fed(learner, 2 * costs)[:2000], first)
@@ -119,20 +129,15 @@ def test_an_offset_stays_where_it_is_the_pay_for_staying_alive():
     assert fed(learner, [5.0], discount=0.0).tolist() == pytest.approx([TYPICAL] * 10)
 
 
-@pytest.mark.parametrize("stop_at", [20, 41, 77, 1100])
-def test_all_of_it_resumes_exactly(stop_at, tmp_path):
-    mix = (AUTO, "hparams.lr_schedule=cosine", "hparams.max_grad_norm=0.1", "hparams.smoothness=1")
-    mix += (
-        "hparams.n_step=3",
-        "env.history=2",
-        "network.normalize_obs=true",
-        "steps=1150",
-        "eval.every=600",
-    )
-    train("whole", *mix)
+@pytest.mark.parametrize("stop_at", [20, 41, 77, 280])
+def test_all_of_it_resumes_exactly(stop_at):
+    """The scale settles once replay is full, and the normaliser after 256 observations."""
+    mix = (*DEFAULTS, *SHAPED, "hparams.n_step=3", "env.history=2")
+    mix += ("hparams.buffer_size=40", "steps=300", "eval.every=160")
     train("broken", *mix, stop_at=stop_at)
     train("broken", *mix)
-    assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
+    assert checkpoint("broken")["learner"]["reward_scale"]["is_settled"]
+    assert outcome("broken") == unbroken(*mix)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +145,8 @@ def test_all_of_it_resumes_exactly(stop_at, tmp_path):
     [("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.85355, 0.5, 0.14645])],
 )
 def test_the_rate_falls_after_warm_up_and_more_steps_stretch_it(schedule, shares, cli):
-    seen, update = [], Learner.update
+    seen = []
+    update = Learner.update
 
     def noting(self, *moment):
         update(self, *moment)
@@ -157,9 +163,11 @@ def test_the_rate_falls_after_warm_up_and_more_steps_stretch_it(schedule, shares
 @pytest.mark.parametrize("fused", [True, False])
 def test_clipping_and_the_rates_share_equal_torchs(fused):
     torch.manual_seed(0)
-    ours, theirs = torch.nn.Linear(3, 2).double(), torch.nn.Linear(3, 2).double()
+    ours = torch.nn.Linear(3, 2).double()
+    theirs = torch.nn.Linear(3, 2).double()
     theirs.load_state_dict(ours.state_dict())
-    share, plain = torch.ones((), dtype=torch.float64), torch.optim.Adam(theirs.parameters())
+    share = torch.ones((), dtype=torch.float64)
+    plain = torch.optim.Adam(theirs.parameters())
     adam = Adam(ours, 0.1, max_grad_norm=0.7, lr_share=share)
     adam.fused = fused
     for i, x in enumerate(torch.randn(8, 4, 3).double()):
@@ -213,14 +221,14 @@ def test_a_setpoint_that_never_moved_is_named_has_little_effect_and_can_be_learn
 
 
 @pytest.mark.parametrize("fault", ["trip=1e5", "wild_at=30", "wild_at=700"])
-def test_a_huge_fine_or_a_wild_reading_does_not_spoil_a_run(fault):
+def test_a_huge_penalty_or_an_outlier_does_not_spoil_a_run(fault):
     oven("run", "env.kwargs.spread=15", f"env.train_kwargs.{fault}")
     assert oven_score("run") > -60  # holding the heater at half power gets about -600
 
 
-def test_a_fine_is_left_out_of_the_scale_and_still_outweighs_all_else():
+def test_a_huge_penalty_is_left_out_of_the_scale_and_still_outweighs_all_else():
     costs = -np.random.default_rng(0).random(2000)
     plain = fed(empty_learner(AUTO, "steps=9000"), costs)
-    fined = fed(empty_learner(AUTO, "steps=9000"), [*costs, *[-1e5] * 100])
-    assert fined[:2000].tolist() == pytest.approx(plain.tolist(), abs=0.1)
-    assert fined[-1] < 1.5 * plain.min()
+    penalized = fed(empty_learner(AUTO, "steps=9000"), [*costs, *[-1e5] * 100])
+    assert penalized[:2000].tolist() == pytest.approx(plain.tolist(), abs=0.1)
+    assert penalized[-1] < 1.5 * plain.min()
