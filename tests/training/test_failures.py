@@ -104,7 +104,8 @@ def test_a_dead_process_is_replaced_and_too_many_failures_stop_the_run(monkeypat
     assert "20 episodes in a row" in caught.value.__notes__[0]
 
 
-def test_a_hanging_simulator_is_left_and_the_run_saved(tmp_path, cli):
+def test_a_hanging_simulator_is_left_and_the_run_saved(tmp_path, cli, monkeypatch):
+    monkeypatch.setattr("rltrain.support.signals.PATIENCE_SECONDS", 0.5)  # The forks inherit this.
     runs = {}
     for name, fault, more in (
         ("sleeps", "hang", ()),

@@ -15,7 +15,7 @@ PACKAGE = Path(rltrain.__file__).parent
 FIRST_STEPS = range(1050, 1060, 2)
 
 
-@pytest.mark.xfail(strict=False, reason="the path through envs/ is still too long")
+@pytest.mark.xfail(strict=False, reason="the limit has only just been reached")
 def test_a_step_and_an_update_call_functions_in_few_files(cli, monkeypatch):
     step = Run.step
     called = defaultdict(set)
