@@ -5,14 +5,16 @@ import math
 
 def motor(t, x, u, params):
     """The geared DC servo of motor.py, in degrees and seconds."""
-    speed, (volts, load) = math.radians(x[1]), u
+    speed = math.radians(x[1])
+    volts, load = u
     torque = 0.25 * (volts - 0.25 * speed) / 2.0 - 0.03 * speed - load
     return [x[1], math.degrees(torque / params["inertia"])]
 
 
 def reactor(t, x, u, params):
     """A stirred tank with an exothermic reaction, in minutes (Seborg et al., example 2.5)."""
-    (concentration, temperature), (coolant, feed) = x, u
+    concentration, temperature = x
+    coolant, feed = u
     rate = 7.2e10 * math.exp(-8750 / temperature) * concentration
     heat = 5e4 / 239 * rate + 5e4 / 23900 * (coolant - temperature)
     return [1 - concentration - rate, feed - temperature + heat]
@@ -20,6 +22,7 @@ def reactor(t, x, u, params):
 
 def two_mass(t, x, u, params):
     """A motor that drives its load through an elastic shaft, in seconds."""
-    (motor_speed, twist, load_speed), (torque, load) = x, u
+    motor_speed, twist, load_speed = x
+    torque, load = u
     shaft = 10 * twist + 0.02 * (motor_speed - load_speed)
     return [(torque - shaft) / 0.01, motor_speed - load_speed, (shaft - load) / params["inertia"]]

@@ -1,6 +1,6 @@
 """TD3 under a constraint: a cost from `info` is to stay below a budget, on average over the steps.
 
-A second critic learns the cost, and a multiplier rises for as long as that is over the budget.
+A second critic learns the cost, and a multiplier rises while the cost is over the budget.
 Run it with algo._target_=lagrangian_td3.LagrangianTD3 'env.keep_info=[cost]'.
 """
 

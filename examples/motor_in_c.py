@@ -9,13 +9,16 @@ from motor import Motor
 
 code = ctypes.CDLL(Path(sys.argv[1]).absolute())
 state = ctypes.create_string_buffer(4096)  # room enough for a motor_state
-env, volts, total = Motor(), np.zeros(1, np.float32), 0.0
+env = Motor()
+volts = np.zeros(1, np.float32)
+total = 0.0
 for seed in range(1000, 1100):
-    obs, over = env.reset(seed=seed)[0], False
+    obs, _ = env.reset(seed=seed)
     code.motor_reset(state)
-    while not over:
+    done = False
+    while not done:
         if code.motor_act(state, obs.ctypes, volts.ctypes) != 0:
             sys.exit(f"The policy rejected the reading {obs}.")
-        obs, reward, _, over, _ = env.step(volts)
+        obs, reward, _, done, _ = env.step(volts)
         total += reward
 print(f"mean return {total / 100:.1f}")

@@ -15,7 +15,8 @@ class Pendulums(VectorEnv):
     metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}  # noqa: RUF012
     single_observation_space = Box(np.float32([-1, -1, -8]), np.float32([1, 1, 8]))
     single_action_space = Box(-2, 2, (1,))
-    dt, max_episode_steps = 0.05, 200
+    dt = 0.05
+    max_episode_steps = 200
 
     def __init__(self, num_envs: int) -> None:
         self.num_envs = num_envs
@@ -25,18 +26,24 @@ class Pendulums(VectorEnv):
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         super().reset(seed=seed)
         self.angle = self.np_random.uniform(-np.pi, np.pi, self.num_envs)
-        self.speed, self.steps = self.np_random.uniform(-1, 1, self.num_envs), 0
+        self.speed = self.np_random.uniform(-1, 1, self.num_envs)
+        self.steps = 0
         return self.observe(), {}
 
     def step(self, actions: np.ndarray) -> Any:
-        torque, from_upright = actions[:, 0], (self.angle + np.pi) % (2 * np.pi) - np.pi
+        torque = actions[:, 0]
+        from_upright = (self.angle + np.pi) % (2 * np.pi) - np.pi
         reward = -(from_upright**2 + 0.1 * self.speed**2 + 0.001 * torque**2)
         self.speed = (self.speed + (15 * np.sin(self.angle) + 3 * torque) * self.dt).clip(-8, 8)
-        self.angle, self.steps = self.angle + self.speed * self.dt, self.steps + 1
-        obs, info, is_over = self.observe(), {}, self.steps == self.max_episode_steps
-        if is_over:
-            info["final_obs"], obs = obs, self.reset()[0]
-        return obs, reward, np.zeros(self.num_envs, bool), np.full(self.num_envs, is_over), info
+        self.angle = self.angle + self.speed * self.dt
+        self.steps += 1
+        obs = self.observe()
+        info = {}
+        done = self.steps == self.max_episode_steps
+        if done:
+            info["final_obs"] = obs
+            obs, _ = self.reset()
+        return obs, reward, np.zeros(self.num_envs, bool), np.full(self.num_envs, done), info
 
     def observe(self) -> np.ndarray:
         return np.stack([np.cos(self.angle), np.sin(self.angle), self.speed], 1, dtype=np.float32)

@@ -23,11 +23,13 @@ class Spot(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.position, self.t = self.np_random.uniform(-0.9, 0.9, 2), 0
+        self.position = self.np_random.uniform(-0.9, 0.9, 2)
+        self.t = 0
         return self.render(), {}
 
     def step(self, action):
-        self.position, self.t = np.clip(self.position + 0.05 * action, -1, 1), self.t + 1
+        self.position = np.clip(self.position + 0.05 * action, -1, 1)
+        self.t += 1
         distance = float(np.linalg.norm(self.position))
         info = {"distance": distance, "is_success": distance < 0.15}
         return self.render(), -distance, False, self.t >= 50, info

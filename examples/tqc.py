@@ -28,7 +28,8 @@ class TQC(SAC):
             gaps = self.target_quantiles(batch)[:, None, :] - quantiles[..., None]
             # The slope of the quantile Huber loss, which is cheaper to write than to derive.
             pull = gaps.clamp(-1, 1)
-            up, down = pull.clamp(min=0).mean(dim=3), pull.clamp(max=0).mean(dim=3)
+            up = pull.clamp(min=0).mean(dim=3)
+            down = pull.clamp(max=0).mean(dim=3)
             aim = quantiles + self.levels * up + (1 - self.levels) * down
         return ((quantiles - aim) ** 2).mean() / 2
 

@@ -12,9 +12,11 @@ class WD3(TD3):
     beta: float = 0.45  # algo.beta
 
     def td_target(self, batch):
-        action, limit = self.target_actor(batch.next_obs), self.algo.target_noise_clip
+        action = self.target_actor(batch.next_obs)
+        limit = self.algo.target_noise_clip
         noise = (self.algo.target_noise * torch.randn_like(action)).clamp(-limit, limit)
         values = self.target_critics(batch.next_obs, (action + noise).clamp(-1, 1))
-        smaller, mean = values.amin(dim=0), values.mean(dim=0)
+        smaller = values.amin(dim=0)
+        mean = values.mean(dim=0)
         self.log("wd3/disagreement", mean - smaller)
         return batch.reward + batch.discount * (self.beta * smaller + (1 - self.beta) * mean)

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 from pendulums import Pendulums
 
-TIMES = []  # of each step, so that every trainer is timed in the same way
+TIMES = []  # Each step adds its time here, so that every trainer is timed in the same way.
 
 
 class LargeQ(gym.Env):
@@ -41,13 +41,15 @@ class TimedPendulums(Pendulums):
 
 
 def pendulum_score(act):
-    """The mean return of a function of batches, from Pendulum-v1's reset seeds 1000 to 1099."""
-    batch, single, total = Pendulums(100), gym.make("Pendulum-v1").unwrapped, 0.0
+    """Returns the mean return of a batched policy, from Pendulum-v1's reset seeds 1000 to 1099."""
+    batch = Pendulums(100)
+    single = gym.make("Pendulum-v1").unwrapped
     batch.reset(seed=0)
     for i in range(100):
         single.reset(seed=1000 + i)
         batch.angle[i], batch.speed[i] = single.state
     obs = batch.observe()
+    total = 0.0
     for _ in range(batch.max_episode_steps):
         obs, reward, *_ = batch.step(act(obs))
         total += float(reward.mean())

@@ -4,17 +4,27 @@ import gymnasium as gym
 import numpy as np
 from scipy.linalg import solve_discrete_are
 
-G, TROLLEY, LOAD, ROPE, DT, FORCE = 9.81, 1000.0, 1500.0, 6.0, 0.2, 4000.0  # SI units
-WEIGHTS, EFFORT = np.diag([1.0, 0, 100, 0]), 0.5 / FORCE**2
+G = 9.81  # m/s^2
+TROLLEY = 1000.0  # kg
+LOAD = 1500.0  # kg
+ROPE = 6.0  # m
+DT = 0.2  # s
+FORCE = 4000.0  # the largest force on the trolley, in N
+WEIGHTS = np.diag([1.0, 0, 100, 0])  # the cost of the squared state
+EFFORT = 0.5 / FORCE**2  # the cost of the squared force
 
 
 def advance(state, force):
+    """Returns the state one sample later, by four semi-implicit Euler steps."""
     position, speed, angle, spin = state
     for _ in range(4):
-        sin, cos = np.sin(angle), np.cos(angle)
+        sin = np.sin(angle)
+        cos = np.cos(angle)
         push = (force + LOAD * sin * (ROPE * spin**2 + G * cos)) / (TROLLEY + LOAD * sin**2)
-        speed, spin = speed + DT / 4 * push, spin - DT / 4 * (push * cos + G * sin) / ROPE
-        position, angle = position + DT / 4 * speed, angle + DT / 4 * spin
+        speed = speed + DT / 4 * push
+        spin = spin - DT / 4 * (push * cos + G * sin) / ROPE
+        position = position + DT / 4 * speed
+        angle = angle + DT / 4 * spin
     return np.array([position, speed, angle, spin])
 
 
@@ -29,13 +39,15 @@ class Crane(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.state, self.t = self.np_random.uniform(-1, 1, 4) * [8, 0, 0.1, 0], 0
+        self.state = self.np_random.uniform(-1, 1, 4) * [8, 0, 0.1, 0]
+        self.t = 0
         return self.observe(), {}
 
     def step(self, action):
         force = float(action[0])
         cost = 1e4 * (self.state @ WEIGHTS @ self.state + EFFORT * force**2)
-        self.state, self.t = advance(self.state, force), self.t + 1
+        self.state = advance(self.state, force)
+        self.t += 1
         return self.observe(), -cost, False, self.t >= 100, {"angle_rad": self.state[2]}
 
 

@@ -8,7 +8,11 @@ from collections import deque
 import gymnasium as gym
 import numpy as np
 
-CAPACITY, LOSS, AMBIENT, DT, DELAY = 4e5, 120.0, 300.0, 60.0, 3  # J/K, W/K, K, s, steps
+CAPACITY = 4e5  # J/K
+LOSS = 120.0  # W/K
+AMBIENT = 300.0  # K
+DT = 60.0  # s
+DELAY = 3  # steps
 
 
 class Furnace(gym.Env):
@@ -41,7 +45,9 @@ class Controller:
     """PI control with the nominal loss fed forward. Its gains are tuned by a search."""
 
     def __init__(self, kp=1191, ki=119, band=4.2):
-        self.kp, self.ki, self.band = kp, ki, band
+        self.kp = kp
+        self.ki = ki
+        self.band = band
 
     def reset(self):
         self.integral = 0.0

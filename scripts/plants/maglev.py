@@ -6,7 +6,10 @@ The reward is about 1e-3 a step, and the gap is measured in metres.
 import gymnasium as gym
 import numpy as np
 
-G, MASS, PULL, DT = 9.81, 0.02, 2.5e-5, 0.005  # the magnet's force is PULL * (current / gap)^2
+G = 9.81  # m/s^2
+MASS = 0.02  # kg
+PULL = 2.5e-5  # The magnet's force is PULL * (current / gap)^2.
+DT = 0.005  # s
 
 
 class Maglev(gym.Env):
@@ -21,7 +24,8 @@ class Maglev(gym.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.gap, self.wanted = self.np_random.uniform(0.008, 0.013, 2)
-        self.speed, self.t = 0.0, 0
+        self.speed = 0.0
+        self.t = 0
         return self.observe(), {}
 
     def step(self, action):

@@ -3,7 +3,11 @@
 import gymnasium as gym
 import numpy as np
 
-AREA, OUTLET, FLOW, SPLIT, DT = 30.0, 0.065, 3.3, 0.65, 3.0  # cm^2, cm^2, cm^3/(V s), share, s
+AREA = 30.0  # cm^2
+OUTLET = 0.065  # cm^2
+FLOW = 3.3  # cm^3/(V s)
+SPLIT = 0.65  # the share of a pump's flow that goes to its lower tank
+DT = 3.0  # s
 # How each pump's flow is divided between the two lower and the two upper tanks.
 FEED = FLOW * np.array([[SPLIT, 0], [0, SPLIT], [0, 1 - SPLIT], [1 - SPLIT, 0]])
 
@@ -24,7 +28,8 @@ class Tanks(gym.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.levels = self.np_random.uniform([8, 8, 1, 1], [16, 16, 3, 3])
-        self.wanted, self.t = self.np_random.uniform(10, 15, 2), 0
+        self.wanted = self.np_random.uniform(10, 15, 2)
+        self.t = 0
         return self.observe(), {}
 
     def step(self, action):
