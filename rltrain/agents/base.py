@@ -22,8 +22,7 @@ from rltrain.config.algorithms import ALGORITHMS
 from rltrain.config.schema import Hparams, Network, TD3Family
 from rltrain.policy.pictures import Picture
 from rltrain.policy.policy import Spaces
-from rltrain.replay.store import Batch
-from rltrain.replay.transitions import Steps
+from rltrain.replay.transitions import Batch, Steps
 from rltrain.support.errors import BadInput
 from rltrain.support.state import Stateful
 

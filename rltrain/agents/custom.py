@@ -13,7 +13,7 @@ from rltrain.agents.base import Agent, agent_class
 from rltrain.config.algorithms import ALGORITHMS
 from rltrain.config.parse import parse_value
 from rltrain.config.schema import Algo
-from rltrain.replay.store import Batch
+from rltrain.replay.transitions import Batch
 from rltrain.support.errors import BadInput, suggest
 from rltrain.support.imports import locate
 

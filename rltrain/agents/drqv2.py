@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from rltrain.agents.base import ActorClass, Agent, Footprint, Metrics, NetworkSpec, Phase
 from rltrain.agents.networks import MLP, Critics
 from rltrain.config.schema import DrQv2Algo
-from rltrain.replay.store import Batch
+from rltrain.replay.transitions import Batch
 from rltrain.support.errors import BadInput
 
 

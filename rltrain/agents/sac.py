@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from rltrain.agents.base import ActorClass, Agent, Footprint, Metrics, NetworkSpec, Phase
 from rltrain.agents.networks import ActorMLP, custom_gaussian
 from rltrain.config.schema import SACFamily
-from rltrain.replay.store import Batch
+from rltrain.replay.transitions import Batch
 from rltrain.support.errors import BadInput
 
 LOG_STD_RANGE = (-20.0, 2.0)  # Stable-Baselines3 clamps to the same range.

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from rltrain.agents.base import ActorClass, Agent, Footprint, Metrics, NetworkSpec, Phase, smooth
 from rltrain.agents.networks import make_actor
 from rltrain.config.schema import TD3BCAlgo, TD3Family
-from rltrain.replay.store import Batch
+from rltrain.replay.transitions import Batch
 
 
 class TD3(Agent):

@@ -28,8 +28,7 @@ from rltrain.agents.base import (
 from rltrain.agents.networks import MLP, Critics
 from rltrain.agents.optimizer import TargetNetwork
 from rltrain.config.schema import Network, TD7Algo
-from rltrain.replay.store import Batch
-from rltrain.replay.transitions import Steps
+from rltrain.replay.transitions import Batch, Steps
 
 
 def avg_l1_norm(x: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from rltrain.agents.base import ActorClass, Footprint, Metrics, NetworkSpec, Pha
 from rltrain.agents.networks import ACTIVATIONS, ActorMLP, Critics, seen_by_actor
 from rltrain.agents.sac import SAC, GaussianActor
 from rltrain.config.schema import XQCAlgo
-from rltrain.replay.store import Batch
+from rltrain.replay.transitions import Batch
 
 MOMENTUM = 0.01  # Batch norm's running statistics average over about 100 updates.
 EPSILON = 1e-3  # Batch norm adds this to a variance, so that a quiet unit is not blown up.

@@ -47,6 +47,7 @@ class Problem:
     )  # They lie under `env`.
     baseline: ClassVar[str | None] = None  # The policy is compared with this unless told otherwise.
     starts_trained: ClassVar[bool] = False  # Its policy acts sensibly before the first update.
+    must_repeat: ClassVar[bool] = False  # Its episodes must be the same for the same seed.
 
     def __init__(self, env: Env) -> None:
         self.env = env

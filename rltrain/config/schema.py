@@ -201,9 +201,8 @@ class Env:
     # control/task.py reads a control task's keys. Its PID is tuned for them, so they cannot change.
     plant: str | None = fixed(earlier=None)
     """A [task file's](task-file.md) key, as are `env.output`, `env.dt`, `env.duration`,
-    `env.max_step`,
-    `env.states`, `env.inputs`, `env.outputs`, `env.disturbances`, `env.parameters` and
-    `env.spread`."""
+    `env.max_step`, `env.states`, `env.inputs`, `env.outputs`, `env.disturbances`,
+    `env.parameters` and `env.spread`."""
     output: str | None = fixed(earlier=None)
     dt: Positive | None = fixed(earlier=None)
     duration: Positive | None = fixed(earlier=None)

@@ -44,6 +44,7 @@ class TaskProblem(Problem):
     UNUSED_KEYS = ()
     baseline = PID
     starts_trained = True
+    must_repeat = True
 
     @cached_property
     def task(self) -> Task:

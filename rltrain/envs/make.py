@@ -98,11 +98,6 @@ def source_of(settings: Env) -> Source:
     return problem_of(settings).part("source")(settings)
 
 
-def make(spec: EnvSpec, settings: Env, training: bool, num_envs: int) -> Any:
-    """Builds a Gymnasium environment, whichever problem the settings belong to."""
-    return Source(settings).make(spec, training, num_envs, {})
-
-
 def is_batch(env: Any) -> bool:
     """Returns whether this is a vector environment. Isaac Lab's and ManiSkill's are `gym.Env`s."""
     names = ("num_envs", "single_observation_space", "single_action_space")

@@ -104,10 +104,10 @@ class RunningMoments(Stateful):
         """Takes the moments of the first rows again, for the entries that had outliers."""
         rows = np.concatenate(self.first_rows, dtype=np.float64)
         self.first_rows = []
-        winsorized = tamed(rows)
-        has_outliers = (winsorized != rows).any(axis=0)
-        self.mean[has_outliers] = winsorized.mean(axis=0)[has_outliers]
-        self.squares[has_outliers] = self.count * winsorized.var(axis=0)[has_outliers]
+        clipped = winsorized(rows)
+        has_outliers = (clipped != rows).any(axis=0)
+        self.mean[has_outliers] = clipped.mean(axis=0)[has_outliers]
+        self.squares[has_outliers] = self.count * clipped.var(axis=0)[has_outliers]
 
     def _publish(self) -> None:
         """Writes the moments into the normaliser."""
@@ -129,7 +129,7 @@ class RunningMoments(Stateful):
             self._publish()
 
 
-def tamed(rows: np.ndarray) -> np.ndarray:
+def winsorized(rows: np.ndarray) -> np.ndarray:
     """Winsorises each column. A column whose bulk is constant is left as it is."""
     tail = min(TAIL_ROWS / len(rows), LARGEST_TAIL)
     low, high = np.quantile(rows, [tail, 1 - tail], axis=0)

@@ -24,11 +24,10 @@ from rltrain.logs.open import longest_episode, open_log
 from rltrain.policy.history import History, Memory
 from rltrain.policy.normalizer import Normalizer, RunningMoments
 from rltrain.policy.policy import Policy, Spaces
-from rltrain.replay.buffer import Mixed, Replay, capacity, keeps_successor
+from rltrain.replay.buffer import Mixed, Replay, Store, capacity, keeps_successor
 from rltrain.replay.frames import FrameStore
 from rltrain.replay.her import Goals
 from rltrain.replay.n_step import Hindsight, Linked, NStep, Writer
-from rltrain.replay.store import Store
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.policies import blank_policy
 from rltrain.runs.sinks import Sinks

@@ -18,9 +18,8 @@ from rltrain.compiler.capture import Backend
 from rltrain.config.algorithms import ALGORITHMS
 from rltrain.config.schema import Settings
 from rltrain.envs import isolation
-from rltrain.replay.buffer import keeps_successor
+from rltrain.replay.buffer import column_widths, keeps_successor
 from rltrain.replay.frames import slot_bytes
-from rltrain.replay.store import column_widths
 from rltrain.support.errors import BadInput
 from rltrain.support.memory import free_memory
 

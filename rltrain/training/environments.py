@@ -56,7 +56,7 @@ def open_environments(
     if is_new and is_repeatable and probed is not parts[0]:
         fault = checks.fault_in_play(probed, parts[0])
         # A controller that was tuned beforehand was tuned by comparing runs of the same episodes.
-        must_repeat = problem_of(settings.env).starts_trained
+        must_repeat = problem_of(settings.env).must_repeat
         if fault == checks.SHARED or (fault == checks.UNREPEATABLE and must_repeat):
             raise BadInput(fault)
         if fault:

@@ -26,7 +26,7 @@ from rltrain.compiler.program import Function
 from rltrain.policy.actions import refuse_nan
 from rltrain.policy.normalizer import normalized
 from rltrain.replay.buffer import Replay
-from rltrain.replay.store import Batch
+from rltrain.replay.transitions import Batch
 from rltrain.support.arrays import Array, on_host
 from rltrain.support.errors import RltrainError, RunFailed
 from rltrain.training.device import Hardware
@@ -102,7 +102,7 @@ class Learner:
         self.meter = Meter(agent.METRICS, self.device)
         self.metric_names: dict[Phase, list[str]] = {}
         self.backends = list(hardware.backends)
-        self.recordings: dict[Phase, Function] = {}  # Each phase has its own compiled graph.
+        self.graphs: dict[Phase, Function] = {}  # Each phase has its own compiled graph.
         self.inference: Inference | None = None  # This is `behaviour`, compiled.
         self.has_checked_users_code = False
         if users_code and users_code.fault:
@@ -119,11 +119,11 @@ class Learner:
         if self.reward_scale:
             self.reward_scale.prepare(self.replay)
         phase = self._phase(self.updates)
-        if phase not in self.recordings:
-            self._record(phase)
+        if phase not in self.graphs:
+            self._compile(phase)
         with self._users_context():
-            if phase in self.recordings:
-                _run_graph(self.recordings[phase])
+            if phase in self.graphs:
+                _run_graph(self.graphs[phase])
             else:
                 with self.arithmetic:
                     self._update(phase)
@@ -218,7 +218,7 @@ class Learner:
         try:
             with self.replay.with_some_rows():
                 for phase in phases:
-                    self._record(phase)
+                    self._compile(phase)
                 self._time_updates()
             if obs is not None:
                 self._record_acting(obs)
@@ -233,16 +233,16 @@ class Learner:
         snapshot = self.effects().snapshot()
         start = time.perf_counter()
         with self._users_context():
-            for graph in self.recordings.values():
+            for graph in self.graphs.values():
                 _run_graph(graph)
-        self.seconds_per_update = (time.perf_counter() - start) / max(len(self.recordings), 1)
+        self.seconds_per_update = (time.perf_counter() - start) / max(len(self.graphs), 1)
         self.effects().restore(snapshot)
 
-    def _record(self, phase: Phase) -> None:
+    def _compile(self, phase: Phase) -> None:
         """Compiles one phase of the update, with the first backend that can."""
         if self.backends and self.users_code and not self.has_checked_users_code:
             self._check_users_code(self.users_code)
-        while self.backends and phase not in self.recordings:
+        while self.backends and phase not in self.graphs:
             with (
                 self.arithmetic,
                 self._users_context(),
@@ -252,7 +252,7 @@ class Learner:
                 update = partial(self._update, phase)
                 is_opaque = self.users_code is not None
                 graph = capture(update, self.effects(), self.backends[0], is_opaque)
-                self.recordings[phase] = graph
+                self.graphs[phase] = graph
 
     def _record_acting(self, obs: np.ndarray) -> None:
         while self.backends and self.inference is None:
@@ -305,7 +305,7 @@ class Learner:
                 )
 
     def drop_graphs(self) -> None:
-        self.recordings = {}
+        self.graphs = {}
         self.inference = None
 
     def state_dict(self) -> dict[str, Any]:

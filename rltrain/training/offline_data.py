@@ -17,7 +17,7 @@ from rltrain.logs.base import LogReader
 from rltrain.logs.logged import Logged
 from rltrain.policy.actions import SATURATED, Actions
 from rltrain.policy.history import History
-from rltrain.policy.normalizer import IGNORED_STD, MIN_STD, Normalizer, RunningMoments, tamed
+from rltrain.policy.normalizer import IGNORED_STD, MIN_STD, Normalizer, RunningMoments, winsorized
 from rltrain.policy.policy import Spaces
 from rltrain.replay.buffer import Store
 
@@ -105,7 +105,7 @@ def _is_noiseless(store: Store) -> bool:
     obs = logged.obs[::stride].cpu().double().numpy()
     action = logged.action[::stride].cpu().double().numpy()
     # Saturated actions and outlying observations would spoil the fit of a linear controller.
-    is_free = (np.abs(action) < SATURATED).all(axis=1) & (tamed(obs) == obs).all(axis=1)
+    is_free = (np.abs(action) < SATURATED).all(axis=1) & (winsorized(obs) == obs).all(axis=1)
     if is_free.sum() < 3 * obs.shape[1]:  # A fit to so few transitions would prove nothing.
         return False
     obs = obs[is_free] - obs[is_free].mean(axis=0)

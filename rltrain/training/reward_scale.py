@@ -24,8 +24,7 @@ from torch import Tensor
 
 from rltrain.agents.base import Metrics
 from rltrain.replay.buffer import Replay
-from rltrain.replay.store import Batch
-from rltrain.replay.transitions import Transitions
+from rltrain.replay.transitions import Batch, Transitions
 from rltrain.support.state import Stateful
 
 TYPICAL = 3.0  # A scaled reward has this mean size, near those that the usual settings suit.

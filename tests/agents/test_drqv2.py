@@ -21,7 +21,7 @@ from rltrain.policy.pictures import Picture
 from rltrain.replay.frames import FrameStore
 from rltrain.replay.n_step import Linked, NStep
 from rltrain.replay.samplers import Uniform
-from rltrain.replay.store import Batch
+from rltrain.replay.transitions import Batch
 from rltrain.training import build
 
 

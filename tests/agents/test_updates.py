@@ -8,7 +8,7 @@ from helpers import settings
 from rltrain.agents.base import NetworkSpec
 from rltrain.agents.xqc import with_norms_folded
 from rltrain.replay.samplers import LAP, Uniform
-from rltrain.replay.store import Batch
+from rltrain.replay.transitions import Batch
 from rltrain.training import build
 
 BRISK = ("hparams.actor_lr=0.02", "hparams.critic_lr=0.01")

@@ -13,7 +13,7 @@ from helpers import LEARN, ROOT, checkpoint, curves, filled_learner, outcome, ti
 from toy_networks import Gaussian
 
 import rltrain
-from rltrain.replay.store import Batch
+from rltrain.replay.transitions import Batch
 
 THROTTLE = "env=lab_envs:Throttle"
 WINDY = "env=lab_envs:Windy"

@@ -29,7 +29,7 @@ def test_graphs_give_the_eager_result(variant):
     for _ in range(12):
         recorded.update()
         eager.update()
-    assert len(recorded.recordings) >= 1
+    assert len(recorded.graphs) >= 1
     torch.testing.assert_close(recorded.agent.state_dict(), eager.agent.state_dict())
     obs = np.ones((1, 3 * SEEN.observed if "algo=drqv2" in variant else 3), np.float32)
     np.testing.assert_allclose(recorded.act(obs), eager.act(obs), atol=1e-5)

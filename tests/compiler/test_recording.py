@@ -43,7 +43,7 @@ def test_a_recording_is_bit_identical_to_the_eager_update(variant, capfd):
     for _ in range(8):
         recorded.update()
         eager.update()
-    assert recorded.recordings and not eager.recordings and not capfd.readouterr().err
+    assert recorded.graphs and not eager.graphs and not capfd.readouterr().err
     identical(recorded, eager)
 
 

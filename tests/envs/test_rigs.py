@@ -65,15 +65,15 @@ def test_eval_plays_only_the_episodes_asked_for_and_clips_a_baseline(cli):
 
 
 def test_all_is_compiled_before_the_plant_moves(monkeypatch):
-    record = Learner._record
+    record = Learner._compile
     moved = []
 
     def noting(self, phase):
-        if phase not in self.recordings:
+        if phase not in self.graphs:
             moved.extend(moves(calls()))
         record(self, phase)
 
-    monkeypatch.setattr(Learner, "_record", noting)
+    monkeypatch.setattr(Learner, "_compile", noting)
     assert train("run", RIG, "eval.episodes=0", "backend=auto")["backend"] == "native"
     assert not moved
 

@@ -4,8 +4,6 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-import pytest
-
 import rltrain
 from rltrain.training.run import Run
 
@@ -15,7 +13,6 @@ PACKAGE = Path(rltrain.__file__).parent
 FIRST_STEPS = range(1050, 1060, 2)
 
 
-@pytest.mark.xfail(strict=False, reason="the limit has only just been reached")
 def test_a_step_and_an_update_call_functions_in_few_files(cli, monkeypatch):
     step = Run.step
     called = defaultdict(set)
@@ -23,6 +20,7 @@ def test_a_step_and_an_update_call_functions_in_few_files(cli, monkeypatch):
     def watched(run):
         if run.steps in FIRST_STEPS:
             files = called[run.steps]
+            files.add(sys._getframe(1).f_code.co_filename)  # The loop itself counts too.
             sys.setprofile(lambda frame, event, _: note(files, frame, event))
         elif run.steps == FIRST_STEPS.stop:
             sys.setprofile(None)

@@ -17,7 +17,7 @@ import numpy as np
 from rltrain.config.schema import Env
 from rltrain.control.models.base import Draws, Model
 from rltrain.control.task import Task
-from rltrain.envs.make import is_batch, make
+from rltrain.envs.make import Source, is_batch
 from rltrain.envs.registry import load
 from rltrain.envs.wrappers import as_reward
 from rltrain.policy.actions import Actions
@@ -96,7 +96,7 @@ class GymModel(Model):
             env.close()
 
     def _add_env(self) -> Any:
-        self.envs.append(make(self.spec, self.settings, self.training, 1))
+        self.envs.append(Source(self.settings).make(self.spec, self.training, 1, {}))
         return self.envs[-1]
 
     def _reset(self, env: Any, seed: int) -> np.ndarray:
