@@ -78,6 +78,7 @@ hparams:
   n_step: 1
   reward_scale: 1.0
   lr_schedule: constant
+  final_lr_share: 0.0
   max_grad_norm: null
   smoothness: 0.0
   cloning: auto
@@ -123,6 +124,7 @@ log:
   every: auto
   to: []
   notes: null
+  preset: null
   label: null  # the experiment's name, if one is chosen
 
 init_from: null

@@ -168,7 +168,7 @@ class Agent(nn.Module, ABC):
         if self.hparams.cloning:
             self.cloning.fill_(self.hparams.cloning * max(1 - updates / CLONING_UPDATES, 0))
         if self.lr_share is not None:
-            self.lr_share.fill_(share_of_rate(self.hparams.lr_schedule, share))
+            self.lr_share.fill_(share_of_rate(self.hparams, share))
 
     def set_noise(self, sigma: float) -> None:
         """Tells the agent how large the exploration noise is now. Only DrQ-v2 uses that."""
@@ -237,13 +237,14 @@ def agent_class(name: str) -> type[Agent]:
     return resolve_name(ALGORITHMS[name].agent)
 
 
-def share_of_rate(schedule: str, progress: float) -> float:
+def share_of_rate(hparams: Hparams, progress: float) -> float:
     """Returns the factor that hparams.lr_schedule puts on the learning rates."""
-    if schedule == "constant":
+    if hparams.lr_schedule == "constant":
         return 1.0
-    if schedule == "linear":
-        return 1 - progress
-    return (1 + math.cos(math.pi * progress)) / 2
+    left = 1 - progress
+    if hparams.lr_schedule == "cosine":
+        left = (1 + math.cos(math.pi * progress)) / 2
+    return hparams.final_lr_share + (1 - hparams.final_lr_share) * left
 
 
 def smooth(action: Tensor, algo: TD3Family, generator: torch.Generator) -> Tensor:

@@ -281,7 +281,9 @@ class Hparams:
     reward_scale: Positive | Literal["auto"] = fixed(earlier=1.0)
     """A factor on rewards inside the learner, or [`auto`](choosing.md#presets)."""
     lr_schedule: Literal["constant", "linear", "cosine"] = adjustable(earlier="constant")
-    """`linear` and `cosine` take every rate to 0 between the end of warm-up and `steps`."""
+    """`linear` and `cosine` lower every rate between the end of warm-up and `steps`."""
+    final_lr_share: Fraction = adjustable(earlier=0.0)
+    """The share of each rate that is left at the end of that schedule."""
     max_grad_norm: Positive | None = adjustable(earlier=None)
     """Shrinks each optimiser's gradient to this length at most."""
     smoothness: NonNegative = fixed(earlier=0.0)
@@ -406,6 +408,8 @@ class Log:
     """Text for TensorBoard and the trackers."""
     label: str | None = operational(earlier=None)
     """The setting's name in reports; `+experiment=NAME` sets it."""
+    preset: str | None = operational(earlier=None)
+    """Whose settings the run starts from. Reports put this after the algorithm's name."""
 
 
 @dataclass(frozen=True)

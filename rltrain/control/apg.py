@@ -352,7 +352,7 @@ class Unroller:
         first_seed = derive(self.seed, "loops", self.updates)
         seeds = range(first_seed, first_seed + self.hparams.batch_size)
         scenario = scenarios.drawn(closed_loop.model, seeds, closed_loop.task.spread)
-        rate = share_of_rate(self.hparams.lr_schedule, progress)
+        rate = share_of_rate(self.hparams, progress)
         with Arithmetic(bf16=False), np.errstate(all="ignore"):
             self.metrics.append(self.agent.update(closed_loop, self.controller, scenario, rate))
             if (self.updates + 1) % REPRICE_EVERY == 0:
