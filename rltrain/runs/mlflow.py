@@ -9,51 +9,63 @@ from typing import Any
 
 from filelock import FileLock
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, RunTag
+from mlflow.entities import Metric, Param, Run, RunTag
 
 from rltrain.config.stored import dotted
 
 STATUSES = {"finished": "FINISHED", "failed": "FAILED"}
+# MLflow's stores limit the length of a name, and of a tag's value.
+LONGEST_NAME = 240
+LONGEST_TAG = 5000
 
 
 class Client:
+    """Takes a run's messages from the `Courier` of trackers.py, which repeats a failed call."""
+
     def open(self, start: dict[str, Any]) -> None:
         # The runs of a sweep would otherwise all set up a new local store at once.
         with FileLock(Path(tempfile.gettempdir(), f"rltrain-mlflow-{os.getuid()}.lock")):
             self.client = MlflowClient()
             experiment = self._experiment(self._wanted_name(start["sweep"]))
-        ours = f"tags.`rltrain.id` = '{start['id']}'"
-        (run,) = self.client.search_runs([experiment], ours, max_results=1) or [
-            self.client.create_run(
-                experiment, tags={"rltrain.id": start["id"]}, run_name=Path(start["folder"]).name
-            )
-        ]
+        run = self._run(experiment, start)
         self.id = run.info.run_id
         self.client.update_run(self.id, status="RUNNING")
         settings = {_name(key): str(value) for key, value in start["settings"].items()}
         # MLflow refuses to change a parameter, so one that a resume has changed becomes a tag.
-        params = [
-            Param(key, value) for key, value in settings.items() if key not in run.data.params
-        ]
-        changed = {f"now.{k}": v for k, v in settings.items() if run.data.params.get(k, v) != v}
+        known = run.data.params
+        params = [Param(key, value) for key, value in settings.items() if key not in known]
+        changed = {f"now.{k}": v for k, v in settings.items() if k in known and known[k] != v}
         self.client.log_batch(self.id, params=params)
-        self._tag(
-            changed | {"mlflow.note.content": start["notes"], "rltrain.sweep": start["sweep"]}
-        )
+        labels = {"mlflow.note.content": start["notes"], "rltrain.sweep": start["sweep"]}
+        self._tag(changed | labels)
+
+    def _run(self, experiment: str, start: dict[str, Any]) -> Run:
+        """Returns MLflow's run with this run's id, which is new unless the run is resumed."""
+        query = f"tags.`rltrain.id` = '{start['id']}'"
+        found = self.client.search_runs([experiment], query, max_results=1)
+        if found:
+            return found[0]
+        name = Path(start["folder"]).name
+        return self.client.create_run(experiment, tags={"rltrain.id": start["id"]}, run_name=name)
 
     def _wanted_name(self, sweep: str | None) -> str:
-        if name := os.environ.get("MLFLOW_EXPERIMENT_NAME"):
+        """Returns the name of the experiment that the user's variables or the sweep ask for."""
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        number = os.environ.get("MLFLOW_EXPERIMENT_ID")
+        if name:
             return name
-        if number := os.environ.get("MLFLOW_EXPERIMENT_ID"):
+        if number:
             return self.client.get_experiment(number).name
         return sweep or "rltrain"
 
     def _experiment(self, wanted: str) -> str:
-        """Its id. A deleted experiment keeps its name, so `NAME-2` and so on take its place.
+        """Returns the experiment's id, and creates the experiment if need be.
 
-        Restoring it would bring back the runs that the user has deleted.
+        A deleted experiment keeps its name, and restoring it would bring back the runs that the
+        user has deleted. So `NAME-2` and so on take its place.
         """
-        name, number = wanted, 1
+        name = wanted
+        number = 1
         while found := self.client.get_experiment_by_name(name):
             if found.lifecycle_stage == "active":
                 return found.experiment_id
@@ -70,10 +82,12 @@ class Client:
         self.client.set_terminated(self.id, STATUSES.get(summary["status"], "KILLED"))
 
     def _tag(self, values: dict[str, Any]) -> None:
-        tags = [RunTag(_name(k), str(v)[:5000]) for k, v in values.items() if v not in (None, "")]
+        given = {key: value for key, value in values.items() if value not in (None, "")}
+        tags = [RunTag(_name(key), str(value)[:LONGEST_TAG]) for key, value in given.items()]
         self.client.log_batch(self.id, tags=tags)
 
 
 def _name(key: str) -> str:
     """MLflow takes few characters in a name, and nothing that reads as an unusual path."""
-    return "/".join(re.sub(r"[^\w.\- ]|^\.+", "_", part) or "_" for part in key[:240].split("/"))
+    parts = key[:LONGEST_NAME].split("/")
+    return "/".join(re.sub(r"[^\w.\- ]|^\.+", "_", part) or "_" for part in parts)

@@ -7,6 +7,8 @@ from rltrain.runs.folder import Summary
 
 
 class Sink(Protocol):
+    """A destination of metrics, such as TensorBoard."""
+
     def open(self, step: int, settings: Mapping[str, Any]) -> None:
         """The run starts or goes on from `step`. The settings have dotted keys."""
 
@@ -18,13 +20,13 @@ class Sink(Protocol):
         """This process's turn at the run is over. There is no summary if it could not start."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What it needs in order to go on after a resume."""
+        """Returns what the sink needs in order to go on after a resume."""
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 class Sinks:
-    """Several sinks as one. A sink's name is its key in the checkpoint."""
+    """Passes each call on to several sinks. A sink's name is its key in the checkpoint."""
 
     def __init__(self, sinks: Mapping[str, Sink]) -> None:
         self.sinks = sinks

@@ -16,27 +16,21 @@ from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 from rltrain.runs.folder import RunFolder
 from rltrain.support.files import writing
+from rltrain.support.state import Stateful
 
 PREFIX = "events.out.tfevents."
+CRC_MASK = 0xA282EAD8  # The format TFRecord adds this to each rotated checksum.
 
 
-def read(folder: RunFolder) -> dict[str, list[tuple[int, float]]]:
-    """The steps and values of each tag."""
-    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+class Board(Stateful):
+    """Writes one event file for each process that works on the run."""
 
-    curves: dict[str, list[tuple[int, float]]] = {}
-    for file in sorted(folder.path.glob(f"{PREFIX}*.rltrain")):
-        for event in LegacyEventFileLoader(str(file)).Load():
-            for value in event.summary.value:
-                if value.HasField("simple_value"):
-                    curves.setdefault(value.tag, []).append((event.step, value.simple_value))
-    return curves
+    SAVED = ("sizes",)
 
-
-class Board:
     def __init__(self, folder: RunFolder, notes: str) -> None:
-        self.folder, self.notes = folder, notes
-        self.sizes: dict[str, int] = {}
+        self.folder = folder
+        self.notes = notes
+        self.sizes: dict[str, int] = {}  # of the event files, by name
 
     def open(self, step: int, settings: Mapping[str, Any]) -> None:
         """Drops what was written after the loaded state, so that no curve doubles back."""
@@ -51,10 +45,10 @@ class Board:
                     file.unlink()
         self._write(0, file_version="brain.Event:2")
         # This tells a TensorBoard that is already running to forget the dropped points too.
-        self._write(step and step + 1, session_log=SessionLog(status=SessionLog.START))
+        self._write(step + 1 if step else 0, session_log=SessionLog(status=SessionLog.START))
         if step == 0:
             self._write(0, summary=_hparams(settings))
-        if self.notes:  # indented, so that it is not read as Markdown
+        if self.notes:  # They are indented, so that they are not read as Markdown.
             from tensorboard.plugins.text.summary_v2 import text_pb
 
             self._write(step, summary=text_pb("notes", textwrap.indent(self.notes, "    ")))
@@ -64,7 +58,7 @@ class Board:
         self._write(step, summary=Summary(value=entries))
 
     def gif(self, step: int, tag: str, data: bytes) -> None:
-        width, height = (int.from_bytes(data[i : i + 2], "little") for i in (6, 8))
+        width, height = struct.unpack_from("<HH", data, offset=6)  # from the GIF's header
         image = Summary.Image(width=width, height=height, colorspace=3, encoded_image_string=data)
         self._write(step, summary=Summary(value=[Summary.Value(tag=tag, image=image)]))
 
@@ -78,30 +72,41 @@ class Board:
             file.write(_record(event.SerializeToString()))
             self.sizes[self.name] = file.tell()
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"sizes": self.sizes}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.sizes = state["sizes"]
+def read(folder: RunFolder) -> dict[str, list[tuple[int, float]]]:
+    """Returns the steps and values of each tag."""
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    curves: dict[str, list[tuple[int, float]]] = {}
+    for file in sorted(folder.path.glob(f"{PREFIX}*.rltrain")):
+        for event in LegacyEventFileLoader(str(file)).Load():
+            for value in event.summary.value:
+                if value.HasField("simple_value"):
+                    curves.setdefault(value.tag, []).append((event.step, value.simple_value))
+    return curves
 
 
 def _record(data: bytes) -> bytes:
-    """In the format TFRecord: the length and the data, each with a masked checksum."""
+    """Returns a TFRecord: the length and the data, each with a masked checksum."""
     record = b""
     for part in (struct.pack("<Q", len(data)), data):
         crc = google_crc32c.value(part)
-        record += part + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+        record += part + struct.pack("<I", ((crc >> 15 | crc << 17) + CRC_MASK) % 2**32)
     return record
 
 
 def _hparams(settings: Mapping[str, Any]) -> Summary:
-    """For the HParams tab. A session without a group's name is shown as its folder."""
+    """Returns the settings for the HParams tab, which shows a nameless session as its folder."""
     data: Any = HParamsPluginData()
     data.session_start_info.start_time_secs = time.time()
-    shown = {k: v if isinstance(v, int | float | str) else str(v) for k, v in settings.items()}
-    for key, value in shown.items():
-        kind = {bool: "bool_value", str: "string_value"}.get(type(value), "number_value")
-        setattr(data.session_start_info.hparams[key], kind, value)
+    for key, value in settings.items():
+        entry = data.session_start_info.hparams[key]
+        if isinstance(value, bool):
+            entry.bool_value = value
+        elif isinstance(value, int | float):
+            entry.number_value = value
+        else:
+            entry.string_value = str(value)
     metadata = {"plugin_data": {"plugin_name": "hparams", "content": data.SerializeToString()}}
     nothing = {"dtype": "DT_FLOAT", "tensor_shape": {"dim": [{"size": 0}]}}
     tag = "_hparams_/session_start_info"

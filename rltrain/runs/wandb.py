@@ -14,16 +14,20 @@ from typing import Any
 import psutil
 import wandb
 
+from rltrain.support.processes import is_alive
+
 EXIT_CODES = {"finished": 0, "failed": 1}
-KILLED = 255  # what the library itself reports after Ctrl-C
+KILLED = 255  # The library itself reports this exit code after Ctrl-C.
 
 
 class Client:
+    """Takes a run's messages from the `Courier` of trackers.py, which repeats a failed call."""
+
     def __init__(self) -> None:
         self.run: Any = None
         self.has_failed = False
         self.points: list[dict[str, float]] = []
-        self.earlier_points: int | None = None  # those that W&B had before this turn
+        self.earlier_points: int | None = None  # how many W&B had before this process began
 
     def open(self, start: dict[str, Any]) -> None:
         self.start = start
@@ -43,10 +47,10 @@ class Client:
 
     @contextmanager
     def _connected(self) -> Iterator[None]:
-        """After an error the courier repeats its call, which then finds out what is left."""
+        """Connects at the first call, and again if a call has failed because wandb-core died."""
         if self.has_failed and not _core_is_alive():
             self.run = None
-            with suppress(Exception, SystemExit):  # it tries to talk to the process that has died
+            with suppress(Exception, SystemExit):  # This tries to talk to the dead process.
                 wandb.teardown()
         self.has_failed = True
         if self.run is None:
@@ -69,7 +73,7 @@ class Client:
         self.run.config.update(start["settings"], allow_val_change=True)
         # W&B's own step cannot go back, as a run that is resumed after a kill does.
         self.run.define_metric("*", step_metric="step")
-        # That step counts the points on the server. Offline, a run is never resumed.
+        # W&B's step counts the points on the server. Offline, a run is never resumed.
         has_count = self.run.resumed and self.run.settings.mode != "shared"
         held = self.run.step if has_count else 0
         if self.earlier_points is None:
@@ -81,6 +85,6 @@ class Client:
 def _core_is_alive() -> bool:
     for child in psutil.Process().children():
         with suppress(psutil.Error):
-            if child.name() == "wandb-core" and child.status() != psutil.STATUS_ZOMBIE:
+            if child.name() == "wandb-core" and is_alive(child):
                 return True
     return False

@@ -10,9 +10,11 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+MOST_CHOICES = 25  # A message lists no more names than this.
+
 
 class RltrainError(Exception):
-    """The message names the cause and the remedy."""
+    """An error whose message names the cause and the remedy."""
 
     exit_code = 1
 
@@ -28,7 +30,7 @@ class RunFailed(RltrainError):
 
 
 class Stopped(BaseException):
-    """A signal other than Ctrl-C's. Like an interrupt, it passes `except Exception`."""
+    """A signal other than Ctrl-C's has come. Like an interrupt, this passes `except Exception`."""
 
     def __init__(self, number: int) -> None:
         super().__init__(number)
@@ -36,11 +38,12 @@ class Stopped(BaseException):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence with the nearest known name, else with the choices if they are few."""
+    """Returns a sentence with the nearest known name, or else with the choices if they are few."""
     by_lower = {option.lower(): option for option in known}
-    if close := difflib.get_close_matches(name.lower(), by_lower, n=1):
+    close = difflib.get_close_matches(name.lower(), by_lower, n=1)
+    if close:
         return f"Did you mean {by_lower[close[0]]}?"
-    if 0 < len(by_lower) <= 25:
+    if 0 < len(by_lower) <= MOST_CHOICES:
         return f"Choose from: {', '.join(sorted(by_lower.values()))}."
     return ""
 
@@ -66,7 +69,7 @@ def missing_extra(what: str, extra: str) -> BadInput:
 def reporting_errors(command: Callable[[], int]) -> int:
     """Runs a whole command, and turns these errors into a message and an exit code."""
     for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):  # a user's text may not fit the terminal's encoding
+        if hasattr(stream, "reconfigure"):  # A user's text may not fit the terminal's encoding.
             stream.reconfigure(errors="backslashreplace")
     try:
         return command()
@@ -81,7 +84,7 @@ def reporting_errors(command: Callable[[], int]) -> int:
         print("rltrain: interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
     except Stopped as stop:
-        with suppress(OSError):  # after a hang-up there is no terminal
+        with suppress(OSError):  # After a hang-up there is no terminal.
             print(f"rltrain: stopped by {signal.Signals(stop.number).name}.", file=sys.stderr)
         return 128 + stop.number
     finally:
@@ -89,7 +92,7 @@ def reporting_errors(command: Callable[[], int]) -> int:
 
 
 def drop_closed_output() -> bool:
-    """Sends what a closed pipe or terminal would get to nowhere, and says whether there was one."""
+    """Redirects output whose pipe or terminal has closed to /dev/null. Returns whether any had."""
     poller = select.poll()
     for descriptor in (1, 2):
         poller.register(descriptor, select.POLLERR | select.POLLHUP)
@@ -100,13 +103,13 @@ def drop_closed_output() -> bool:
 
 
 def is_closed_output(error: BaseException) -> bool:
-    """Whether printing caused it. A simulator's own socket can break in the same way."""
+    """Tells whether printing caused the error. A simulator's socket can break in the same way."""
     is_broken = isinstance(error, OSError) and error.errno in (errno.EPIPE, errno.EIO)
     return is_broken and drop_closed_output()
 
 
 def placed(error: BaseException, where: str) -> None:
-    """Says where it happened: in rltrain's message, or under the user's traceback."""
+    """Adds where the error happened: to rltrain's message, or under the user's traceback."""
     if isinstance(error, RltrainError):
         error.args = (f"{where} {error}",)
     else:

@@ -1,4 +1,4 @@
-"""How much more memory this process may take."""
+"""Finds out how much more memory this process may take."""
 
 import platform
 import re
@@ -10,8 +10,9 @@ from pathlib import Path
 import psutil
 from filelock import FileLock
 
-CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# For cgroups version 2 and 1: their folder, and the files of the limit and of what is in use.
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+# Versions 2 and 1 of cgroups each have a folder, a file of the limit, and a file of what is in use.
 VERSIONS = (
     ("", "memory.max", "memory.current"),
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
@@ -19,7 +20,7 @@ VERSIONS = (
 
 
 def free_memory(wanted: int = 0, claims: Path | None = None) -> int:
-    """In bytes, within `ulimit -v` and the limit of a container or cluster job.
+    """Returns the free bytes, within `ulimit -v` and the limit of a container or cluster job.
 
     Memory that a process has allocated but not yet filled looks free. So processes that share a
     folder of `claims` note there how large they will grow, if what they have `wanted` fits.
@@ -38,22 +39,29 @@ def free_memory(wanted: int = 0, claims: Path | None = None) -> int:
 
 
 def _still_to_come(claims: Path) -> Iterator[int]:
+    """Yields how much each process that has made a claim has yet to grow."""
     for claim in claims.glob(f"{platform.node()}.*.memory"):
-        with suppress(psutil.Error, ValueError):  # it has ended
-            size = psutil.Process(int(claim.suffixes[-2][1:])).memory_info().rss
+        with suppress(psutil.Error, ValueError):  # The process has ended.
+            pid = int(claim.stem.rpartition(".")[2])
+            size = psutil.Process(pid).memory_info().rss
             yield max(int(claim.read_text()) - size, 0)
 
 
 def _room_in_cgroups() -> Iterator[int]:
+    """Yields the free bytes of each cgroup with a limit that this process is in or under."""
     lines = MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else []
     for group in {Path(line.split(":", 2)[2].lstrip("/")) for line in lines}:
         for level in (group, *group.parents):
             for root, limit, used in VERSIONS:
                 folder = CGROUPS / root / level
-                with suppress(OSError, ValueError):  # it has no limit
+                with suppress(OSError, ValueError):  # The cgroup has no limit.
                     room = int((folder / limit).read_text()) - int((folder / used).read_text())
-                    # Cached files count as used, but make way.
-                    stat = (folder / "memory.stat").read_text()
-                    cached = dict(re.findall(r"(\w*active_file) (\d+)", stat))
-                    names = {name.removeprefix("total_"): size for name, size in cached.items()}
-                    yield room + sum(map(int, names.values()))
+                    yield room + _cached(folder)
+
+
+def _cached(cgroup: Path) -> int:
+    """Returns the bytes of cached files, which count as used but are dropped when needed."""
+    found = re.findall(r"(\w*active_file) (\d+)", (cgroup / "memory.stat").read_text())
+    # Version 1 repeats each figure as a total with the cgroups below, which replaces the first.
+    sizes = {name.removeprefix("total_"): int(size) for name, size in found}
+    return sum(sizes.values())

@@ -1,11 +1,11 @@
-"""Makes a signal that would kill the process raise instead, so that every plant gets its close().
+"""What the signals that ask a process to stop do, so that no work is lost and all is closed.
 
-A run that is training does better, and saves first: see signals.py.
+Outside training, a signal raises an exception (`raising_signals`), so that every environment gets
+its close().
 
-Turns the signals that ask a process to stop into a flag, so that it can save first.
-
-The loop reads the flag between steps, which a simulator that hangs never lets it do. So a thread
-watches: after some seconds it raises `GaveUp` inside the simulator. If the simulator does not let
+In training, a signal only sets a flag (`StopRequest`), which the loop reads between steps so that
+it can save first. A simulator that hangs never lets it do that, so a thread watches (`Watchdog`).
+After some seconds the thread raises `GaveUp` inside the simulator. If the simulator does not let
 that out either, the thread saves the run itself and ends the process.
 """
 
@@ -19,67 +19,33 @@ from typing import Any, Self
 
 from rltrain.support.errors import Stopped
 
-NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP")
-STOPPING = [getattr(signal, name) for name in NAMES if hasattr(signal, name)]
-NOTICE_SECONDS, PATIENCE_SECONDS, LAST_SECONDS = 1.0, 5.0, 2.0
+STOPPING = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP]
+NOTICE_SECONDS = 1.0  # A stop that takes longer than this is announced.
+PATIENCE_SECONDS = 5.0  # The simulator then has this long to finish its step.
+RETRY_SECONDS = 2.0  # The simulator has this long to let each `GaveUp` out.
+TRIES = 2  # After this many `GaveUp`s in vain, the watchdog saves the run itself.
 
 
 class GaveUp(BaseException):
-    """The simulator did not answer in time. Like an interrupt, it passes `except Exception`."""
-
-
-class _Waiting:
-    """Marks the time spent on a simulator. The run's state is whole then, so it can be saved."""
-
-    def __init__(self) -> None:
-        self.depth, self.is_abandoned = 0, False
-
-    def __enter__(self) -> None:
-        self.depth += 1
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.depth -= 1
-        if error is not None:
-            blame_simulator(error)
-        while self.is_abandoned:  # the watching thread is saving, and will end the process
-            time.sleep(1)
-
-
-waiting = _Waiting()
-
-
-def blame_simulator(error: BaseException) -> BaseException:
-    """Marks an error that leaves the run's state whole, so that the run is saved."""
-    vars(error)["from_simulator"] = True
-    return error
-
-
-def is_from_simulator(error: BaseException) -> bool:
-    return "from_simulator" in vars(error)
+    """The simulator did not answer in time. Like an interrupt, this passes `except Exception`."""
 
 
 class StopRequest:
+    """Turns the signals into a flag while it is entered. Calling it tells whether one has come."""
+
     def __init__(self) -> None:
         self.signal: int | None = None
-        self.is_overdue = self.was_interrupted = False
-        self.previous: dict[int, Any] = {}
+        self.is_overdue = False  # whether the watchdog has lost its patience
+        self.was_interrupted = False
+        self.previous: dict[int, Any] = {}  # the handlers that were replaced
 
     def __call__(self) -> bool:
         return self.signal is not None
 
-    def _receive(self, number: int, frame: object) -> None:
-        is_second = number == signal.SIGINT and self.was_interrupted
-        self.signal = number
-        self.was_interrupted |= number == signal.SIGINT
-        if waiting.depth and (self.is_overdue or is_second):
-            raise GaveUp
-        if is_second and not self.is_overdue:
-            raise KeyboardInterrupt  # a second Ctrl-C leaves at once
-
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
+        if _is_main_thread():
             for number in STOPPING:
-                under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+                under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
                 if not under_nohup:
                     self.previous[number] = signal.signal(number, self._receive)
         return self
@@ -88,18 +54,32 @@ class StopRequest:
         for number, handler in self.previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    def _receive(self, number: int, frame: object) -> None:
+        is_second_ctrl_c = number == signal.SIGINT and self.was_interrupted
+        self.signal = number
+        self.was_interrupted |= number == signal.SIGINT
+        if waiting.depth and (self.is_overdue or is_second_ctrl_c):
+            raise GaveUp
+        if is_second_ctrl_c and not self.is_overdue:
+            raise KeyboardInterrupt
+
 
 class Watchdog:
-    """The watching thread. Python's handlers wait for C code to return, but its pipe does not."""
+    """A thread that stops a run whose simulator hangs. As a last resort, it calls `rescue`.
+
+    Python's handlers wait for C code to return, so the thread reads signals from the wake-up pipe.
+    """
 
     def __init__(
         self, stop: StopRequest, say: Callable[[str], None], rescue: Callable[[], None]
     ) -> None:
-        self.stop, self.say, self.rescue = stop, say, rescue
+        self.stop = stop
+        self.say = say
+        self.rescue = rescue
         self.over = threading.Event()
 
     def __enter__(self) -> None:
-        if self.stop.previous:  # only the main thread gets signals
+        if self.stop.previous:  # Only a run in the main thread gets signals.
             self.reader, self.writer = os.pipe()
             os.set_blocking(self.writer, False)
             self.previous = signal.set_wakeup_fd(self.writer, warn_on_full_buffer=False)
@@ -126,34 +106,58 @@ class Watchdog:
         self.say("Stopping: the run is being saved.")
         if self.over.wait(PATIENCE_SECONDS):
             return
-        self.stop.is_overdue, stuck = True, 0
-        while stuck < 2:
-            stuck = stuck + 1 if waiting.depth else 0
-            if stuck:
+        self.stop.is_overdue = True
+        tries = 0  # in a row. A run that is slow to save is not stuck, and may take its time.
+        while tries < TRIES:
+            tries = tries + 1 if waiting.depth else 0
+            if tries:
                 signal.pthread_kill(threading.main_thread().ident or 0, number)
-            if self.over.wait(LAST_SECONDS):
+            if self.over.wait(RETRY_SECONDS):
                 return
             if not waiting.depth:
-                stuck = 0
-        waiting.is_abandoned, self.stop.signal = True, number
+                tries = 0
+        waiting.is_abandoned = True
+        self.stop.signal = number
         try:
             self.rescue()
         finally:
             os._exit(128 + number)
 
 
-def _forget_in_child() -> None:
-    """A process that a simulator forks must die of its own signals, and not report them here."""
-    for number in STOPPING:
-        if isinstance(getattr(signal.getsignal(number), "__self__", None), StopRequest):
-            signal.signal(number, signal.SIG_DFL)
-            signal.set_wakeup_fd(-1)
+class _Waiting:
+    """Marks the time spent on a simulator. The run's state is whole then, so it can be saved."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.is_abandoned = False
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.depth -= 1
+        if error is not None:
+            blame_simulator(error)
+        while self.is_abandoned:  # The watchdog is saving, and will end the process.
+            time.sleep(1)
 
 
-os.register_at_fork(after_in_child=_forget_in_child)
+waiting = _Waiting()
 
 
-class _Handler:
+def blame_simulator(error: BaseException) -> BaseException:
+    """Marks an error that leaves the run's state whole, so that the run is saved."""
+    vars(error)["from_simulator"] = True
+    return error
+
+
+def is_from_simulator(error: BaseException) -> bool:
+    return "from_simulator" in vars(error)
+
+
+class _Raiser:
+    """The handler that turns a signal into an exception, at once or when a hold ends."""
+
     def __init__(self) -> None:
         self.is_holding = False
         self.held: int | None = None
@@ -162,7 +166,7 @@ class _Handler:
         if self.is_holding and self.held is None:
             self.held = number
             return
-        self.held = None  # a second signal does not wait
+        self.held = None  # A second signal does not wait.
         raise KeyboardInterrupt if number == signal.SIGINT else Stopped(number)
 
     def hold(self, is_holding: bool) -> None:
@@ -171,17 +175,17 @@ class _Handler:
             self(self.held, None)
 
 
-_handler = _Handler()
+_raiser = _Raiser()
 
 
 @contextmanager
 def raising_signals() -> Iterator[None]:
-    """Signals that the program ignores, or has a handler of its own for, are left alone."""
+    """Makes the signals raise, except those that the program ignores or has a handler for."""
     previous = {}
-    if threading.current_thread() is threading.main_thread():
+    if _is_main_thread():
         for number in STOPPING:
             if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
-                previous[number] = signal.signal(number, _handler)
+                previous[number] = signal.signal(number, _raiser)
     try:
         yield
     finally:
@@ -191,7 +195,7 @@ def raising_signals() -> Iterator[None]:
 
 @contextmanager
 def passing_signals_on() -> Iterator[None]:
-    """For a call from Python: once all is closed, the signal does what it would have done."""
+    """Makes the signals raise. Once all is closed, a signal does what it would have done."""
     try:
         with raising_signals():
             yield
@@ -202,19 +206,28 @@ def passing_signals_on() -> Iterator[None]:
 
 @contextmanager
 def signals_held(is_held: bool = True) -> Iterator[None]:
-    """A signal that comes meanwhile is raised afterwards."""
-    before = _handler.is_holding
+    """Puts off the exception of a signal until the block has ended."""
+    before = _raiser.is_holding
     try:
-        _handler.hold(is_held)
+        _raiser.hold(is_held)
         yield
     finally:
-        _handler.hold(before)
+        _raiser.hold(before)
 
 
-def _forget_holds_in_child() -> None:
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _forget_in_child() -> None:
+    """A process that a simulator forks must die of its own signals, and not report them here."""
     for number in STOPPING:
-        if signal.getsignal(number) is _handler:
+        handler = signal.getsignal(number)
+        if handler is _raiser:
             signal.signal(number, signal.SIG_DFL)
+        elif isinstance(getattr(handler, "__self__", None), StopRequest):
+            signal.signal(number, signal.SIG_DFL)
+            signal.set_wakeup_fd(-1)
 
 
-os.register_at_fork(after_in_child=_forget_holds_in_child)
+os.register_at_fork(after_in_child=_forget_in_child)

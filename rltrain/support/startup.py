@@ -1,6 +1,7 @@
 """Shortens the start and the end of a command, a good part of which is Python's garbage collector.
 
-Importing torch makes half a million objects that live for ever, and it looks them over many times.
+Importing torch makes half a million objects that live for ever, and the collector would look them
+over many times.
 """
 
 import atexit
@@ -12,7 +13,7 @@ _owns_the_process = False
 
 
 def own_the_process() -> None:
-    """A calling program's objects are its own business, so only a command says this."""
+    """Allows `importing` to act. A program that calls rltrain keeps its collector as it is."""
     global _owns_the_process
     _owns_the_process = True
     atexit.register(gc.freeze)
@@ -20,6 +21,7 @@ def own_the_process() -> None:
 
 @contextmanager
 def importing() -> Iterator[None]:
+    """Pauses the collector, and afterwards hides all that has been made so far from it."""
     if not _owns_the_process:
         yield
         return

@@ -1,52 +1,112 @@
-"""What a Hydra launcher runs: it starts one run's process, and reports how that ended.
+"""What a Hydra launcher runs: it starts one run's worker, and reports how the run ended.
 
-The run has a process of its own, so a crash or a leak in a simulator costs only that run.
-
-The files through which a sweep's processes talk. They may be on several machines.
-
-The signals by which Slurm ends a job early. The job's run is saved before they take effect.
+The worker is a process of its own, so a crash or a leak in a simulator costs only that run.
 """
 
-import json
 import os
-import platform
 import signal
-import subprocess
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import count
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple, Self
+from typing import Self
 
-from filelock import FileLock, Timeout
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from rltrain.runs.folder import RunFolder
-from rltrain.support import processes
 from rltrain.support.errors import RltrainError
-from rltrain.support.files import check_room, write_text
+from rltrain.support.files import check_room
+from rltrain.support.processes import Child
 from rltrain.support.signals import STOPPING
+from rltrain.sweep import worker
+from rltrain.sweep.mailbox import Mailbox, News, Order
 
-SAVING_SHARE = 0.75  # of Slurm's notice. After that, the requeue cannot wait for the run any more
+HEARTBEAT_SECONDS = 0.25  # A job shows this often that it lives, and looks for a request to stop.
+SAVING_SECONDS = 300  # A run that was asked to stop is killed after this long.
+SAVING_SHARE = 0.75  # A run may save for this share of Slurm's notice. The requeue needs the rest.
+LOCAL_NOTICE = 30  # This is submitit_local's signal_delay_s, for which Hydra has no key.
+
+
+@dataclass
+class Job:
+    """The task function of the launcher, which may pickle it and call it on another machine."""
+
+    out: Path
+    mailbox: Mailbox
+    cwd: Path
+    launcher: str  # the name of its class
+    notice: int | None  # see `notice_seconds`
+    orders: dict[int, Order] = field(default_factory=dict)  # by Hydra's job number
+
+    def __call__(self, config: DictConfig) -> None:
+        order = self.orders[HydraConfig.get().job.num]
+        if self.mailbox.stop.exists():
+            return
+        with Eviction(self.notice) as eviction:
+            self.mailbox.post(order.name, "running")
+            news = self._train(order, eviction)
+            if news.status == "stopped" and not self.mailbox.stop.exists():
+                eviction.leave_if_due()
+            self.mailbox.post(order.name, news.status, news.error)
+
+    def _train(self, order: Order, eviction: "Eviction") -> News:
+        folder = RunFolder(self.out / order.name)
+        try:
+            news = _outcome(folder, self._run_worker(folder, order, eviction))
+            if news.status == "stopped" and self.mailbox.prune(order.name).exists():
+                folder.write_summary(folder.read_summary() | {"status": "pruned"})
+                return News("pruned")
+            if news.status == "stopped" and not folder.holds_run():
+                folder.log.unlink(missing_ok=True)  # A log alone stands for a run that failed.
+        except (OSError, RltrainError) as fault:
+            return News("failed", str(fault))
+        return news
+
+    def _run_worker(self, folder: RunFolder, order: Order, eviction: "Eviction") -> int:
+        """Returns the worker's exit code, once it has ended or has been stopped."""
+        folder.path.mkdir(exist_ok=True)
+        mailbox = self.mailbox
+        threads = str(order.settings["threads"])
+        variables = {"OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": threads}
+        with folder.log.open("a") as log, mailbox.slot() as slot:
+            arguments = (order, self.out, mailbox, slot, self._reserved_no_gpu(order))
+            child = Child(worker.main, *arguments, variables=variables, output=log, cwd=self.cwd)
+            with closing(child):
+                try:
+                    while not (self._is_asked_to_stop(order) or eviction.is_due()):
+                        mailbox.news(order.name).touch()
+                        if child.wait(HEARTBEAT_SECONDS) is not None:
+                            break
+                finally:  # Also when a requeue ends this job, the run may still save in time.
+                    child.terminate(SAVING_SECONDS)
+                return child.kill()
+
+    def _is_asked_to_stop(self, order: Order) -> bool:
+        return self.mailbox.stop.exists() or self.mailbox.prune(order.name).exists()
+
+    def _reserved_no_gpu(self, order: Order) -> bool:
+        """Ray shows a task all of the node's GPUs, unless the task asked for some."""
+        if self.launcher != "RayLauncher" or order.settings["device"] != "auto":
+            return False
+        import ray
+
+        return not ray.get_gpu_ids()
 
 
 class Eviction:
-    """Stands in for submitit's handlers, which requeue at once and ignore SIGTERM.
+    """Catches the signals by which Slurm ends a job early, so that the run is saved first.
 
-    A requeue makes Slurm kill the job within 30 seconds, however long its notice was.
+    submitit's own handlers ignore SIGTERM, and requeue at once when the warning comes. A requeue
+    makes Slurm kill the job within 30 seconds, however long its notice was.
     """
 
     def __init__(self, notice: int | None) -> None:
         """`notice` is the seconds from the warning to the time limit. Only submitit has one."""
         self.notice = notice
-        self.is_warned = self.is_terminated = False
-
-    def __call__(self) -> bool:
-        return self.is_warned or self.is_terminated
+        self.is_warned = False
+        self.is_terminated = False
 
     def __enter__(self) -> Self:
         if self.notice is not None:
@@ -66,11 +126,15 @@ class Eviction:
             for number, handler in self.previous.items():
                 signal.signal(number, handler)
 
+    def is_due(self) -> bool:
+        return self.is_warned or self.is_terminated
+
     def leave_if_due(self) -> None:
-        """For a job whose run has been saved, and has more to do."""
+        """Ends the job as Slurm has asked, if it has. The unfinished run has been saved by now."""
         if self.notice is None:
             return
-        time.sleep(1)  # the run may have had its signal first
+        if not self.is_warned:
+            time.sleep(1)  # The run may have had its signal before the job.
         if self.is_warned:
             self._requeue()
         if self.is_terminated:
@@ -85,60 +149,10 @@ class Eviction:
             signal.alarm(max(round(SAVING_SHARE * (self.notice or 0)), 1))
 
     def _requeue(self, *_: object) -> None:
-        """submitit's own handler does it, and raises SystemExit."""
+        """Passes the warning on to submitit's own handler, which requeues and raises SystemExit."""
         signal.alarm(0)
         signal.signal(self.warning, self.previous[self.warning])
         signal.raise_signal(self.warning)
-
-
-class Mailbox:
-    """Each job posts its run's status here, and the file `stop` asks them all to save and end."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self.stop = path, path / "stop"
-
-    def news(self, name: str) -> Path:
-        """A live job touches it again and again."""
-        return self.path / f"{name}.news"
-
-    def prune(self, name: str) -> Path:
-        """It asks one job to give its run up."""
-        return self.path / f"{name}.prune"
-
-    def post(self, name: str, status: str, error: str = "") -> None:
-        write_text(self.news(name), json.dumps([status, error]))
-
-    def read(self, apart_from: set[str]) -> dict[str, list[str]]:
-        files = sorted(file for file in self.path.glob("*.news") if file.stem not in apart_from)
-        return {file.stem: json.loads(file.read_text()) for file in files}
-
-    def has_live_runs(self) -> bool:
-        return any(status == "running" for status, _ in self.read(apart_from=set()).values())
-
-    def post_warnings(self, name: str, messages: list[str]) -> None:
-        """All that a run has given so far."""
-        write_text(self.path / f"{name}.warnings", json.dumps(messages))
-
-    def warnings(self, name: str) -> list[str]:
-        file = self.path / f"{name}.warnings"
-        return json.loads(file.read_text()) if file.exists() else []
-
-    @contextmanager
-    def slot(self) -> Iterator[int]:
-        """The lowest number that no live run on this machine has. It picks the GPU."""
-        for number in count():
-            lock = FileLock(self.path / f"{platform.node()}-{number}.slot", blocking=False)
-            with suppress(Timeout):
-                lock.acquire()
-                break
-        try:
-            yield number
-        finally:
-            lock.release()
-
-
-SAVING_SECONDS = 300  # after which a run that was asked to stop is killed
-LOCAL_NOTICE = 30  # submitit_local's signal_delay_s, for which Hydra has no key
 
 
 def launcher_name(config: DictConfig) -> str:
@@ -146,121 +160,44 @@ def launcher_name(config: DictConfig) -> str:
 
 
 def notice_seconds(config: DictConfig) -> int | None:
-    """How long before its time limit the launcher warns a job, if it does."""
+    """Returns how long before its time limit the launcher warns a job, if it does."""
     if launcher_name(config) in ("SlurmLauncher", "LocalLauncher"):
         return config.hydra.launcher.get("signal_delay_s", LOCAL_NOTICE)
     return None
 
 
-class Order(NamedTuple):
-    name: str
-    overrides: list[str]
-    settings: dict[str, Any]
-    preset: str  # as a run's first lines describe it
-
-
-@dataclass
-class Job:
-    out: Path
-    mailbox: Mailbox
-    cwd: Path
-    launcher: str  # its class's name
-    notice: int | None
-    orders: dict[int, Order] = field(default_factory=dict)  # by job number
-
-    def __call__(self, config: DictConfig) -> None:
-        order = self.orders[HydraConfig.get().job.num]
-        if self.mailbox.stop.exists():
-            return
-        with Eviction(self.notice) as eviction:
-            self.mailbox.post(order.name, "running")
-            status, error = self._train(order, eviction)
-            if status == "stopped" and not self.mailbox.stop.exists():
-                eviction.leave_if_due()
-            self.mailbox.post(order.name, status, error)
-
-    def _train(self, order: Order, eviction: Eviction) -> tuple[str, str]:
-        """Returns the run's status and error."""
-        folder = RunFolder(self.out / order.name)
-        try:
-            status, error = _outcome(folder, self._watch(folder, order, eviction))
-            if status == "stopped" and self.mailbox.prune(order.name).exists():
-                status = "pruned"
-                folder.write_summary(folder.read_summary() | {"status": status})
-            elif status == "stopped" and not folder.holds_run():
-                folder.log.unlink(missing_ok=True)  # a log alone stands for a run that failed
-        except (OSError, RltrainError) as fault:
-            return "failed", str(fault)
-        return status, error
-
-    def _watch(self, folder: RunFolder, order: Order, is_evicted: Eviction) -> int:
-        folder.path.mkdir(exist_ok=True)
-        mailbox, name, settings = self.mailbox, order.name, order.settings
-        threads = dict.fromkeys(
-            ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(settings["threads"])
-        )
-        with folder.log.open("a") as log, mailbox.slot() as slot:
-            task = {
-                "settings": settings,
-                "preset": order.preset,
-                "folder": str(folder.path),
-                "mailbox": str(mailbox.path),
-                "slot": slot,
-                "hides_gpus": self._reserved_no_gpu(settings),
-            }
-            options = {"stdout": log, "stderr": log, "cwd": self.cwd, "process_group": 0}
-            run = processes.start("rltrain.sweep.worker", task, threads, **options)
-            try:
-                while not (mailbox.stop.exists() or mailbox.prune(name).exists() or is_evicted()):
-                    mailbox.news(name).touch()
-                    with suppress(subprocess.TimeoutExpired):
-                        run.wait(0.5)
-                        break
-            finally:  # also when a requeue ends this job: the run may still save in time
-                run.terminate()
-                with suppress(subprocess.TimeoutExpired):
-                    run.wait(SAVING_SECONDS)
-                processes.kill_group(run.pid)
-            return run.wait()
-
-    def _reserved_no_gpu(self, settings: dict[str, Any]) -> bool:
-        """Ray shows a task all of the node's GPUs, unless it asked for some."""
-        if self.launcher != "RayLauncher" or settings["device"] != "auto":
-            return False
-        import ray
-
-        return not ray.get_gpu_ids()
-
-
-def _outcome(folder: RunFolder, code: int) -> tuple[str, str]:
+def _outcome(folder: RunFolder, code: int) -> News:
+    """Tells from the worker's exit code and the run's summary how the run ended."""
     summary = folder.read_summary()
     if summary.get("status") == "finished" and code <= 0:
-        return "finished", ""
+        return News("finished")
     if code - 128 in STOPPING or -code in STOPPING:
-        return "stopped", ""
+        return News("stopped")
     check_room(folder.path)
-    cause = last_words(folder.log)
     if code < 0:
         cause = f"The process was killed by signal {-code}: a crash, or too little memory."
     elif code == 0:
         cause = "The process ended before the run did. Look for an exit in the simulator."
     elif summary.get("status") == "failed":
         cause = summary["error"]
+    else:
+        cause = last_words(folder.log)
     mark_failed(folder, cause)
-    return "failed", cause
+    return News("failed", cause)
 
 
 def last_words(log: Path) -> str:
-    """rltrain's last message, or a traceback's last line."""
+    """Returns rltrain's last message in a log, or the last line of a traceback."""
     lines = log.read_text(errors="replace").strip().splitlines() or [""]
     return lines[-1].removeprefix("rltrain: ")
 
 
 def mark_failed(folder: RunFolder, cause: str) -> None:
-    """For a run that could not say so itself."""
-    if (summary := folder.read_summary()).get("status") == "running":
+    """Records the failure of a run that could not do so itself."""
+    summary = folder.read_summary()
+    if summary.get("status") == "running":
         folder.write_summary(summary | {"status": "failed", "error": cause})
-    elif not summary:  # the log is what shows a report that the run was meant to be
+    elif not summary:  # The log shows a report that the run was meant to exist.
         folder.path.mkdir(exist_ok=True)
         with folder.log.open("a") as log:
             print(cause, file=log)

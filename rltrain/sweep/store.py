@@ -14,25 +14,31 @@ from rltrain.support.errors import BadInput
 from rltrain.support.files import replacing, write_text
 from rltrain.sweep.study import trials
 
-PLAIN_NAME = "rltrain"  # in a folder's own study.db. Earlier releases gave it to every study
+# A folder's own study.db uses this name. Earlier releases also used it in a shared storage.
+PLAIN_NAME = "rltrain"
 NAME_FILE = "study-name.txt"
 
 
 def find_study(url: str | None, given_name: str | None, out: Path) -> str:
-    """The name of the folder's study. One that is made up is kept in the folder, which may move."""
+    """Returns the name of the folder's study.
+
+    In a shared storage, a study gets a new name. The folder keeps that, since it may be moved.
+    """
     storage = open_storage(url, out)
     try:
-        file, held = out / NAME_FILE, set(trials(out))
+        file = out / NAME_FILE
+        held = set(trials(out))
         stored_name = file.read_text(encoding="utf-8").strip() if file.exists() else None
         name = str(given_name or stored_name or PLAIN_NAME)
         known = _trials_of(name, storage)
-        if held and max(held) >= len(known):  # new trials would be given the old ones' folders
+        if held and max(held) >= len(known):  # New trials would get the old ones' folders.
             place = "hydra.sweeper.storage" if url else out / "study.db"
             raise BadInput(
                 f"{out} holds trials that the study {name} in {place} lacks. Give the "
                 "hydra.sweeper.storage and study_name that it began with, or choose another out=."
             )
-        if url and not (given_name or stored_name) and (not held or len(held) < len(known)):
+        owns_all_trials = bool(held) and len(held) >= len(known)
+        if url and not (given_name or stored_name or owns_all_trials):
             name = f"{out.resolve().name}-{uuid.uuid4().hex[:8]}"
             _copy_own_trials(known, held, name, storage)
             write_text(file, f"{name}\n")
@@ -60,6 +66,7 @@ def _copy_own_trials(
 
 
 def open_storage(url: str | None, out: Path) -> RDBStorage:
+    """Opens the database at `url`, or else the folder's own."""
     file = out / "study.db"
     if url is None and file.exists() and not _is_current(file):
         # The original is kept, and the upgrade is made on a copy, so that a crash costs nothing.
@@ -72,7 +79,7 @@ def open_storage(url: str | None, out: Path) -> RDBStorage:
             storage.engine.dispose()
     try:
         return RDBStorage(url or _url(file))
-    except RuntimeError as error:  # a database of the user's own is theirs to upgrade
+    except RuntimeError as error:  # A database of the user's own is theirs to upgrade.
         raise BadInput(f"hydra.sweeper.storage: {error}") from None
     except (SQLAlchemyError, ImportError) as error:
         cause = str(error).partition("\n")[0]
@@ -83,6 +90,7 @@ def open_storage(url: str | None, out: Path) -> RDBStorage:
 
 
 def _is_current(file: Path) -> bool:
+    """A version that this Optuna does not know counts as current, since it cannot be upgraded."""
     storage = _unchecked(file)
     current = storage.get_current_version()
     storage.engine.dispose()
@@ -94,5 +102,5 @@ def _unchecked(file: Path) -> RDBStorage:
 
 
 def _url(file: Path) -> str:
-    # As a URI, so that no character of the folder's name means anything to SQLAlchemy or Optuna.
+    # In a URI, no character of the folder's name means anything to SQLAlchemy or Optuna.
     return f"sqlite:///file:{quote(str(file))}?uri=true"

@@ -51,7 +51,8 @@ def test_an_exported_policy_takes_raw_observations_and_gives_real_actions(cli, n
     train("run", toy(name), "network.normalize_obs=true", "hparams.actor_lr=0.02")
     assert cli("export", "run", "to=deploy/p.onnx").code == 0
     (file,) = Path("deploy").iterdir()
-    env, policy = gym.make(f"toy/{name}-v0").unwrapped, rltrain.load_policy("run")
+    env = gym.make(f"toy/{name}-v0").unwrapped
+    policy = rltrain.load_policy("run")
     raw = [env.reset(seed=seed)[0] for seed in range(7)]
     batch = np.float32([gym.spaces.flatten(env.observation_space, obs) for obs in raw])
     (actions,) = onnxruntime.InferenceSession(file).run(["action"], {"observation": batch})

@@ -22,7 +22,8 @@ def test_hyperparameters_are_in_the_runs_own_events():
 def test_tensorboard_gets_interval_means():
     train("fine", "log.every=10")
     train("coarse", "log.every=40")
-    fine, coarse = curves("fine"), curves("coarse")
+    fine = curves("fine")
+    coarse = curves("coarse")
     tags = "loss/critic loss/actor train/return eval/return q/mean q/bias actor/saturation"
     assert {*tags.split(), "time/steps_per_second"} <= fine.keys()
     for tag in ("loss/critic", "loss/actor", "train/return", "info/miss"):

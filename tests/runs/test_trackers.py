@@ -90,9 +90,13 @@ def test_a_resumed_run_goes_on_as_one_run_in_both_trackers(cli):
 
 def wandb_records(file):
     """An offline run's points and exit code. Its file is a LevelDB log: blocks of fragments."""
-    data, place, joined, records = file.read_bytes(), 7, b"", []
+    data = file.read_bytes()
+    place = 7
+    joined = b""
+    records = []
     while place < len(data):
-        if (room := -place % 2**15) < 7:
+        room = -place % 2**15
+        if room < 7:
             place += room
         _, length, kind = struct.unpack_from("<IHB", data, place)
         joined += data[place + 7 : place + 7 + length]
@@ -135,7 +139,7 @@ def test_wandb_gets_all_of_a_run_when_a_scheduler_signals_every_process(tmp_path
 def test_mlflow_follows_an_experiments_id_and_goes_around_a_deleted_one():
     places, stage = in_another_process("""if True:
         import json, os, mlflow
-        from rltrain.runs.sinks.ml_flow import Client
+        from rltrain.runs.mlflow import Client
         store = mlflow.MlflowClient()
         store.delete_experiment(store.create_experiment("rltrain"))
 

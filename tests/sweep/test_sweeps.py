@@ -13,8 +13,8 @@ from rltrain.config.compose import Composer
 from rltrain.runs.folder import RunFolder
 from rltrain.support import processes
 from rltrain.sweep import driver, plan
-from rltrain.sweep import plan as presets
-from rltrain.sweep.job import Eviction, Mailbox
+from rltrain.sweep.job import Eviction
+from rltrain.sweep.mailbox import Mailbox
 
 # Ray asks a public address for its own IP, so it only ever starts where there is just loopback.
 ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -115,9 +115,7 @@ def test_a_second_ctrl_c_closes_a_hung_plant_and_leaves_no_process(tmp_path):
 
 def overview(*arguments):
     composer = Composer()
-    return presets.overview(
-        [run.preset for run in plan.grid(composer, composer.prepare(arguments))]
-    )
+    return plan.overview([run.preset for run in plan.grid(composer, composer.prepare(arguments))])
 
 
 def test_a_sweep_says_which_environment_gets_which_preset():
@@ -200,7 +198,7 @@ def test_a_run_that_saves_too_slowly_is_requeued_before_the_time_limit():
     try:
         with Eviction(notice=1) as eviction:
             signal.raise_signal(signal.SIGUSR2)
-            assert eviction() and not requeued
+            assert eviction.is_due() and not requeued
             wait_for(lambda: requeued)
     finally:
         signal.signal(signal.SIGUSR2, before)
@@ -228,14 +226,25 @@ def test_ray_workers_import_the_users_module(tmp_path, monkeypatch):
     assert statuses("sweep") == {"seed-0": "finished", "seed-1": "finished"}, output
 
 
-def test_a_lost_job_fails_alone(tmp_path):
+def test_a_lost_job_fails_alone(tmp_path, monkeypatch):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     (tmp_path / "gate").touch()
     common = (toy("Gated"), f"env.kwargs.gate={tmp_path / 'gate'}", "seed=0,1", "out=sweep")
-    process = start("-m", *tiny(*common, "hydra/launcher=submitit_local"))
+    # The driver imports a callback's module, which shortens its two waits for a job that is lost.
+    Path("hasty.py").write_text(
+        "import submitit\n"
+        "from hydra.experimental.callback import Callback\n"
+        "from rltrain.sweep import driver\n"
+        "submitit.Job._results_timeout_s = 0\n"
+        "driver.SILENT_SECONDS = 3\n"
+    )
+    hasty = "+hydra.callbacks.hasty._target_=hasty.Callback"
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    process = start("-m", *tiny(*common, hasty, "hydra/launcher=submitit_local"))
     wait_for(lambda: len(list(tmp_path.glob("waiting-*"))) == 2, process)
     run = psutil.Process(int((tmp_path / "sweep/seed-0/.owner").read_text().split()[1]))
-    run.parent().kill(), run.kill()
+    run.parent().kill()
+    run.kill()
     (tmp_path / "gate").unlink()
     output = process.communicate()[0]
     assert process.returncode == 1 and "cancelled or lost" in output, output
@@ -245,10 +254,12 @@ def test_a_lost_job_fails_alone(tmp_path):
 
 def test_slurm_is_followed_until_its_queue_is_empty(tmp_path, monkeypatch):
     """scripts/slurm-check does this on a real Slurm."""
-    queue, commands = ["7\n9\n", "9\n", "7\n9\n", "9\n", "9\n"], []
+    queue = ["7\n9\n", "9\n", "7\n9\n", "9\n", "9\n"]
+    commands = []
 
     def launch():
-        (tmp_path / "7_0").mkdir(), (tmp_path / "7_0/7_0_submitted.pkl").touch()
+        (tmp_path / "7_0").mkdir()
+        (tmp_path / "7_0/7_0_submitted.pkl").touch()
         raise RuntimeError("the first job was cancelled")
 
     def answer(*command):
@@ -256,8 +267,9 @@ def test_slurm_is_followed_until_its_queue_is_empty(tmp_path, monkeypatch):
         return queue.pop(0) if command[0] == "squeue" else ""
 
     monkeypatch.setattr(driver, "_slurm", answer)
-    monkeypatch.setattr(driver, "POLL_SECONDS", 0.2)
-    (mailbox := Mailbox(tmp_path)).stop.touch()
+    monkeypatch.setattr(driver, "QUEUE_POLL_SECONDS", 0.05)
+    mailbox = Mailbox(tmp_path)
+    mailbox.stop.touch()
     driver.outlast(launch, f"{tmp_path}/%j", mailbox)
     assert not queue and ("scancel", "--state=PENDING", "7") in commands
 

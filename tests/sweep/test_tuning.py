@@ -43,7 +43,8 @@ def test_a_study_survives_a_failed_first_trial_and_goes_on_without_repeating_its
 
 
 def test_a_hopeless_trial_is_pruned_and_a_trial_may_have_several_seeds(cli):
-    Path("study").mkdir(), Path("study/sweep.log").touch()
+    Path("study").mkdir()
+    Path("study/sweep.log").touch()
     study = optuna.create_study(
         study_name="rltrain", storage="sqlite:///study/study.db", direction="maximize"
     )
@@ -95,7 +96,8 @@ def test_an_earlier_releases_study_goes_on_in_a_shared_storage_and_leaves_a_merg
 
 @pytest.mark.parametrize(("algo", "critics", "smooths"), [("td3", 2, True), ("ddpg", 1, False)])
 def test_the_shipped_searches_start_from_the_default_preset(algo, critics, smooths):
-    composer, arguments = Composer(), [f"tune={algo}", toy("Aim")]
+    composer = Composer()
+    arguments = [f"tune={algo}", toy("Aim")]
     config = composer.compose(arguments, sweep=True)
     study = Study(composer, config, plan.sweep_arguments(config, composer, arguments))
     chosen = study.settings

@@ -1,24 +1,28 @@
-"""A co-simulation FMU. Its copies run in one other process, since an FMU can crash."""
+"""A plant that is a co-simulation FMU.
+
+An FMU is compiled code that can crash, so its instances run in a child process (fmu_process.py).
+"""
 
 import signal
 import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib.util import find_spec
-from multiprocessing import Pipe
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rltrain.control.models.base import Draws, Model
 from rltrain.control.task import Task
-from rltrain.support import processes
 from rltrain.support.errors import BadInput, RunFailed, missing_extra
+from rltrain.support.processes import Child, ChildDied, ChildRaised
 
-LONGEST_WAIT = 600  # seconds, for one step of all copies
+HANG_SECONDS = 600  # An FMU hangs if one step of all its instances takes longer than this.
 
 
 class Fmu(Model):
+    """Passes each call on to the child, and turns a crash or a hang into a message."""
+
     is_fast = False
 
     def __init__(self, task: Task) -> None:
@@ -27,25 +31,14 @@ class Fmu(Model):
             raise missing_extra("An FMU", "control")
         if not task.path.is_file():
             raise BadInput(f"there is no FMU {task.path}. Its path counts from the task file.")
+        from rltrain.control.models.fmu_process import Instances  # FMPy is an extra.
+
         self.scratch = tempfile.TemporaryDirectory(prefix="rltrain-fmu-")
-        self.pipe, theirs = Pipe()
-        order = {
-            "pipe": theirs.fileno(),
-            "file": str(task.path.resolve()),
-            "scratch": self.scratch.name,
-            "settings": [*task.states, *task.parameters],
-            "drives": [*task.inputs, *task.disturbances],
-            "outputs": list(task.outputs),
-        }
-        with theirs:  # it has a group of its own, so that Ctrl-C reaches only the trainer
-            self.process = processes.start(
-                "rltrain.control.models.fmu_process",
-                order,
-                pass_fds=[theirs.fileno()],
-                process_group=0,
-            )
+        self.child = Child(Instances, str(task.path.resolve()), Path(self.scratch.name))
+        settings = [*task.states, *task.parameters]
+        drives = [*task.inputs, *task.disturbances]
         try:
-            self._ask("open", doing="as it was opened")
+            self._ask("open", settings, drives, list(task.outputs), doing="as it was opened")
         except BaseException:
             self.close()
             raise
@@ -56,32 +49,31 @@ class Fmu(Model):
         return self._ask("begin", settings, drive, doing="as it was initialised")
 
     def step(self, time: float, spans: Sequence[float], drives: np.ndarray) -> np.ndarray:
-        return self._ask("step", time, spans, drives, self.abandoned, doing=f"at time {time:g}")
+        doing = f"at time {time:g}"
+        outputs, self.fault = self._ask("step", time, spans, drives, self.abandoned, doing=doing)
+        return outputs
 
     def abandon(self, copies: np.ndarray) -> None:
         self.abandoned = copies
 
-    def _ask(self, *request: Any, doing: str) -> Any:
-        try:
-            self.pipe.send(request)
-            if not self.pipe.poll(LONGEST_WAIT):
-                raise RunFailed(f"the FMU {self.task.plant} hangs {doing}. Try it with FMPy alone.")
-            answer, self.fault = self.pipe.recv()
-        except (EOFError, OSError):
-            code = self.process.wait()
-            how = signal.Signals(-code).name if code < 0 else f"exit code {code}"
-            raise RunFailed(
-                f"the FMU {self.task.plant} has crashed {doing} ({how}). Narrow the inputs to what "
-                "it can take, or report that to its maker."
-            ) from None
-        if isinstance(answer, str):
-            raise BadInput(f"the FMU {self.task.plant} {answer}")
-        return answer
-
     def close(self) -> None:
-        self.pipe.close()  # on which it frees its copies and ends
-        with suppress(Exception):
-            self.process.wait(processes.CLOSING_SECONDS)
-        processes.kill_group(self.process.pid)
-        self.process.communicate()
+        self.child.close()
         self.scratch.cleanup()
+
+    def _ask(self, method: str, *arguments: Any, doing: str) -> Any:
+        """Calls a method of the child's `Instances`. `doing` tells a message when that was."""
+        name = f"the FMU {self.task.plant}"
+        try:
+            return self.child.call(method, *arguments, timeout=HANG_SECONDS)
+        except BadInput as error:
+            raise BadInput(f"{name} {error}") from None
+        except TimeoutError:
+            raise RunFailed(f"{name} hangs {doing}. Try it with FMPy alone.") from None
+        except ChildRaised as error:
+            raise RunFailed(f"{name} failed {doing}. Try it with FMPy alone.\n{error}") from None
+        except ChildDied as death:
+            how = signal.Signals(-death.code).name if death.code < 0 else f"exit code {death.code}"
+            raise RunFailed(
+                f"{name} has crashed {doing} ({how}). Narrow the inputs to what it can take, or "
+                "report that to its maker."
+            ) from None
