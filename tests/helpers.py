@@ -20,8 +20,9 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from rltrain.agents.base import NetworkSpec
 from rltrain.cli.main import main
 from rltrain.config.checks import validate
-from rltrain.config.compose import Composer
+from rltrain.config.compose import GROUPS, Composer
 from rltrain.config.interpolation import resolve
+from rltrain.config.overrides import apply
 from rltrain.envs.open import open_for_scoring
 from rltrain.policy.pictures import Picture
 from rltrain.replay.transitions import Steps, Transitions
@@ -92,12 +93,15 @@ def tiny(*overrides):
 
 
 def settings(*overrides):
-    return validate(_composed(*overrides))
+    """Hydra is slow, so it composes each choice of options once. Plain keys are set after it."""
+    arguments = tiny(*overrides)
+    options = tuple(a for a in arguments if a.partition("=")[0] in GROUPS)
+    return validate(apply(_composed(options), [a for a in arguments if a not in options]))
 
 
 @cache
-def _composed(*overrides):
-    return resolve(Composer().compose(tiny(*overrides)))
+def _composed(options):
+    return resolve(Composer().compose(options))
 
 
 class Recorder:

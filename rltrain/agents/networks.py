@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rltrain.compiler.cpu import is_flushing_denormals
+from rltrain.compiler.capture import is_flushing_denormals
 from rltrain.config.schema import Network
 from rltrain.support.errors import BadInput
 from rltrain.support.imports import instantiate

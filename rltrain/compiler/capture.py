@@ -26,6 +26,7 @@ ATTEMPTS = 4
 TOLERANCE = 0.01  # a share of the change: far more than rounding, and less than a missing term
 ROUNDING = 1e-6  # a share of the value: about 8 units in float32's last place
 NEGLIGIBLE = 1e-5  # what rounding may leave of terms that should cancel
+SMALLEST_DENORMAL = 5e-324
 
 
 class Backend(NamedTuple):
@@ -105,6 +106,11 @@ def _close(actual: Any, expected: Any, before: Any, backend: Backend) -> bool:
     change = (expected - before).double().norm()
     size = expected.double().norm()
     return bool(error <= TOLERANCE * change + ROUNDING * size + NEGLIGIBLE)
+
+
+def is_flushing_denormals() -> bool:
+    """Whether this thread treats denormals, the floats nearest to zero, as zero."""
+    return SMALLEST_DENORMAL / 1.0 == 0.0
 
 
 class Inference:

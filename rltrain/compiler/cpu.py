@@ -7,7 +7,6 @@ import platform
 # These are glibc's numbers for two settings of `mallopt`.
 M_TRIM_THRESHOLD = -1  # how much freed memory the heap may keep
 M_MMAP_THRESHOLD = -3  # the size from which a block is mapped and unmapped on its own
-SMALLEST_DENORMAL = 5e-324
 
 
 def keep_freed_memory() -> None:
@@ -20,11 +19,6 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(M_TRIM_THRESHOLD, 64 << 20)
-
-
-def is_flushing_denormals() -> bool:
-    """Whether this thread treats denormals, the floats nearest to zero, as zero."""
-    return SMALLEST_DENORMAL / 1.0 == 0.0
 
 
 def usable_cores() -> int:

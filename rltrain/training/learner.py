@@ -20,8 +20,14 @@ from rltrain.agents.base import Agent, Metrics, Phase
 from rltrain.agents.networks import Arithmetic
 from rltrain.agents.optimizer import deaf_to_rounding
 from rltrain.agents.traceable import UsersCode
-from rltrain.compiler.capture import Backend, CaptureFailed, Effects, Inference, capture
-from rltrain.compiler.cpu import is_flushing_denormals
+from rltrain.compiler.capture import (
+    Backend,
+    CaptureFailed,
+    Effects,
+    Inference,
+    capture,
+    is_flushing_denormals,
+)
 from rltrain.compiler.program import Function
 from rltrain.policy.actions import refuse_nan
 from rltrain.policy.normalizer import normalized

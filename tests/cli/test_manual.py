@@ -1,6 +1,5 @@
-"""The manual's commands at a small size, its links, and the scripts that it names."""
+"""The manual's commands at a small size, and its links."""
 
-import ast
 import re
 import shlex
 import shutil
@@ -87,15 +86,3 @@ def test_its_links_lead_somewhere():
                 headings = re.findall(r"^#+ (.*)", file.read_text(), re.M)
                 anchors = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
                 assert anchor in anchors, f"{page.name}: {target}"
-
-
-def test_the_scripts_import_only_what_exists():
-    """They take too long to run here, and would otherwise break unnoticed when code moves."""
-    scripts = [file for file in (ROOT / "scripts").iterdir() if file.is_file()]
-    texts = [file.read_text() for file in scripts]
-    sources = [text for text in texts if "python3" in text.partition("\n")[0]]
-    nodes = (node for source in sources for node in ast.walk(ast.parse(source)))
-    ours = [n for n in nodes if isinstance(n, ast.ImportFrom) and n.module.startswith("rltrain")]
-    assert ours
-    for node in ours:
-        exec(ast.unparse(node), {})

@@ -28,7 +28,7 @@ from rltrain.compiler.backends.native.lower import lower
 from rltrain.compiler.backends.native.scratch import Scratch
 from rltrain.compiler.backends.native.simplify import simplify
 from rltrain.compiler.backends.native.statements import Lookup, Product
-from rltrain.compiler.cpu import is_flushing_denormals
+from rltrain.compiler.capture import is_flushing_denormals
 from rltrain.compiler.program import Buffer, Function, Op, Program, View
 from rltrain.compiler.trace import trace
 
