@@ -16,7 +16,7 @@ from rltrain.config.schema import Env
 from rltrain.envs.base import Environments, Warn
 from rltrain.envs.make import source_of
 from rltrain.envs.simulator import Simulator
-from rltrain.envs.single import SubprocessEnv
+from rltrain.envs.subprocess_env import SubprocessEnv
 from rltrain.envs.sync import LocalEnv, Member, SyncEnvs
 from rltrain.envs.vector import VectorEnvs
 from rltrain.support.arrays import derive

@@ -1,5 +1,5 @@
 # docs/sweeps.md explains these keys.
-_target_: rltrain.sweep.tuning.tuner.Tuner
+_target_: rltrain.sweep.tuner.Tuner
 n_trials: 20
 seeds: 1
 prune: false
