@@ -1,4 +1,4 @@
-"""A task's controller: a PID, a bounded correction from a network, a limiter and a guard.
+"""A task's controller: a PID, a bounded correction from a network, a limiter and a sensor check.
 
 An observation holds the readings y and then the setpoints r, each scaled as (value - centre) /
 width. Commands u are scaled to [-1, 1]. A prime marks the value at the sample before. pid.py
@@ -9,22 +9,24 @@ defines the errors e, the filtered slopes d, the integral i and the gains. At ea
     u = clip(w, max(u' - rate, -1), min(u' + rate, 1))            the limiter
 
 The integral is then advanced as in pid.py, with this w. The correction is bounded and the integral
-is not, so a loop that settles has no offset, whatever the network has learnt. In m the newest past
-comes first. At the start, the past changes are zero and the past commands are `first`.
+is not, so a loop that settles clear of its limits has e = 0, whatever the network has learnt. In m
+the newest past comes first. At the start, the past changes are zero and the past commands `first`.
 
 m is both the network's input and the controller's whole memory. The actor ignores its last part, i,
-which only critics see. So i can be set freely, which makes a takeover bumpless.
+which only critics see. So a takeover can set i without changing the network's output.
 
 `ControlLaw` is the law above, and training uses it alone. `Service` adds what a real plant needs:
 
     Tracking  If the plant got a in place of u', then i = i + tracking * (a - u'), and u' = a.
+              a is first clipped to [-1, 1], and it is ignored if any of its entries is not finite.
     Takeover  The memory starts afresh, with u' and the past commands where the inputs now are,
               and i is set so that w = u'.
-    Guard     An observation is bad if an entry is NaN or outside [lowest, highest]. Then the memory
+    Sensors   An observation is bad if an entry is NaN or outside [lowest, highest]. Then the memory
               ignores it, and u = u'. From the MOST_BAD-th bad one in a row, each input that has a
               `safe` value moves there at its rate, and the next good observation is a takeover.
 
-Python and ONNX both run `Service.step`, and the template for C is its translation.
+Python and ONNX both run `Service.step`, and loop.c.jinja is its translation into C. The C also
+takes a w that is not finite for a bad observation, since it cannot raise an error as Python does.
 """
 
 import copy
@@ -87,7 +89,7 @@ class ControlLaw(NamedTuple):
         return self.pid.estimate.shape[-2]
 
     @property
-    def widths(self) -> list[int]:
+    def part_sizes(self) -> list[int]:
         """The sizes of the memory's eight parts."""
         sensors = self.sensors
         setpoints = self.obs_size - sensors
@@ -98,7 +100,7 @@ class ControlLaw(NamedTuple):
 
     @property
     def size(self) -> int:
-        return sum(self.widths)
+        return sum(self.part_sizes)
 
     @property
     def hidden(self) -> int:
@@ -175,7 +177,7 @@ class ControlLaw(NamedTuple):
         """Splits the memory into the PID's state, the past changes and the past commands."""
         parts = []
         start = 0
-        for width in self.widths:
+        for width in self.part_sizes:
             parts.append(memory[..., start : start + width])
             start += width
         readings, setpoints, errors, _, slopes, changes, commands, integral = parts
@@ -199,7 +201,7 @@ def _pushed(past: Array, newest: Array) -> Array:
 
 
 class Service(NamedTuple):
-    """The law with tracking, takeover and the guard, as one pure function of a state.
+    """The law with tracking, takeover and the sensor check, as one pure function of a state.
 
     A state of zeros starts an episode. Every choice is a `where`, so that ONNX can record it.
     """
@@ -216,7 +218,10 @@ class Service(NamedTuple):
         return ACTION + self.law.action_size + self.law.size
 
     def action(self, state: Array) -> Array:
-        """Returns a view of the last action. Overwriting it says what the plant really got."""
+        """Returns a view of the last action. Overwriting it says what the plant really got.
+
+        In a state of zeros, that counts only if the phase is also set to TAKING_OVER.
+        """
         return state[:, ACTION : ACTION + self.law.action_size]
 
     def step(self, state: Array, obs: Array, network: Callable[[Array], Array]) -> Array:
@@ -230,7 +235,7 @@ class Service(NamedTuple):
 
         # The memory tracks what the plant really got, unless that is not finite.
         applied = (self.action(state) - self.centre) / self.radius
-        is_finite = abs(applied) < LARGEST_APPLIED
+        is_finite = (abs(applied) < LARGEST_APPLIED).all(1)[:, None]
         applied = where(is_finite, applied.clip(-1, 1), law.last_command(before))
         last = where(phase == STARTING, law.first, applied)
         before = law.track(before, last)
@@ -243,7 +248,7 @@ class Service(NamedTuple):
         memory = where(phase == TAKING_OVER, law.take_over(memory, correction), memory)
         memory = law.act(memory, correction)
 
-        # The guard holds the inputs, or moves them to their safe values.
+        # Bad observations hold the inputs, or move them to their safe values.
         bad_readings = where(is_good, zero, state[:, BAD_READINGS : BAD_READINGS + 1] + 1)
         has_failed = bad_readings >= MOST_BAD
         has_safe_value = abs(law.safe) <= 1
@@ -316,18 +321,18 @@ class TaskPolicy(Policy):
 
     def act(self, readings: Readings, applied: np.ndarray | None = None) -> np.ndarray:
         if self.state is None:
-            self.running = self.service  # It is built once for the episode.
-            self.state = np.zeros((len(readings.flat), self.running.size), np.float32)
-            if applied is None:
+            self.in_service = self.service  # It is built once for the episode.
+            self.state = np.zeros((len(readings.flat), self.in_service.size), np.float32)
+            if applied is None or not np.isfinite(applied).all():
                 applied = self.taken_over
             if applied is not None:
                 self.state[:, PHASE] = TAKING_OVER
         self._refuse_other_rows(len(self.state), readings)
         if applied is not None:
-            self.running.action(self.state)[:] = applied
+            self.in_service.action(self.state)[:] = applied
         with np.errstate(invalid="ignore"):
-            self.state = self.running.step(self.state, readings.flat, self._correction)
-        actions = self.running.action(self.state)
+            self.state = self.in_service.step(self.state, readings.flat, self._correction)
+        actions = self.in_service.action(self.state)
         refuse_nan(actions)
         return self.actions.clip(actions)
 
@@ -335,7 +340,7 @@ class TaskPolicy(Policy):
         return 0 * self.law.authority if self.is_pid else self.outputs(memory)
 
     def _read(self, observations: list[Any], remedy: str) -> Readings:
-        """Lets a reading that is not finite pass, since the guard deals with it."""
+        """Lets a reading that is not finite pass, since the sensor check deals with it."""
         names = self.law.observation_names
         try:
             with np.errstate(over="ignore"):

@@ -1,4 +1,4 @@
-"""Exports a task's controller: the PID, the network's correction and the guard on its readings.
+"""Exports a task's controller: the PID, the network's correction and the check of its readings.
 
 ONNX gets `Service.step` of controller.py as it is. C gets a translation, in loop.c.jinja.
 """

@@ -110,6 +110,11 @@ def test_a_long_time_at_a_bound_winds_nothing_up(heater):
     assert afterwards(600) == pytest.approx(afterwards(100), abs=0.01)
 
 
+def test_a_first_applied_action_that_is_not_finite_moves_nothing(heater):
+    plain = rltrain.load_policy(heater)([48, 50])
+    assert rltrain.load_policy(heater)([48, 50], applied=[np.nan]) == plain
+
+
 def test_it_takes_over_without_a_bump_and_follows_what_was_applied(heater):
     policy = rltrain.load_policy(heater)
     policy.reset(action=[37])
