@@ -68,9 +68,14 @@ def _find_python(task: "Task") -> Any:
     found = getattr(module, attribute, None)
     if attribute in gym.registry or (isinstance(found, type) and issubclass(found, gym.Env)):
         raise BadInput(f"{task.plant} {NEEDS_ENTRIES}")
-    if not (callable(found) or linear.is_system(found)):
+    if not hasattr(module, attribute):
         hint = suggest(attribute, (key for key in vars(module) if not key.startswith("_")))
         raise BadInput(f"plant: {module_name} has no function or system {attribute}. {hint}")
+    if not (callable(found) or linear.is_system(found)):
+        raise BadInput(
+            f"plant: {task.plant} is a {type(found).__name__}. Name a function f(t, x, u, params), "
+            "or a system such as control.tf(num, den) or control.ss(A, B, C, D)."
+        )
     return found
 
 
