@@ -1,5 +1,6 @@
 """Builds two_mass_fmu.c into an FMU, and writes the task of examples/two_mass.yaml for it."""
 
+import functools
 import re
 import subprocess
 import tempfile
@@ -33,21 +34,30 @@ def build(folder, version):
     """Returns the task file."""
     rows = [VARIABLE[version].format(n, i, kind) for i, (n, kind) in enumerate(VARIABLES.items())]
     rows += [ARRAY] if version == 3 else []
-    platform = fmpy.platform if version == 2 else fmpy.platform_tuple
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        zipfile.ZipFile(folder / "drive.fmu", "w") as fmu,
-    ):
-        source, library = Path(scratch, "drive.c"), Path(scratch, "drive")
-        source.write_text(_with_idle_functions((HERE / "two_mass_fmu.c").read_text(), version))
-        flags = ["-shared", "-fPIC", "-O2", f"-DFMI={version}"]
-        subprocess.run(["cc", *flags, source, "-o", library], check=True)
-        fmu.write(library, f"binaries/{platform}/drive{fmpy.sharedLibraryExtension}")
-        text = DESCRIPTION.format(version=version, variables="\n".join(rows))
-        fmu.writestr("modelDescription.xml", text)
+    text = DESCRIPTION.format(version=version, variables="\n".join(rows))
+    pack(folder / "drive.fmu", text, compiled("two_mass_fmu.c", version), version)
     task = (HERE.parent / "examples/two_mass.yaml").read_text()
     (folder / "drive.yaml").write_text(task.replace("equations:two_mass", "drive.fmu"))
     return folder / "drive.yaml"
+
+
+@functools.cache
+def compiled(source, version, *flags):
+    """Returns the bytes of the library that is built from a source in this folder."""
+    code = _with_idle_functions((HERE / source).read_text(), version)
+    with tempfile.TemporaryDirectory() as scratch:
+        library = Path(scratch, "library")
+        command = ["cc", "-shared", "-fPIC", "-O2", f"-DFMI={version}", "-xc", *flags, "-"]
+        subprocess.run([*command, "-o", library], input=code, text=True, check=True)
+        return library.read_bytes()
+
+
+def pack(file, description, library, version):
+    """Writes an FMU whose modelIdentifier is the file's stem."""
+    platform = fmpy.platform if version == 2 else fmpy.platform_tuple
+    with zipfile.ZipFile(file, "w") as fmu:
+        fmu.writestr(f"binaries/{platform}/{file.stem}{fmpy.sharedLibraryExtension}", library)
+        fmu.writestr("modelDescription.xml", description)
 
 
 def _with_idle_functions(code, version):
@@ -55,4 +65,5 @@ def _with_idle_functions(code, version):
     header = Path(fmpy.__file__).with_name("c-code") / f"fmi{version}Functions.h"
     names = set(re.findall(r"#define (\w+) +fmi\dFullName", header.read_text()))
     idle = sorted(name for name in names if f"{name}(" not in code)
-    return code + "".join(f"int {name}(void) {{ return OK; }}\n" for name in idle)
+    code += "".join(f"int {name}(void) {{ return OK; }}\n" for name in idle)
+    return code + "#ifdef __cplusplus\n}\n#endif\n"  # This ends a C++ source's extern "C".

@@ -4,10 +4,10 @@ fmu.py puts "the FMU NAME" before the message of each `BadInput` that is raised 
 """
 
 import math
-import re
+import os
+import signal
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,56 +15,42 @@ from typing import Any
 import fmpy
 import numpy as np
 from fmpy.fmi1 import FMICallException
+from fmpy.fmi2 import FMU2Slave
+from fmpy.fmi3 import FMU3Slave
 
-from rltrain.support.errors import BadInput, suggest
-
-# FMI's types that are not listed here hold integers.
-CASTS = {"Real": float, "Float64": float, "Float32": float, "Boolean": bool}
+from rltrain.control.models.fmu_description import FLOATS, Description, Variable
+from rltrain.support.errors import BadInput
+from rltrain.support.processes import Child, ChildDied
 
 
 class Instances:
     """The instances of one FMU: one for each episode that is simulated side by side."""
 
-    def __init__(self, file: str, scratch: Path) -> None:
-        self.file = file
-        self.scratch = scratch
-        self.instances: list[Any] = []
+    def __init__(self, description: Description, folder: Path) -> None:
+        """The FMU is unpacked into `folder`, unless that exists."""
+        self.description = description
+        self.folder = folder
+        self.is_structural = np.array([v.is_structural for v in description.settings], bool)
+        self.structure = Port([v for v in description.settings if v.is_structural])
+        self.settings = Port([v for v in description.settings if not v.is_structural])
+        self.drives = Port(description.drives)
+        self.outputs = Port(description.outputs)
+        self.fmus: list[Any] = []  # FMPy's wrappers are slow to make, so each serves many episodes.
         self.failed: set[int] = set()
-        self.fault = ""  # why an instance last failed
-
-    def open(self, settings: list[str], drives: list[str], outputs: list[str]) -> None:
-        """Checks the FMU, and finds the variables that are set once, set at each step, and read."""
-        try:
-            self.description = fmpy.read_model_description(self.file, validate=False)
-            platforms = fmpy.supported_platforms(self.file)
-        except Exception as error:
-            raise BadInput(f"cannot be read ({error}). Export it again.") from None
-        if not self.description.coSimulation or self.description.fmiVersion.startswith("1"):
-            raise BadInput("is not for co-simulation in FMI 2 or 3. Export it as that.")
-        if fmpy.platform not in platforms:
-            raise BadInput(f"has no binary for {fmpy.platform}. Export it for this system.")
-        variables = {variable.name: variable for variable in self.description.modelVariables}
-        self.settings = Port(settings, variables)
-        self.drives = Port(drives, variables)
-        self.outputs = Port(outputs, variables)
-        for variable in self.drives.variables:
-            if variable.causality != "input" and variable.variability != "tunable":
-                inputs = (name for name, v in variables.items() if v.causality == "input")
-                raise BadInput(f"cannot be driven by {variable.name}. {suggest('', inputs)}")
-        for variable in self.settings.variables:
-            if variable.start is None or variable.variability == "constant":
-                raise BadInput(f"computes {variable.name} itself. Set one that has a start value.")
+        self.fault = ""  # This says why an instance last failed.
 
     def begin(self, settings: np.ndarray, drive: np.ndarray) -> np.ndarray:
-        """Starts an instance for each row of the arguments, and returns their outputs."""
+        """Starts an instance for each row of the arguments, and returns their outputs.
+
+        Every episode gets a new instance, since many an FMU's reset fails or keeps some state.
+        """
+        self._free()
+        self.failed.clear()
+        self.fault = ""
         outputs = []
         for index in range(len(drive)):
+            fmu = self._instantiate(index)
             try:
-                if index == len(self.instances):
-                    self.instances.append(self._instantiate(index))
-                else:
-                    self._reset(index)
-                fmu = self.instances[index]
                 outputs.append(self._initialise(fmu, settings[index], drive[index]))
             except FMICallException as error:
                 raise BadInput(f"cannot be initialised ({error}). Check the starts.") from None
@@ -78,15 +64,12 @@ class Instances:
         for index, held in enumerate(drives.swapaxes(0, 1).tolist()):
             if abandoned[index] or index in self.failed:
                 continue
-            fmu = self.instances[index]
-            now = time
+            fmu = self.fmus[index]
+            now = self.description.start_time + time
             try:
                 for span, drive in zip(spans, held, strict=True):
                     self.drives.set(fmu, drive)
-                    flags = fmu.doStep(now, span)
-                    # FMI 3 reports a termination or an early return by flags, not by an error.
-                    if isinstance(flags, tuple) and any(flags[1:3]):
-                        raise InterruptedError("it has ended the simulation.")
+                    self._advance(fmu, now, span)
                     now += span
                 outputs[index] = self.outputs.get(fmu)
             except (FMICallException, InterruptedError) as error:
@@ -95,38 +78,98 @@ class Instances:
         return outputs, self.fault
 
     def close(self) -> None:
-        for fmu in self.instances:
-            fmu.freeInstance()
+        self._free()
+
+    def _free(self) -> None:
+        """Frees the instances. FMPy's `freeInstance` would also unload the library."""
+        for fmu in self.fmus:
+            if fmu.component:
+                free = fmu.fmi2FreeInstance if self.description.is_fmi2 else fmu.fmi3FreeInstance
+                free(fmu.component)
+                fmu.component = None
 
     def _instantiate(self, index: int) -> Any:
-        # A library that is loaded from another folder has its own globals.
-        is_alone = self.description.coSimulation.canBeInstantiatedOnlyOncePerProcess
-        folder = self.scratch / str(index if is_alone else 0)
-        if not folder.exists():
-            fmpy.extract(self.file, str(folder))
+        description = self.description
         try:
-            return fmpy.instantiate_fmu(str(folder), self.description, "CoSimulation")
+            if not self.folder.exists():
+                fmpy.extract(str(description.file), str(self.folder))
+            if index == len(self.fmus):
+                wrapper = FMU2Slave if description.is_fmi2 else FMU3Slave
+                fmu = wrapper(
+                    guid=description.token,
+                    modelIdentifier=description.identifier,
+                    instanceName=f"{description.identifier}{index}",
+                    unzipDirectory=str(self.folder),
+                    libraryPath=str(self.folder / description.library),
+                )
+                self.fmus.append(fmu)
+            self.fmus[index].instantiate()
         except Exception as error:
             raise BadInput(f"cannot be loaded ({error}). Try it with FMPy alone.") from None
-
-    def _reset(self, index: int) -> None:
-        """Replaces an instance that has failed, or that cannot be reset."""
-        if index not in self.failed:
-            with suppress(FMICallException):
-                self.instances[index].reset()
-                return
-        self.failed.discard(index)
-        self.instances[index].freeInstance()
-        self.instances[index] = self._instantiate(index)
+        return self.fmus[index]
 
     def _initialise(self, fmu: Any, settings: np.ndarray, drive: np.ndarray) -> list[float]:
-        if self.description.fmiVersion.startswith("2"):
-            fmu.setupExperiment(startTime=0.0)
-        self.settings.set(fmu, settings.tolist())
-        fmu.enterInitializationMode()
+        description = self.description
+        experiment = {"tolerance": description.tolerance, "startTime": description.start_time}
+        if self.structure.size:
+            fmu.enterConfigurationMode()
+            self.structure.set(fmu, settings[self.is_structural].tolist())
+            fmu.exitConfigurationMode()
+        if description.is_fmi2:
+            fmu.setupExperiment(**experiment)
+        self.settings.set(fmu, settings[~self.is_structural].tolist())
+        fmu.enterInitializationMode(**({} if description.is_fmi2 else experiment))
         self.drives.set(fmu, drive.tolist())
         fmu.exitInitializationMode()
         return self.outputs.get(fmu)
+
+    def _advance(self, fmu: Any, time: float, span: float) -> None:
+        size = self.description.fixed_step or span
+        for count in range(round(span / size)):
+            flags = fmu.doStep(time + count * size, size)
+            # FMI 3 reports a termination or an early return by flags, not by an error.
+            if isinstance(flags, tuple) and any(flags[1:3]):
+                raise InterruptedError("it has ended the simulation.")
+
+
+class IsolatedInstances:
+    """`Instances` for an FMU that keeps state in globals. Each episode gets a new process.
+
+    Copies of the library would not do, since they share C++'s unique symbols and other libraries.
+    """
+
+    def __init__(self, description: Description, folder: Path) -> None:
+        self.description = description
+        self.folder = folder
+        self.children: list[Child] = []
+
+    def begin(self, settings: np.ndarray, drive: np.ndarray) -> np.ndarray:
+        self.close()
+        for index in range(len(drive)):
+            child = Child(Instances, self.description, self.folder / str(index), fork=True)
+            self.children.append(child)
+            child.request("begin", settings[[index]], drive[[index]])
+        return np.concatenate(self._answers())
+
+    def step(
+        self, time: float, spans: Sequence[float], drives: np.ndarray, abandoned: np.ndarray
+    ) -> tuple[np.ndarray, str]:
+        for index, child in enumerate(self.children):
+            child.request("step", time, spans, drives[:, [index]], abandoned[[index]])
+        outputs, faults = zip(*self._answers(), strict=True)
+        return np.concatenate(outputs), next(filter(None, faults), "")
+
+    def close(self) -> None:
+        while self.children:
+            self.children.pop().close()
+
+    def _answers(self) -> list[Any]:
+        try:
+            return [child.answer() for child in self.children]
+        except ChildDied as death:  # This process ends in the same way, which fmu.py reports.
+            if death.code < 0:
+                signal.raise_signal(-death.code)
+            os._exit(death.code)
 
 
 @dataclass
@@ -138,13 +181,12 @@ class _Group:
     size: int = 0  # of the list, in which an array takes a place for each entry
     places: dict[int, int] = field(default_factory=dict)  # from the port's order to the list's
 
-    def add(self, place: int, variable: Any, entry: int) -> None:
-        reference = variable.valueReference
-        if reference not in self.starts:
-            self.references.append(reference)
-            self.starts[reference] = self.size
-            self.size += math.prod(variable.shape or ())
-        self.places[place] = self.starts[reference] + entry
+    def add(self, place: int, variable: Variable) -> None:
+        if variable.reference not in self.starts:
+            self.references.append(variable.reference)
+            self.starts[variable.reference] = self.size
+            self.size += variable.size
+        self.places[place] = self.starts[variable.reference] + variable.entry
 
     def read(self, fmu: Any, kind: str) -> list[Any]:
         get = getattr(fmu, f"get{kind}")
@@ -153,16 +195,13 @@ class _Group:
 
 
 class Port:
-    """Variables that are read or written together. `x[2]` is an FMI 3 array's second entry."""
+    """Variables that are read or written together."""
 
-    def __init__(self, names: list[str], variables: dict[str, Any]) -> None:
-        self.size = len(names)
-        self.variables = []
+    def __init__(self, variables: list[Variable]) -> None:
+        self.size = len(variables)
         self.groups: dict[str, _Group] = defaultdict(_Group)  # by FMI's name of the type
-        for place, name in enumerate(names):
-            variable, entry = _find(name, variables)
-            self.variables.append(variable)
-            self.groups[variable.type].add(place, variable, entry)
+        for place, variable in enumerate(variables):
+            self.groups[variable.type].add(place, variable)
 
     def get(self, fmu: Any) -> list[float]:
         found = [0.0] * self.size
@@ -173,25 +212,10 @@ class Port:
         return found
 
     def set(self, fmu: Any, given: Sequence[float]) -> None:
+        """An integer or a Boolean gets the nearest whole number, so a Boolean is on from 0.5."""
         for kind, group in self.groups.items():
             # An array is written whole, so the entries that the port does not name are read first.
             values = group.read(fmu, kind) if group.size > len(group.places) else [0] * group.size
             for place, at in group.places.items():
-                values[at] = CASTS.get(kind, round)(given[place])
+                values[at] = given[place] if kind in FLOATS else math.floor(given[place] + 0.5)
             getattr(fmu, f"set{kind}")(group.references, values)
-
-
-def _find(name: str, variables: dict[str, Any]) -> tuple[Any, int]:
-    """Returns the variable, and the flat index of the named entry in it."""
-    indexed = None if name in variables else re.fullmatch(r"(.+)\[(\d+(?:, ?\d+)*)\]", name)
-    variable = variables.get(indexed[1] if indexed else name)
-    if variable is None:
-        raise BadInput(f"has no variable {name}. {suggest(name, variables)}")
-    if variable.type in ("String", "Binary", "Clock", "Enumeration"):
-        raise BadInput(f"has {name} as a {variable.type}, not as a number. Name another variable.")
-    shape = variable.shape or ()
-    index = [int(i) - 1 for i in indexed[2].split(",")] if indexed else []
-    if len(index) != len(shape) or not all(0 <= i < n for i, n in zip(index, shape, strict=True)):
-        raise BadInput(f"has {variable.name} in the shape {list(shape)}. Name one entry, from 1.")
-    entry = int(np.ravel_multi_index(index, shape)) if shape else 0
-    return variable, entry
