@@ -15,10 +15,12 @@ from rltrain.config.interpolation import resolve
 from rltrain.config.overrides import as_typed, command_settings, run_settings, split_env_keys
 from rltrain.config.schema import Settings
 from rltrain.envs import isolation
+from rltrain.envs.base import Environments
 from rltrain.envs.open import open_for_scoring
 from rltrain.evaluation import record
 from rltrain.evaluation.baseline import UserCode, UserController
 from rltrain.evaluation.rollout import Limit, Score
+from rltrain.logs.open import PARQUET
 from rltrain.policy.base import Controller
 from rltrain.policy.policy import Policy
 from rltrain.runs import trust
@@ -26,10 +28,12 @@ from rltrain.runs.folder import RunFolder
 from rltrain.runs.policies import load_for_run
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
+from rltrain.support.memory import free_memory
 from rltrain.support.signals import signals_held
 from rltrain.support.terminal import Terminal, number, say, warn
 
 USAGE = "rltrain record RUN|module:name env=ID episodes=N to=PATH"
+OTHER_COLUMNS = 5  # A row also holds its episode, its step, its reward and two flags.
 
 
 def main(arguments: list[str]) -> int:
@@ -53,6 +57,7 @@ def main(arguments: list[str]) -> int:
         else:
             controller = UserController(source, envs.simulator, envs.size)
         limit = Limit(envs, settings.eval.max_steps, is_firm=True)
+        _check_memory(envs, limit.steps, options.episodes if to.suffix.lower() in PARQUET else 0)
         played = record.play(envs, controller, options.noise, limit, options.seed)
         episodes = islice(played, options.episodes)
         show = partial(terminal.show_if_slow, total=options.episodes, what="Episodes")
@@ -65,6 +70,17 @@ def main(arguments: list[str]) -> int:
     if tally.interruption:
         raise tally.interruption
     return 0
+
+
+def _check_memory(envs: Environments, steps: int, kept_episodes: int) -> None:
+    """Refuses a Parquet file that will not fit in memory, where it is put together."""
+    row = 4 * envs.observations.size + 8 * (envs.actions.size + OTHER_COLUMNS)
+    needed = kept_episodes * steps * row
+    if needed > free_memory():
+        raise BadInput(
+            f"{kept_episodes:,} episodes of up to {steps:,} steps may need {needed / 2**30:,.1f} "
+            "GiB of memory, which is not free. Lower episodes, or write a .csv, which needs none."
+        )
 
 
 def _load(

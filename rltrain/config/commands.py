@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+from rltrain.config.parse import Rule
 from rltrain.config.schema import (
     MOST_EPISODES,
     ColumnName,
     Count,
     Jobs,
     NonNegative,
-    Positive,
     Whole,
     within,
 )
@@ -49,7 +49,7 @@ class FitCommand:
     inputs: list[ColumnName] | ColumnName
     outputs: list[ColumnName] | ColumnName
     to: str | None
-    dt: Positive | None
+    dt: Annotated[float, Rule("at least 1e-30", lambda x: x >= 1e-30)] | None
     seed: Whole
 
 

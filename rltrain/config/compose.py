@@ -19,7 +19,8 @@ from rltrain.config import overrides
 from rltrain.config.algorithms import ALGORITHMS
 from rltrain.config.hydra_internals import ConfigLoaderImpl, create_config_search_path
 from rltrain.config.problems import Defaults, problem_class
-from rltrain.config.sources import CONFIGS, SHIPPED, AnyEnvironment, YamlFolder
+from rltrain.config.schema import TASK_SECTIONS
+from rltrain.config.sources import CONFIGS, NAMES_NEED_VALUES, SHIPPED, AnyEnvironment, YamlFolder
 from rltrain.support.errors import BadInput, missing_extra, suggest
 
 GROUPS = ("algo", "env", "network", "hparams", "noise", "replay", "preset")
@@ -83,7 +84,7 @@ class Composer:
             if key == "log.to" and "[" not in value:
                 raise BadInput(f"{argument} must be a list. Write 'log.to=[{value}]'.")
         with self._explaining_errors():
-            prepared = self.prepare(arguments)
+            prepared = _with_emptying(self.prepare(arguments))
             config = self.loader.load_configuration(self.name, prepared, mode)
             # The environment is known only now, since any of the files may have chosen it.
             wanted = _wanted_by_problem(config)
@@ -114,6 +115,8 @@ class Composer:
                 )
             if key == "auto":
                 raise BadInput(f"{argument}: rltrain fills in that list. Write KEY=auto instead.")
+            if key.removeprefix("env.") in TASK_SECTIONS and argument.startswith(f"{key}=["):
+                raise BadInput(f"{argument} is a list, {NAMES_NEED_VALUES}")
             is_group = self.loader.repository.group_exists(key)
             if key == "experiment" and not is_group:
                 raise BadInput(
@@ -233,6 +236,17 @@ class Composer:
 def choice(config: DictConfig, group: str) -> str:
     """Returns the option that was chosen for a group, or "" if the config has no such group."""
     return config.hydra.runtime.choices.get(group) or ""
+
+
+def _with_emptying(prepared: list[str]) -> list[str]:
+    """Makes KEY={} empty a mapping. Hydra would merge it, which changes nothing."""
+    arguments = []
+    for argument in prepared:
+        emptied = re.fullmatch(r"(\+\+[^=]+)=\s*\{\s*\}\s*", argument)
+        if emptied:
+            arguments.append(f"{emptied[1]}=null")
+        arguments.append(argument)
+    return arguments
 
 
 def _wanted_by_problem(config: DictConfig) -> Defaults:

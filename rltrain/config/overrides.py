@@ -7,8 +7,9 @@
 import argparse
 import copy
 import math
+import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import accumulate
 from typing import Any, NamedTuple, NoReturn
 
@@ -21,11 +22,12 @@ from hydra.errors import HydraException
 from rltrain.config.checks import validate
 from rltrain.config.hydra_internals import BasicSweeper
 from rltrain.config.parse import Schema, parse
+from rltrain.config.problems import problem_of
 from rltrain.config.schema import TASK_KEYS, TASK_SECTIONS, Settings, is_task_file
 from rltrain.config.sources import CONFIGS, read_task
 from rltrain.config.stored import dotted
 from rltrain.config.yaml_files import DEEPEST
-from rltrain.support.errors import BadInput
+from rltrain.support.errors import BadInput, suggest
 from rltrain.support.files import user_path
 
 # The values of these keys are paths, formulas or notes, which Hydra's grammar would refuse.
@@ -42,6 +44,7 @@ TRAINING_KEYS = (
     "env.keep_info",
     "env.spread",
 )
+BUILT_INTO_CONTROLLER = re.compile(r"env\.inputs\..+\.(rate|safe)")
 
 
 @dataclass(frozen=True)
@@ -123,13 +126,42 @@ def run_settings(stored: dict[str, Any], arguments: Sequence[str] = ()) -> Setti
     """Returns a stored run's settings, with the changes that the arguments make."""
     values = apply(stored, arguments)
     settings = validate(values, is_stored=True)
+    before = dotted(stored)
+    after = dotted(values)
+    if before["env.plant"] and after.get("env.plant"):
+        chosen = apply(stored, [pair for pair in arguments if pair.startswith("env=")])
+        _refuse_idle_changes(before, dotted(chosen), settings)
     if not settings.auto:
         return settings
     # A number that the user has replaced is no longer rltrain's choice.
-    before = dotted(stored)
-    after = dotted(values)
     still_auto = [key for key in settings.auto if after.get(key) in (before.get(key), "auto")]
     return replace(settings, auto=still_auto)
+
+
+def _refuse_idle_changes(trained: dict[str, Any], task: dict[str, Any], settings: Settings) -> None:
+    """Refuses the changes to a task that would have no effect on the controller trained for it.
+
+    `trained` holds the run's dotted keys, and `task` the same after any `env=` has been applied.
+    """
+    wanted = dotted(asdict(settings))
+    for key in task | wanted:
+        value = wanted.get(key)
+        if value == task.get(key) or not key.startswith(("env.", "eval.max_steps")):
+            continue
+        problem_of(settings.env).refuse_unsuited(settings)
+        if key == "env.num_envs":
+            raise BadInput(f"{key} cannot change once a task has been trained. Drop it.")
+        built_in = BUILT_INTO_CONTROLLER.fullmatch(key)
+        if not built_in:
+            continue
+        own = trained.get(key)
+        # A slower actuator does change the loop, whatever limit the controller keeps to.
+        is_slower = built_in[1] == "rate" and float(value or math.inf) < float(own or math.inf)
+        if value != own and not is_slower:
+            raise BadInput(
+                f"{key} is built into the controller, which keeps the value that it was trained "
+                "with. To change it, train again."
+            )
 
 
 def split_env_keys(pairs: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -146,6 +178,11 @@ def read(argument: str, loader: ConfigLoader | None = None) -> Override:
     depths = accumulate((letter in "[{(") - (letter in "]})") for letter in argument)
     if max(depths, default=0) > DEEPEST:
         raise BadInput(f"{argument[:40]}... nests more than {DEEPEST} levels deep. Flatten it.")
+    if re.fullmatch(r"\+*env\.disturbances=\s*\{\s*\}", argument):
+        raise BadInput(
+            "env.disturbances={} would leave the plant without values that it reads. To switch a "
+            "disturbance off, hold it at a number, as in env.disturbances.load=0."
+        )
     try:
         return OverridesParser.create(loader).parse_overrides([argument])[0]
     except HydraException as error:
@@ -206,8 +243,10 @@ def apply(config: dict[str, Any], arguments: Iterable[str]) -> dict[str, Any]:
             if not isinstance(node, dict):
                 raise BadInput(f"{argument}: {parent} has no parts. Set it as a whole.")
         if override.is_delete():
-            node.pop(name, None)
-        elif not isinstance(node.get(name), dict):
+            if name not in node:
+                raise BadInput(f"{argument}: there is no {key} to remove. {suggest(name, node)}")
+            del node[name]
+        elif value == {} or not isinstance(node.get(name), dict):
             node[name] = value
         elif isinstance(value, dict):
             node[name] |= value

@@ -6,6 +6,7 @@ the runs stored without it did, as in `fixed(earlier=0)`; stored.py fills that i
 """
 
 import json
+import math
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import Field, field, fields, is_dataclass
@@ -148,6 +149,10 @@ def parse_value(kind: Any, value: Any, key: str) -> Any:
             hint = suggest(value, get_args(kind))
             if hint.startswith("Did you mean"):  # The message lists the choices already.
                 message += f" {hint}"
+        elif isinstance(value, bool) and "text" in _describe(kind):
+            message += " YAML reads on, off, yes and no so, unless they are in quotes."
+        elif isinstance(value, float) and LARGEST[float] < abs(value) < math.inf:
+            message += f" The largest is {LARGEST[float]:g}."
         raise BadInput(message) from None
 
 

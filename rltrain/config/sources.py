@@ -23,6 +23,9 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 SHIPPED = "-as-shipped"  # After a name, this asks for rltrain's own file and not the user's.
 # A dot in a key below these is part of the key.
 VERBATIM = ("kwargs", "train_kwargs", "params", "env_set", "additional_parameters")
+NAMES_NEED_VALUES = (
+    "but must give each name its value, with no dashes, as in states: {angle: 0, speed: [-1, 1]}."
+)
 
 
 class YamlFolder(FileConfigSource):
@@ -49,10 +52,7 @@ class YamlFolder(FileConfigSource):
         file = self._file(config_path)
         load = _load_shipped if self.provider == "rltrain" else _load
         values, text = load(file)
-        try:
-            config = OmegaConf.create(values)
-        except OmegaConfBaseException as error:
-            raise BadInput(f"{file} cannot be read: {error}") from None
+        config = OmegaConf.create(values)
         # Hydra would overlook a directive that follows a comment or ---.
         header = self._get_header_dict("\n".join(re.findall(r"(?m)^#\s*@package\b.*", text)))
         return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)
@@ -89,8 +89,12 @@ def read_task(name: str) -> dict[str, Any]:
         raise BadInput(f"There is no task file {name}. The path counts from the current folder.")
     values, _ = _load(user_path(name))
     for section in TASK_SECTIONS:
-        if section in values and values[section] is None:  # YAML reads an empty heading as null.
-            values[section] = {}
+        signals = values.get(section, {})
+        if isinstance(signals, list) and signals:
+            raise BadInput(f"{name}: {section} is a list, {NAMES_NEED_VALUES}")
+        if section in values and isinstance(signals, dict | list | None):
+            # An empty heading is null to YAML, and a name such as 101 is a number.
+            values[section] = {str(key): given for key, given in dict(signals or {}).items()}
     return values
 
 
@@ -103,10 +107,9 @@ def _load(file: Path) -> tuple[dict[str, Any], str]:
     """Returns the file's values, and its text."""
     try:
         text = yaml_files.read(file)
-        if not isinstance(yaml.compose(text), yaml.MappingNode | None):
-            raise ValueError("it must hold key: value lines")
         yaml_files.refuse_traps(text, file)
-        values: Any = _nested(OmegaConf.to_container(OmegaConf.create(text)))
+        values: Any = _nested(yaml_files.parse_typed(text))
+        OmegaConf.create(values)  # This refuses what Hydra cannot hold, such as an unclosed ${.
     except yaml.MarkedYAMLError as error:
         marks = [mark.line + 1 for mark in (error.problem_mark, error.context_mark) if mark]
         context = f" {error.context} from line {marks[-1]}" if error.context else ""

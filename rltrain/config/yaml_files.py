@@ -19,13 +19,24 @@ MOST_BYTES = 1_000_000
 MOST_VALUES = 20_000
 DEEPEST = 20
 # Hydra reads 1e6 as a number and PyYAML as text, unless PyYAML is given this pattern.
-EXPONENT = re.compile(r"[-+]?\d[\d_.]*[eE][-+]?\d+$")
+EXPONENT = re.compile(r"[-+]?[0-9][0-9_]*(\.[0-9_]*)?[eE][-+]?[0-9]+$")
+# YAML 1.1 reads -.5 and .5e3 as text, too.
+LEADING_POINT = re.compile(r"[-+]?\.\d+([eE][-+]?\d+)?$")
+WITH_COMMA = r"[-+]?\d[\d.]*(,\d+)+(\.\d*)?([eE][-+]?\d+)?"
+# Between braces, YAML splits `delay: 0,04` into `delay: 0` and a key 04 without a value.
+SPLIT_AT_COMMA = re.compile(rf"({WITH_COMMA})(?![\w.]|\s*:)")
+# Text that is pasted from a page has no-break spaces, which YAML does not take for spaces.
+PASTED_SPACES = re.compile(r"(?m)(?:^|(?<=[:,])) *\xa0[ \xa0]*")
+TAG = "tag:yaml.org,2002:"
 # YAML 1.1 reads an unquoted value that matches one of these otherwise than its author meant.
 TRAPS = {
-    r"[-+]?0+[1-7][0-7]+": "is an octal number to YAML. Drop the leading zero",
-    r"[-+]?[1-9]\d*(:[0-5]?\d)+(\.\d*)?": "is a number in base 60 to YAML. Write a plain number",
-    r"[-+]?\d[\d.]*(,\d+)+(\.\d*)?([eE][-+]?\d+)?": (
-        "is text to YAML. Write a number as 0.5 or 10_000, and a list in [brackets]"
+    r"[-+]?0[0_]*[1-7]_*[0-7][0-7_]*": "is an octal number to YAML. Drop the leading zero",
+    r"[-+]?([1-9][\d_]*(:[0-5]?\d)+|\d[\d_]*(:[0-5]?\d)+\.[\d_]*)": (
+        "is a number in base 60 to YAML. Write a plain number"
+    ),
+    WITH_COMMA: (
+        "is text to YAML, because of its comma. Write a number as 0.5 or 10_000, and a list in "
+        "[brackets]"
     ),
     r"[\u2212\u2013]\s?\d[\d._eE+-]*": "starts with a dash that is no minus sign. Type a plain -",
     r"[-+]?\d[\d._eE+-]*\s*#.*": "is text to YAML. Put a space before the #",
@@ -41,6 +52,31 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
         return super().construct_mapping(node, deep)
 
 
+class _TypedLoader(yaml.SafeLoader):
+    """Reads a file that a person has typed, in which a word is text unless it is a plain value."""
+
+    def check_plain(self) -> bool:
+        """Lets text start with a percent sign, as in `unit: %`."""
+        return self.peek() == "%" or super().check_plain()
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        tag: str = super().resolve(kind, value, implicit)
+        return f"{TAG}str" if tag in (f"{TAG}timestamp", f"{TAG}value") else tag
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """Keeps a key such as `on` or `no` as text, and refuses a repeated key."""
+        node = super().compose_mapping_node(anchor)
+        names = set()
+        for key, _ in node.value:
+            if key.tag in (f"{TAG}bool", f"{TAG}null"):
+                key.tag = f"{TAG}str"
+            if str(key.value) in names:
+                problem = f"found duplicate key {key.value}"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            names.add(str(key.value))
+        return node
+
+
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
@@ -48,13 +84,15 @@ class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
         """Quotes text that starts like a number, so that no reader takes it for one."""
         style = "'" if re.match(r"\W?\s?\d", text) else None
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+        return self.represent_scalar(f"{TAG}str", text, style)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
 
-for _kind in (_Loader, _Dumper):
-    _kind.add_implicit_resolver("tag:yaml.org,2002:float", EXPONENT, list("-+0123456789"))
+for _kind in (_Loader, _TypedLoader, _Dumper):
+    _kind.add_implicit_resolver(f"{TAG}float", EXPONENT, list("-+0123456789"))
+for _kind in (_TypedLoader, _Dumper):
+    _kind.add_implicit_resolver(f"{TAG}float", LEADING_POINT, list("-+."))
 
 
 @dataclass
@@ -83,6 +121,17 @@ def parse(text: str) -> Any:
     return _map_text(values, lambda s: re.sub(r"(\\*)\1\\\$\{", r"\1${", s))
 
 
+def parse_typed(text: str) -> dict[Any, Any]:
+    """Reads a file that the user has written. Any ${...} is left for Hydra."""
+    try:
+        values = yaml.load(text, _TypedLoader)
+    except (LookupError, AttributeError):  # PyYAML fails so on a tag such as `!!bool maybe`.
+        raise ValueError("a value does not fit its !!tag. Remove the tag") from None
+    if not isinstance(values, dict | None):
+        raise ValueError("it must hold key: value lines")
+    return values or {}
+
+
 def escaped(value: Any) -> Any:
     """Returns the value with each ${ in its text protected from Hydra's interpolation."""
     return _map_text(value, lambda s: re.sub(r"(\\*)\$\{", r"\1\1\\${", s))
@@ -103,6 +152,8 @@ def read(file: Path) -> str:
     if len(data) > MOST_BYTES:
         raise BadInput(f"{file} is larger than {MOST_BYTES:,} bytes. Keep data in another file.")
     text = data.decode(yaml.reader.Reader(data).encoding or "utf-8").removeprefix("\ufeff")
+    if not version(text):  # In a run's config.yaml, such a space is part of the user's text.
+        text = PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), text)
     _check_size(text, file)
     return text
 
@@ -139,14 +190,21 @@ def _check_size(text: str, file: Path) -> None:
 
 def refuse_traps(text: str, file: Path) -> None:
     """Raises for a typed value that YAML would read otherwise than it looks."""
+    in_braces = [False]  # This has an entry for each collection that is open.
     for event, where in _events(text, file):
-        if isinstance(event, yaml.ScalarEvent) and not event.style:
+        if isinstance(event, yaml.CollectionStartEvent):
+            in_braces.append(isinstance(event, yaml.MappingStartEvent) and bool(event.flow_style))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            in_braces.pop()
+        elif isinstance(event, yaml.ScalarEvent) and not event.style:
+            split = SPLIT_AT_COMMA.match(text, event.start_mark.index)  # type: ignore[union-attr]
+            value = split[1] if split and in_braces[-1] else event.value
             for pattern, problem in TRAPS.items():
-                if re.fullmatch(pattern, event.value):
-                    raise BadInput(f"{where}: {event.value} {problem}, or quote it if it is text.")
+                if re.fullmatch(pattern, value):
+                    raise BadInput(f"{where}: {value} {problem}, or quote it if it is text.")
 
 
 def _events(text: str, file: Path) -> Iterator[tuple[Any, str]]:
     event: Any
-    for event in yaml.parse(text, yaml.SafeLoader):
+    for event in yaml.parse(text, _TypedLoader):
         yield event, f"{file}, line {event.start_mark.line + 1}"

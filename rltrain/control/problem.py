@@ -27,6 +27,9 @@ NOT_FOR_TASKS = (
     "env.critic_only",
     "env.keep_info",
 )
+# These settings have no effect on a task either, so each must keep its default.
+UNUSED_BY_TASKS = {"eval.max_steps": 5_000}
+UNUSED_BY_SCENARIOS = {"env.success": "last"}  # Only a Gymnasium environment reports success.
 # Steps are cheap where rltrain simulates the plant, so an agent that explores gets many.
 SIMULATED_ENVS = 16
 SIMULATED_STEPS = 400_000
@@ -79,6 +82,13 @@ class TaskProblem(Problem):
         if not ALGORITHMS[chosen].controls_tasks:
             able = ", ".join(name for name, other in ALGORITHMS.items() if other.controls_tasks)
             raise BadInput(f"algo={chosen} cannot learn a control task. Use one of {able}.")
+        unused = UNUSED_BY_TASKS | (UNUSED_BY_SCENARIOS if self.task.kind.follows_scenarios else {})
+        for key, default in unused.items():
+            if attrgetter(key)(settings) != default:
+                raise BadInput(
+                    f"{key} has no effect on the task {self.task.file}, whose episodes last its "
+                    "duration and are scored by their return. Drop it."
+                )
 
     @property
     def has_gradients(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar
 
 from rltrain.config.parse import Rule, parse_value
 from rltrain.config.schema import Env, NonNegative, Positive, Whole
-from rltrain.control.kinds import Kind, kind_of
+from rltrain.control.kinds import FITTED, Kind, kind_of
 from rltrain.support.errors import BadInput, suggest
 from rltrain.support.files import user_path
 
@@ -19,6 +19,7 @@ PID = "pid"  # As a baseline or a policy, this names the PID that rltrain has tu
 # An episode outside these bounds usually means that two of the times are in different units.
 FEWEST_STEPS = 10
 MOST_STEPS = 20_000
+SHORTEST_DT = 1e-30  # A controller computes in float32, which holds little less than this.
 ONE_UNIT = "dt, duration, rate and delay must all be in the plant's unit of time."
 IF_MISSING = {
     "dt": "Give the controller's sample time.",
@@ -149,6 +150,7 @@ class Task:
     def check(self) -> None:
         """Refuses the task with its first fault, if it has any."""
         faults = chain(
+            self._bad_plant(),
             self._missing(),
             self._misplaced(),
             self._bad_times(),
@@ -158,6 +160,22 @@ class Task:
         fault = next(faults, None)
         if fault:
             raise BadInput(f"{self.file}: {fault}")
+
+    def _bad_plant(self) -> Iterator[str]:
+        """Any unknown name counts as a fitted model's folder, so a mistyped one is caught first.
+
+        A real model's folder may be gone, which does not stop the export of its controller.
+        """
+        if self.kind is not FITTED or self.path.is_dir():
+            return
+        module, _, name = self.plant.removesuffix(".py").rpartition(".")
+        if (self.folder / f"{module.replace('.', '/')}.py").is_file():
+            yield f"plant needs a colon after the module. Write `plant: {module}:{name}`."
+        elif self.plant.endswith(".py") or any(getattr(self, k) for k in self.kind.unused_keys):
+            yield (
+                f"the plant {self.plant} is no module:name, no FMU and no folder from rltrain fit. "
+                "For the function motor in equations.py, write `plant: equations:motor`."
+            )
 
     def _missing(self) -> Iterator[str]:
         if not self.inputs:
@@ -198,12 +216,15 @@ class Task:
             yield "`at` is for a Gymnasium environment, whose outputs need it too."
 
     def _bad_times(self) -> Iterator[str]:
+        if self.dt is not None and self.dt < SHORTEST_DT:
+            yield f"dt is below {SHORTEST_DT:g}, too small to compute with. Use a smaller unit."
+            return
         if self.dt is None or self.duration is None:
             return
         if not FEWEST_STEPS <= self.steps <= MOST_STEPS:
             yield (
-                f"duration {self.duration:g} at dt {self.dt:g} is {self.steps:,} samples, but must "
-                f"be {FEWEST_STEPS} to {MOST_STEPS:,}. {ONE_UNIT}"
+                f"duration {self.duration:g} at dt {self.dt:g} is {self.steps:,.9g} samples, but "
+                f"must be {FEWEST_STEPS} to {MOST_STEPS:,}. {ONE_UNIT}"
             )
         for name, given in self.inputs.items():
             if given.delay > self.duration / 3:
@@ -250,7 +271,9 @@ def _signal(schema: Any, given: Any, key: str) -> Any:
     known = {field.name: field for field in fields(schema)}
     if not isinstance(given, dict | None):
         raise BadInput(f"{key} is {given!r}, but must hold keys. {suggest('', known)}")
-    given = given or {}
+    given = dict(given or {})
+    if type(given.get("unit")) in (int, float):  # A ratio has the unit 1.
+        given["unit"] = str(given["unit"])
     for name in given:
         if name not in known:
             hint = " A space must follow each colon." if ":" in str(name) else ""

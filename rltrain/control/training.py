@@ -4,28 +4,42 @@ The first controller tried is the PID itself. So training that goes wrong, by a 
 explodes or a critic that errs, costs only time.
 """
 
+import math
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rltrain.agents.base import NetworkSpec, Selection, borrowed_torch_generator
+from rltrain.agents.base import Footprint, NetworkSpec, Selection, borrowed_torch_generator
 from rltrain.config.algorithms import ALGORITHMS
 from rltrain.config.schema import Settings
-from rltrain.control import scenarios, settling
+from rltrain.control import autotune, scenarios, settling
 from rltrain.control.apg import APG, Unroller
-from rltrain.control.autotune import design_controller, usual_episodes
+from rltrain.control.autotune import (
+    LONGEST_MEMORY,
+    SHORTEST_MEMORY,
+    design_controller,
+    usual_episodes,
+)
 from rltrain.control.controller import ControlLaw, TaskPolicy
+from rltrain.control.models.base import StateModel
 from rltrain.control.simulation import ClosedLoop, RecordingController
+from rltrain.envs.make import source_of
 from rltrain.policy.history import Memory
 from rltrain.policy.normalizer import Normalizer, RunningMoments
 from rltrain.policy.policy import Spaces
 from rltrain.replay.transitions import Steps
 from rltrain.runs import tensor_file
+from rltrain.runs.folder import RunFolder
+from rltrain.runs.status import Display
 from rltrain.support.arrays import derive
-from rltrain.training.build import Training, Wiring
-from rltrain.training.device import Hardware
+from rltrain.support.errors import BadInput
+from rltrain.support.memory import free_memory
+from rltrain.training.build import Slot, Training, Wiring
+from rltrain.training.device import COPIES_OF_ACTIVATION, COPIES_OF_WEIGHT, Hardware
 from rltrain.training.learner import Updater
 
 # The authority is the network's largest correction, in standard deviations of the PID's commands.
@@ -40,15 +54,27 @@ MOVE_EPISODES = 32  # The inputs' mean moves vary less than the cost, so fewer e
 MOST_MOVES = 2.75  # A kept controller may move each input this many times as much as the PID.
 FIRST_SEED = 2_000_000  # The episodes from this seed on neither tune the PID nor score anything.
 
+# The check of memory allows for this many arrays of each kind at a time.
+COPIES_OF_SIGNAL = 8  # The scenario, the actuators and the cost each keep a few.
+COPIES_OF_JACOBIAN = 4  # Its columns are stacked and then cleaned, beside the last update's.
+
 
 class TaskWiring(Wiring):
     POLICY = TaskPolicy
     OBSERVES_MOMENTS = False  # The PID's own episodes set the normaliser, once.
 
+    def __init__(
+        self, settings: Settings, folder: RunFolder, display: Display, stack: ExitStack, slot: Slot
+    ) -> None:
+        """The plant shows its size first, since opening the environments allocates episodes."""
+        source_of(settings.env).check()
+        self.closed_loop = stack.enter_context(ClosedLoop(settings.env, training=True))
+        _check_memory(settings, self.closed_loop, slot.claims)
+        super().__init__(settings, folder, display, stack, slot)
+
     def spaces(self) -> Spaces:
         """The control law takes the place of the history. A new run tunes its PID here."""
         spaces = super().spaces()
-        self.closed_loop = self.stack.enter_context(ClosedLoop(self.settings.env, training=True))
         self.law = self._tuned_law() if self.is_new else self._stored_law()
         return spaces._replace(memory=self.law)
 
@@ -93,6 +119,51 @@ class TaskWiring(Wiring):
             memories = np.array(usual_episodes(self.closed_loop, self.law).memories[1:])
             is_played = self.closed_loop.simulation.is_played
             RunningMoments(updater.normalizer).observe(memories[is_played])
+
+
+def _check_memory(settings: Settings, closed_loop: ClosedLoop, claims: Path | None) -> None:
+    """Refuses simulations that will not fit. A learner's replay is checked as in any run."""
+    needs = _memory_needs(settings, closed_loop)
+    needed = sum(needs.values())
+    free = free_memory(needed, claims)
+    if needed > free:
+        raise BadInput(
+            f"This run needs {needed / 2**30:,.1f} GiB of memory, and this machine has "
+            f"{max(free, 0) / 2**30:,.1f} GiB free for it. Most is for "
+            f"{max(needs, key=needs.__getitem__)}."
+        )
+
+
+def _memory_needs(settings: Settings, closed_loop: ClosedLoop) -> dict[str, int]:
+    """Estimates the bytes of each large part of a run. A key names the part, and its remedy."""
+    task = closed_loop.task
+    model = closed_loop.model
+    inputs = len(task.inputs)
+    outputs = len(task.outputs)
+    states = model.x.shape[1] if isinstance(model, StateModel) else 0
+    drives = len(closed_loop.simulation.actuators.spans) * (inputs + len(task.disturbances))
+    # These three sizes are in bytes, for one sample of one episode.
+    sample = 8 * (states + COPIES_OF_SIGNAL * (drives + outputs))
+    dead_time = max(given.delay for given in task.inputs.values()) / task.dt
+    length = settings.env.history or min(SHORTEST_MEMORY + math.ceil(dead_time), LONGEST_MEMORY)
+    memory = 4 * (length + SHORTEST_MEMORY) * (inputs + outputs)
+    jacobian = 8 * COPIES_OF_JACOBIAN * (states + drives) * (states + outputs)
+
+    effort = autotune.WHERE_FAST if model.is_fast else autotune.WHERE_SLOW
+    tuning = effort.population * effort.episodes * task.steps * (sample + memory // 2)
+    needs = {f"tuning on episodes of {task.steps:,} samples. Shorten duration, or raise dt": tuning}
+    if not ALGORITHMS[settings.algo.name].unrolls:
+        episodes = settings.env.num_envs * task.steps * sample
+        return needs | {"the environments' episodes. Lower env.num_envs or duration": episodes}
+    network = Footprint.of(1, [memory // 4, *settings.network.hidden, inputs])
+    if isinstance(model, StateModel) and model.is_linear:  # One Jacobian serves all samples.
+        jacobian //= task.steps
+    episode = task.steps * (2 * sample + memory + jacobian)
+    episode += 4 * COPIES_OF_ACTIVATION * network.activations
+    return needs | {
+        "a batch. Lower hparams.batch_size or duration": settings.hparams.batch_size * episode,
+        "the network. Lower network.hidden": 4 * COPIES_OF_WEIGHT * network.weights,
+    }
 
 
 class ModelSelection(Selection):

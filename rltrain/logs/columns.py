@@ -139,7 +139,10 @@ class Columns:
             formula = Formula(text)
             found = {v: self._find("reward", name)[0] for v, name in formula.columns.items()}
         except BadInput:
-            if plain_name(text) not in map(plain_name, self.names) or text.startswith("-"):
+            # A column's own signs may be typed, but |y| and y^2 do not name the columns y and y2.
+            signs = set(re.findall(r"[^\w\s]", text))
+            alike = [name for name in self.names if plain_name(name) == plain_name(text)]
+            if not any(signs <= set(name) for name in alike) or text.startswith("-"):
                 raise
             return self._find("reward", text)
         if text.isidentifier():
@@ -155,7 +158,7 @@ class Columns:
         entries = [place for place, name in enumerate(self.names) if entry.fullmatch(name)]
         if not found and entries and key in SEVERAL:
             return entries
-        if not found:
+        if not found and plain_name(wanted):
             plain = enumerate(map(plain_name, self.names))
             found = [place for place, name in plain if name == plain_name(wanted)]
         if len(found) != 1:
@@ -218,9 +221,13 @@ class Formula:
         variables = iter(quoted)
         self.source = re.sub("`.*?`", lambda _: f" {next(variables)} ", text).strip()
         try:
+            if "#" in self.source:
+                raise ValueError  # Python would take the rest for a comment.
             self.tree = ast.parse(self.source, mode="eval").body
             self._check(self.tree, quoted)
-        except (SyntaxError, ValueError, OverflowError, RecursionError):
+            # A formula may be too deep to evaluate, which one row shows as well as all.
+            self.evaluate({name: np.zeros(1) for name in self.columns}, np.zeros(1, bool))
+        except (SyntaxError, ValueError, OverflowError, RecursionError, MemoryError):
             raise BadInput(f"data.reward={text} is no column and no formula. {RULES}") from None
 
     def _check(self, node: ast.expr, quoted: dict[str, str]) -> None:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from datetime import timedelta
 from pathlib import Path
 from typing import Protocol
 
@@ -122,5 +123,8 @@ def _as_text(book: CalamineWorkbook, sheet: str) -> bytes:
     """A sheet has titles, units and footers just as a CSV file does, so it is read as one."""
     text = io.StringIO()
     rows = book.get_sheet_by_name(sheet).to_python(skip_empty_area=False)
-    csv.writer(text, delimiter="\t", lineterminator="\n").writerows(rows)
+    writer = csv.writer(text, delimiter="\t", lineterminator="\n")
+    for row in rows:
+        # A duration's own text changes its form after a day.
+        writer.writerow(c.total_seconds() if isinstance(c, timedelta) else c for c in row)
     return text.getvalue().encode()

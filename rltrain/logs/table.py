@@ -50,6 +50,7 @@ class Table:
         self.notes: list[str] = []  # These say what was found in the file.
         self.remarks: list[str] = []  # These also say which column has which role.
         self.period: float | None = None  # the usual time between rows
+        self.doubt = ""  # This says why the period's unit is unclear, if it is.
         self.is_backwards = False  # whether the newest row comes first in the file
         self.span = slice(None)  # the rows that count, once they are in the order of time
 
@@ -105,6 +106,7 @@ class Table:
             is_gap |= clock.is_gap
             if not re.fullmatch(COUNTS_STEPS, clock.column.name.lower()):
                 self.period = clock.usual
+                self.doubt = clock.doubt
         acted = is_seen & values.is_complete
         is_gap |= ~is_seen | after(~acted)
         is_unforeseen_gap = after(~is_joined) & ~is_new & ~is_gap
@@ -203,6 +205,8 @@ class Table:
             yield "The newest row comes first, so the log is read from its end."
         if not clock and not self.places["next_observation"]:
             yield "There is no clock (data.time), so each row is taken to follow the one before."
+        if clock and clock.remark and self.period:
+            yield clock.remark
         if clock and clock.rows_at_other_rate:
             yield (
                 f"{clock.rows_at_other_rate:,} rows were logged at another rate than one every "

@@ -20,6 +20,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from rltrain.support.errors import BadInput
+from rltrain.support.memory import free_memory
 
 # These encodings are read without `data.encoding`.
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
@@ -31,6 +32,8 @@ LINES_TO_NUMBERS = 10
 LONGEST_LINE = 2**17 - 1
 # pyarrow parses this many bytes at a time, and a row must fit in them.
 BLOCK_BYTES = 2**19
+# Reading takes up to this many times a text's size: its bytes, its decoding and its cells.
+COPIES_OF_TEXT = 5
 # A tie goes to the earlier separator, since a comma or a space may also be part of a name.
 SEPARATORS = "\t;|, "
 NUMBER = re.compile(r"[+-]?[\d.,]*\d[.,]?([eE][+-]?\d+)?")
@@ -196,12 +199,21 @@ class TextFile:
 
 def read_text(path: Path, encoding: str | None) -> bytes:
     """Returns a file's text in UTF-8 with Unix line ends. pyarrow unpacks a compressed file."""
+    most = free_memory() // COPIES_OF_TEXT
+    data = bytearray()
     with pa.input_stream(path) as stream:
-        text = _decode(path, stream.read(), encoding)
+        while block := stream.read(BLOCK_BYTES):
+            data += block
+            if len(data) > most:
+                raise BadInput(
+                    f"{path} holds over {most / 2**30:,.1f} GiB of text, which is all that can be "
+                    "read in the free memory. Use a part of it, or save it as Parquet."
+                )
+    text = _decode(path, data, encoding)
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").encode()
 
 
-def _decode(path: Path, data: bytes, encoding: str | None) -> str:
+def _decode(path: Path, data: bytearray, encoding: str | None) -> str:
     if encoding:
         try:
             return data.decode(encoding)

@@ -2,8 +2,12 @@
 
 The usual step is the median time between two rows of an episode. A gap is a step that is not
 positive or is over 1.5 times the usual one, or any step in a stretch that has another rate.
+
+Dates and times of day become seconds, and other numbers stay in the plant's unit. A spreadsheet
+stores a time as a number of days. Its step gives that away: 2 seconds are 0.0000231 days.
 """
 
+import re
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -26,7 +30,18 @@ OTHER_RATE = 1.15
 HEAD_ROWS = 1_000
 # The formats are tried on this many cells, since there are too many to try on a whole column.
 SAMPLE_CELLS = 200
-DAY = 86_400  # seconds
+HOUR = 3_600  # seconds
+DAY = 24 * HOUR
+SERIAL_DATES = (25_569, 73_051)  # A spreadsheet counts these days for the years 1970 and 2100.
+# Logs are usually written at one of these periods, in seconds. None is a round number of days.
+USUAL_PERIODS = np.array(
+    [0.01, 0.02, 0.05, 0.1, 0.2, 0.25, 0.5, 1, 2, 3, 4, 5, 6, 10, 12, 15, 20, 30, 60]
+    + [60 * minutes for minutes in (1.5, 2, 3, 4, 5, 6, 10, 15, 20, 30, 60, 120, 240)]
+)
+PERIOD_TOLERANCE = 0.01  # This allows for jitter, and is too little for 44.1 kHz to pass for 2 s.
+# A clock's name may end in its unit, as in time_s or "t [min]", or may say that it holds dates.
+NAMES_UNIT = r"(?i)(^|time|^t|[\W_])([mµμun]?s|secs?|seconds|min|minutes|h|hours|d|days)\W*$"
+NAMES_DATES = r"(?i)dat(e|um)"
 
 DATES = (
     *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d"),
@@ -43,13 +58,21 @@ FORMATS = (
 FRACTION = r"(?P<whole>:\d\d)[.,](?P<digits>\d+)"  # strptime takes no fraction of a second.
 
 
+class Times(NamedTuple):
+    """A column's times, with what the user should know about their unit."""
+
+    values: np.ndarray
+    remark: str = ""
+    doubt: str = ""  # If the unit could be either of two, this says so, with a remedy.
+
+
 class Clock:
     """A column that is read as the time of each row, with the gaps that follow from it."""
 
     def __init__(self, column: Column, is_new: np.ndarray) -> None:
         """`is_new` marks the rows that begin an episode, where the time may start again."""
         self.column = column
-        times = _times(column)
+        times, self.remark, self.doubt = _times(column)
         self.is_known = np.isfinite(times)
         steps = np.diff(np.where(self.is_known, times, np.nan), prepend=np.nan)
         valid = ~is_new & ~np.isnan(steps)
@@ -112,7 +135,7 @@ class Candidates(NamedTuple):
         """Returns whether the newest row comes first, by the first candidate that moves."""
         for column in self.times + self.counters:
             head = column.take(np.arange(min(len(column.rows), HEAD_ROWS)))
-            steps = np.diff(_times(head))
+            steps = np.diff(_times(head).values)
             falling = (steps < 0).sum()
             rising = (steps > 0).sum()
             if falling or rising:
@@ -149,13 +172,15 @@ def holds_times(column: Column) -> bool:
     return bool(len(texts)) and matches(texts, r"\d:\d\d").mean() > 0.5 and bool(_formats(texts))
 
 
-def _times(column: Column) -> np.ndarray:
+def _times(column: Column) -> Times:
     """Returns dates and times of day in seconds, and plain numbers as they are."""
     kind = column.cells.type
+    if pa.types.is_date(kind):
+        return _times(column._replace(cells=column.cells.cast(pa.timestamp("ms"))))
     if pa.types.is_temporal(kind):
         ticks = column.cells.cast(pa.int32() if kind.bit_width == 32 else pa.int64())
         per_second = {"ms": 1e3, "us": 1e6, "ns": 1e9}.get(getattr(kind, "unit", ""), 1)
-        return ticks.cast(pa.float64(), safe=False).to_numpy() / per_second
+        return Times(ticks.cast(pa.float64(), safe=False).to_numpy() / per_second)
     count = len(column.rows)
     sample = column.take(np.arange(0, count, count // SAMPLE_CELLS + 1))
     if not column.is_text or np.isfinite(floats(sample)).mean() > 0.5:
@@ -165,16 +190,35 @@ def _times(column: Column) -> np.ndarray:
         texts[:TRIAL_CELLS].cast(pa.timestamp("ns"))
         return _times(column._replace(cells=texts.cast(pa.timestamp("ns"))))
     whole, fraction = _split_off_fractions(texts)
-    readings = [_seconds(whole, form) for form in _formats(sample.texts())]
-    if not readings:
+    forms = _formats(sample.texts())
+    if not forms:
         return _numbers(column)
+    if "%H:%M" in forms and "%M:%S" in forms:
+        return _hours_or_minutes(column, whole, fraction)
+    readings = [_seconds(whole, form) for form in forms]
     # The dates 01/02 and 02/02 may be a day or a month apart. The reading with the shortest span
     # is safe: it joins two rows at midnight only if the time of day runs on too.
     best = min(readings, key=lambda x: (np.isnan(x).sum(), np.nanmax(x) - np.nanmin(x)))
-    return best + fraction
+    return Times(best + fraction)
 
 
-def _numbers(column: Column) -> np.ndarray:
+def _hours_or_minutes(column: Column, whole: pa.ChunkedArray, fraction: np.ndarray) -> Times:
+    """Reads times such as 12:30, which may be hours and minutes, or minutes and seconds."""
+    hours = _seconds(whole, "%H:%M")
+    minutes = _seconds(whole, "%M:%S")
+    name = column.name.lower()
+    if fraction.any() or np.isnan(hours).sum() > np.isnan(minutes).sum() or "mm:ss" in name:
+        return Times(minutes + fraction)
+    if "hh:mm" in name or np.nanmax(hours) // DAY > np.nanmin(hours) // DAY:  # It passes midnight.
+        return Times(hours)
+    doubt = (
+        f"{column.path}: the times in {column.name!r} may be hours and minutes, or minutes and "
+        "seconds. Put (hh:mm) or (mm:ss) after the column's name."
+    )
+    return Times(hours, doubt=doubt)
+
+
+def _numbers(column: Column) -> Times:
     """Returns times that are plain numbers, and refuses those with thousands separators."""
     values = floats(column)
     # The times seem to fall where 998 is followed by 1.000.
@@ -188,7 +232,41 @@ def _numbers(column: Column) -> np.ndarray:
                 "so it is unclear what the decimal mark is. Save the times with no thousands "
                 "separators, or all with the same number of decimals.",
             )
-    return values
+    return Times(values) if re.search(NAMES_UNIT, column.name) else _from_days(column, values)
+
+
+def _from_days(column: Column, values: np.ndarray) -> Times:
+    """Turns a spreadsheet's days into seconds, and leaves any other numbers as they are."""
+    known = values[np.isfinite(values)]
+    steps = np.abs(np.diff(known))
+    steps = DAY * steps[steps > 0]
+    if not len(steps):
+        return Times(values)
+    # The median suits a log with gaps, and the mean one whose days were saved with few digits.
+    median = np.median(steps)
+    estimates = np.array([[median], [steps[steps < 2.5 * median].mean()]])
+    periods = USUAL_PERIODS[np.isclose(estimates, USUAL_PERIODS, PERIOD_TOLERANCE).any(axis=0)]
+    period = periods.max(initial=0)
+    may_be_dates = SERIAL_DATES[0] <= known.min() and known.max() <= SERIAL_DATES[1]
+    are_dates = may_be_dates and (period or re.search(NAMES_DATES, column.name))
+    # Without a date, only the step tells days from another unit, so only the commonest ones count.
+    if are_dates or period in (1, 2, 5, 10, 15, 30, 60):
+        seconds = np.round(DAY * values, 3)
+        # Five decimals of a day miss a whole second by up to 0.432.
+        if period >= 1 and np.nanmax(np.abs(seconds - seconds.round())) < 0.44:
+            seconds = seconds.round()
+        remark = (
+            f"The clock {column.name!r} counts days as a spreadsheet does, and is read in seconds. "
+            "If it has another unit, end its name with that, as in time_h."
+        )
+        return Times(seconds, remark)
+    if not may_be_dates:
+        return Times(values)
+    remark = (
+        f"The clock {column.name!r} may count days as a spreadsheet does, or the plant's own unit. "
+        "Its numbers are taken as they are. For seconds from days, call the column date."
+    )
+    return Times(values, remark)
 
 
 def _formats(texts: pa.ChunkedArray) -> list[str]:
@@ -207,9 +285,10 @@ def _split_off_fractions(texts: pa.ChunkedArray) -> tuple[pa.ChunkedArray, np.nd
 def _seconds(texts: pa.ChunkedArray, form: str) -> np.ndarray:
     stamps = pc.strptime(texts, form, "s", error_is_null=True)
     seconds = stamps.cast(pa.int64()).cast(pa.float64()).to_numpy().copy()
-    if form in TIMES_OF_DAY:
+    if form in TIMES_OF_DAY:  # Time runs on at midnight, or at the full hour.
         is_known = np.isfinite(seconds)
-        seconds[is_known] = np.unwrap(seconds[is_known], period=DAY)  # Time runs on at midnight.
+        period = HOUR if form == "%M:%S" else DAY
+        seconds[is_known] = np.unwrap(seconds[is_known], period=period)
     return seconds
 
 

@@ -31,6 +31,12 @@ OWNER = ".owner"  # This file names the process that has claimed the folder.
 POLICY_FILES = {"latest": "policy.safetensors", "best": "best.safetensors"}
 KEEP_POLICIES = "A run keeps that of each evaluation if it has checkpoint.keep_policies=true."
 
+FOREIGN_MODELS = {
+    ".zip": "a zip archive, such as Stable-Baselines3 saves",
+    ".onnx": "an ONNX model",
+    **dict.fromkeys((".pt", ".pth", ".ckpt", ".pkl"), "a pickle, such as torch.save writes"),
+}
+
 
 class _File:
     """An attribute that gives a file's path, wherever the run's folder now is."""
@@ -66,6 +72,7 @@ class RunFolder:
     def existing(cls, path: Path) -> "RunFolder":
         """Returns the folder, and raises if it is not a run's."""
         folder = cls(path)
+        refuse_foreign_model(path)
         if not folder.config.is_file():
             inside = sorted(path.glob("*/config.yaml"))
             hint = f", such as {inside[0].parent}" if inside else ""
@@ -242,6 +249,16 @@ def _refuse_occupied(path: Path) -> None:
     for file in sorted(path.iterdir()):
         if file.name != "train.log" and not file.name.startswith("."):
             raise BadInput(f"{path} is occupied by {file.name}. Choose another out=.")
+
+
+def refuse_foreign_model(path: Path) -> None:
+    """Refuses a file in which another library has saved a model."""
+    kind = FOREIGN_MODELS.get(path.suffix.lower())
+    if kind and path.is_file():
+        raise BadInput(
+            f"{path} is {kind}, which rltrain does not load. Give a run that rltrain trained. To "
+            "score or record another model, call it from a controller of your own, module:name."
+        )
 
 
 def folders_under(tops: Sequence[Path]) -> Iterator[tuple[Path, Path]]:

@@ -17,6 +17,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from rltrain.config.stored import refuse_later
+from rltrain.runs.folder import refuse_foreign_model
 from rltrain.runs.migrations import FORMATS, upgrade
 from rltrain.support.errors import BadInput
 from rltrain.support.files import replacing
@@ -55,7 +56,10 @@ def load(path: Path, kind: str) -> State:
     damaged = f"{path} is damaged or is not an rltrain {kind} ({{}}). Restore it from a copy."
     try:
         with safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {})["rltrain"])
+            metadata = file.metadata() or {}
+            if not metadata.keys() - {"format"}:
+                raise BadInput(f"{path} holds another program's tensors. Give an rltrain {kind}.")
+            header = json.loads(metadata["rltrain"])
             if header["kind"] != kind:
                 raise BadInput(f"{path} is a {header['kind']}. Give a {kind} file.")
             # A later format is refused before its contents can look damaged.
@@ -66,6 +70,7 @@ def load(path: Path, kind: str) -> State:
         tree = json.loads(header["tree"] or arrays["tree"].tobytes())
         return upgrade(kind, header["format"], _unpack(tree, arrays), path)
     except (SafetensorError, OSError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        refuse_foreign_model(path)
         raise BadInput(damaged.format(error)) from None
 
 

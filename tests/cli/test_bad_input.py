@@ -1,8 +1,14 @@
+import subprocess
 import sys
+import zipfile
+from textwrap import dedent
 
 import pytest
 import torch
 from helpers import OWN_NETWORKS, tiny, toy
+from task_plants import write
+
+import rltrain
 
 CASES = {
     "hparams.gama=0.9": "Did you mean hparams.gamma?",
@@ -104,3 +110,48 @@ def test_an_occupied_or_unwritable_folder(cli, tmp_path, sweep):
 def test_other_commands(cli, arguments, says):
     result = cli(*arguments.split())
     assert result.code == 2 and says in result.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        ("hparams.batch_size=1e8", "Lower hparams.batch_size"),
+        ("network.hidden=[1e6,1e6]", "Lower network.hidden"),
+        ("algo=td3 env.num_envs=4096 env.duration=20000", "Lower env.num_envs"),
+        ("env.duration=20000 env.history=100 hparams.batch_size=1", "Shorten duration"),
+    ],
+)
+def test_a_task_beyond_the_memory_is_refused_before_tuning(cli, monkeypatch, arguments, says):
+    monkeypatch.setattr("rltrain.control.training.free_memory", lambda *_: 2**30)
+    result = cli(write(), *arguments.split())
+    assert result.code == 2 and says in result.err and "Tuning" not in result.out
+
+
+def test_a_recording_beyond_the_memory_is_refused(cli):
+    sizes = ("env.max_episode_steps=1e9", "episodes=100000")
+    result = cli("record", "operator:neg", "env=Pendulum-v1", *sizes, "to=log.parquet")
+    assert result.code == 2 and "Lower episodes" in result.err
+
+
+def test_another_librarys_model_is_not_called_damaged(cli):
+    with zipfile.ZipFile("model.zip", "w") as archive:
+        archive.writestr("_stable_baselines3_version", "2.3.0")
+    assert "Stable-Baselines3" in cli("eval", "model.zip").err
+    with pytest.raises(rltrain.BadInput, match="Stable-Baselines3"):
+        rltrain.load_policy("model.zip")
+
+
+def test_windows_is_sent_to_wsl():
+    """The child lacks what Windows lacks, so an import that comes before the message fails."""
+    program = """
+        import select, signal, sys
+        sys.modules.update(dict.fromkeys(["fcntl", "resource", "termios", "pwd"]))
+        del select.poll, signal.SIGHUP, signal.SIGUSR1, signal.SIGPIPE, signal.SIGKILL
+        sys.platform = "win32"
+        import rltrain
+        from rltrain.cli.main import main
+        print([main([command]) for command in ("--help", "env=a.yaml", "fit", "report")])
+        rltrain.train
+    """
+    child = subprocess.run([sys.executable, "-c", dedent(program)], capture_output=True, text=True)
+    assert child.stdout == "[2, 2, 2, 2]\n" and child.stderr.count("Use WSL") == 5

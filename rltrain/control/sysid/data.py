@@ -19,11 +19,13 @@ from rltrain.config.schema import Data
 from rltrain.logs.base import FOLLOWS, Block
 from rltrain.logs.open import open_log, reading
 from rltrain.support.errors import BadInput
+from rltrain.support.memory import free_memory
 
 FEWEST_ROWS = 200  # A quarter is held out, and fewer than 50 rows could not judge a model.
 SHORTEST_EXPERIMENT = 20  # A shorter experiment shows little but its own initial state.
 COLLINEAR = 0.995  # Two inputs with a higher correlation cannot be told apart.
 FEEDBACK_LAGS = 4  # A controller is taken to act on this many of the latest outputs.
+BYTES_PER_VALUE = 64  # Reading keeps several copies of each value, and of its row's time and flags.
 HOW_TO_LOG = (
     "Log the plant again while you step each input in turn, or its loop's setpoint, up and down "
     "five times or more, by far more than the noise, and let it nearly settle each time."
@@ -72,6 +74,8 @@ class PlantLog(NamedTuple):
     def stride(self, dt: float) -> int:
         """Returns the number of rows in one sample. Without a clock, `dt` is a row's time."""
         stride = max(round(dt / (self.period or dt)), 1)
+        if stride > len(self.outputs):
+            raise BadInput(f"dt={dt:g} is longer than the whole log. Give one in the clock's unit.")
         if self.period and not math.isclose(stride * self.period, dt, rel_tol=0.05):
             raise BadInput(
                 f"dt={dt:g} is no multiple of the log's step, {self.period:g}. Give one in the "
@@ -96,6 +100,11 @@ def read(path: str, data: Data, inputs: Sequence[Any], outputs: Sequence[Any]) -
     columns: Any = {"observation": list(outputs), "action": list(inputs), "reward": outputs[0]}
     try:
         table: Any = open_log(replace(data, path=path, **columns))
+        if table.estimated_rows * (len(inputs) + len(outputs)) * BYTES_PER_VALUE > free_memory():
+            raise BadInput(
+                f"{path} has {table.estimated_rows:,} rows, too many for the free memory. Use a "
+                "part of it."
+            )
         with reading(path):
             blocks = list(table.blocks())
     except BadInput as error:
@@ -103,6 +112,8 @@ def read(path: str, data: Data, inputs: Sequence[Any], outputs: Sequence[Any]) -
         raise BadInput(text.replace("data.path: ", "")) from None
     if not blocks:
         raise BadInput(f"{path} has no rows. Check the file.")
+    if table.doubt:
+        raise BadInput(table.doubt)
     rows = reduce(Block.then, blocks)
     if rows.action.shape[1] != len(inputs) or rows.obs.shape[1] != len(outputs):
         raise BadInput(f"{path}: a name stands for several columns. Name each, as in 'q[0]'.")
