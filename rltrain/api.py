@@ -16,11 +16,12 @@ from rltrain.config.stored import dotted
 from rltrain.config.yaml_files import escaped
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.status import conclude
+from rltrain.support import search
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
 from rltrain.support.signals import passing_signals_on
-from rltrain.support.terminal import warn
-from rltrain.training.launch import is_sweep, train_one
+from rltrain.support.terminal import say, warn
+from rltrain.training.launch import follow_repeated_run, is_sweep, train_one
 
 TAKEN_ON_TRUST = (
     "This folder holds a run already, and rltrain cannot tell whether what env= takes from your "
@@ -28,6 +29,7 @@ TAKEN_ON_TRUST = (
 )
 
 
+@search.command()
 def train(
     overrides: Sequence[str] | Mapping[str, Any] = (), env: Callable[..., Any] | None = None
 ) -> dict[str, Any]:
@@ -46,6 +48,8 @@ def train(
             raise BadInput(
                 "rltrain.train trains one run. Use the command line for sweeps and --cfg."
             )
+        for note in follow_repeated_run(request):
+            say(note)
         needs_python = any(argument.startswith("env=__main__:") for argument in arguments)
         if needs_python and request.out and RunFolder(user_path(request.out)).holds_run():
             warn(TAKEN_ON_TRUST)
@@ -56,6 +60,7 @@ def train(
     return summary
 
 
+@search.command()
 def evaluate(
     run: str | PathLike[str],
     overrides: Sequence[str] | Mapping[str, Any] = (),
@@ -64,7 +69,8 @@ def evaluate(
     """Plays a run's policy without noise, and returns the rows of episodes.csv.
 
     `overrides` are those of `rltrain eval`, and `env` is as for `train`. A row has `controller`,
-    each key of a grid, `seed`, `return`, `length`, and then further figures.
+    each key of a grid, `seed`, `return`, `length`, and then further figures. If the plant or the
+    task file has changed since training, each row says how under `changed`.
     """
     from rltrain.evaluation.command import score  # Training needs none of this.
 

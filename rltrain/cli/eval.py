@@ -5,11 +5,12 @@ from rltrain.evaluation import command
 from rltrain.evaluation.paired import Mean
 from rltrain.evaluation.results import Findings
 from rltrain.evaluation.rollout import summarize
-from rltrain.runs import provenance
 from rltrain.runs.folder import RunFolder
+from rltrain.support import search
 from rltrain.support.terminal import number, say, say_wrapped, show_table
 
 
+@search.command()
 def main(arguments: list[str]) -> int:
     paths, pairs = split_paths(arguments)
     is_sweep = len(paths) == 1 and paths[0].is_dir() and not RunFolder(paths[0]).config.exists()
@@ -21,9 +22,7 @@ def main(arguments: list[str]) -> int:
         report(paths, to=paths[0])
         return 0
     folder, pairs = split_run("eval", arguments)
-    for note in provenance.missing_files(folder):
-        say(note)
-    _, written = command.score(folder, pairs, show=_show)
+    _, written = command.score(folder, pairs, show=_show, say=say)
     for kind, path in written.items():
         say(f"  {kind:10}{path}")
     return 0
@@ -38,7 +37,7 @@ def _show(findings: Findings) -> None:
         say_wrapped(findings.verdict())
     else:
         _show_means(findings)
-    for notice in findings.notices():
+    for notice in [*findings.changes, *findings.notices()]:
         say(notice)
 
 

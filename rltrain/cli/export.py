@@ -9,8 +9,9 @@ from rltrain.config.problems import BUILT_IN, problem_of
 from rltrain.config.schema import Settings
 from rltrain.export import c, onnx
 from rltrain.export.deployment import Deployment, deployment_of
-from rltrain.runs import trust
+from rltrain.runs import changes, origin, trust
 from rltrain.runs.policies import load_for_run, refuse_without_wrappers
+from rltrain.support import search
 from rltrain.support.errors import BadInput
 from rltrain.support.files import check_writable, user_path
 from rltrain.support.terminal import say
@@ -18,11 +19,16 @@ from rltrain.support.terminal import say
 MOST_ENTRIES = 10  # The terminal names so many constant entries, and the file names them all.
 
 
+@search.command()
 def main(arguments: list[str]) -> int:
     folder, pairs = split_run("export", arguments)
     actor = [pair for pair in pairs if pair.startswith("network.actor._target_=")]
-    options = command_settings("export", ExportCommand, [p for p in pairs if p not in actor])
+    origin.follow(folder, actor)
     settings = run_settings(folder.read_config(), actor)
+    has_task_file = problem_of(settings.env).task_file() is not None
+    repeated = [pair for pair in pairs if has_task_file and pair.lstrip("+~").startswith("env.")]
+    own = [pair for pair in pairs if pair not in actor + repeated]
+    options = command_settings("export", ExportCommand, own)
     file = folder.saved_policy(options.policy)
     if options.to:
         to = user_path(options.to)
@@ -36,6 +42,7 @@ def main(arguments: list[str]) -> int:
 
     trust.check(folder, settings, actor, trust.actor_key(file))
     policy = load_for_run(file, settings, options.policy)
+    changes.refuse_outdated(folder, settings, policy.step, repeated)
     starts_trained = settings.init_from or problem_of(settings.env).starts_trained
     if policy.step <= settings.hparams.warmup_steps and not starts_trained:
         raise BadInput(

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from hydra.core.plugins import Plugins
@@ -15,14 +14,14 @@ from rltrain.config.checks import validate
 from rltrain.config.compose import Composer
 from rltrain.config.interpolation import resolve
 from rltrain.config.overrides import Request, train_request
-from rltrain.runs import provenance
-from rltrain.runs.folder import RunFolder
 from rltrain.runs.status import conclude
+from rltrain.support import search
 from rltrain.support.errors import BadInput, suggest
 from rltrain.support.terminal import say
-from rltrain.training.launch import is_sweep, train_one
+from rltrain.training.launch import follow_repeated_run, is_sweep, train_one
 
 
+@search.command()
 def main(arguments: list[str]) -> int:
     request = train_request(arguments)
     composer = Composer(request.config_folders, request.config_name)
@@ -32,20 +31,13 @@ def main(arguments: list[str]) -> int:
     if request.show:
         print(_shown(config, request), end="")
         return 0
-    _say_what_differs(request)
+    for note in follow_repeated_run(request):
+        say(note)
     if is_sweep(config, request):
         from rltrain.sweep.launch import sweep
 
         return sweep(request, composer, config)
     return conclude(train_one(composer, config, request))
-
-
-def _say_what_differs(request: Request) -> None:
-    """Says which code and versions have changed, if the command repeats a run's config.yaml."""
-    earlier = RunFolder(Path(request.config_folders[0] if request.config_folders else "."))
-    if request.config_name == earlier.config.stem and earlier.holds_run():
-        for note in provenance.notes(earlier, from_the_start=True):
-            say(note)
 
 
 def _complete(composer: Composer, arguments: list[str]) -> int:

@@ -5,13 +5,14 @@ from typing import Any
 
 from rltrain.config.problems import BUILT_IN, problem_of
 from rltrain.config.schema import Settings
-from rltrain.support import imports
-from rltrain.support.files import user_path
+from rltrain.support import imports, search
+
+MAY_BE_IDS = ("env", "env.plant")  # These may name a registered id, as in module:Id-v0.
 
 
 def names_code(baseline: str | None) -> bool:
     """Returns whether a baseline is code, rather than a built-in controller or a run's folder."""
-    return baseline not in (None, *BUILT_IN) and not user_path(str(baseline)).is_dir()
+    return baseline not in (None, *BUILT_IN) and not search.located(str(baseline)).is_dir()
 
 
 def code_names(settings: Settings) -> dict[str, list[str]]:
@@ -34,6 +35,17 @@ def code_names(settings: Settings) -> dict[str, list[str]]:
         key: [item if isinstance(item, str) else item["_target_"] for item in items if item]
         for key, items in named.items()
     }
+
+
+def module_names(settings: Settings) -> dict[str, list[str]]:
+    """Returns the modules that each such key names."""
+    return {
+        key: [module_of(name, key) for name in names] for key, names in code_names(settings).items()
+    }
+
+
+def module_of(name: str, key: str) -> str:
+    return name.rpartition(":")[0] if key in MAY_BE_IDS else imports.split(name)[0]
 
 
 def method_name(config: Mapping[str, Any]) -> str:

@@ -11,6 +11,7 @@ from pkgutil import resolve_name
 from typing import Any, ClassVar, NamedTuple
 
 from rltrain.config.schema import TASK_KEYS, TASK_SECTIONS, Env, Settings, is_task_file
+from rltrain.support import search
 from rltrain.support.errors import BadInput
 
 TASK = "rltrain.control.problem:TaskProblem"
@@ -53,8 +54,13 @@ class Problem:
         self.env = env
 
     def part(self, name: str) -> Any:
-        """Imports one of the classes in `PARTS`."""
+        """Imports one of the classes in `PARTS`, which will work on this problem's code."""
+        self.enter()
         return resolve_name(self.PARTS[name])
+
+    def enter(self) -> None:
+        """Makes the names of modules mean this problem's files, and not an earlier problem's."""
+        search.use_task_folder(self.folder())
 
     @classmethod
     def defaults(cls, env: Mapping[str, Any]) -> Defaults:
@@ -100,17 +106,21 @@ class Problem:
         """Returns the `module:name` of the code that it runs, by the key that names that code."""
         return {"env": [self.env.id] if ":" in self.env.id else []}
 
-    def module_folders(self) -> list[Path]:
-        """Returns the folders, besides the current one, from which its code is imported."""
-        return []
+    def folder(self) -> Path | None:
+        """Returns the folder in which its code is looked for first, if it has one."""
+        return None
+
+    def task_file(self) -> Path | None:
+        """Returns where the file that its settings were read from lies, or lay."""
+        return search.located(self.env.id) if is_task_file(self.env.id) else None
 
     def binaries(self) -> list[Path]:
         """Returns the files of compiled code that it runs."""
         return []
 
-    def checksums(self) -> dict[str, bytes]:
-        """Returns a checksum for each file that defines it and is not Python source."""
-        return {}
+    def plant_file(self) -> Path | None:
+        """Returns the file that defines its plant, if that is not Python source."""
+        return None
 
 
 def problem_class(env: Mapping[str, Any]) -> type[Problem]:

@@ -16,7 +16,6 @@ from rltrain.control import scenarios
 from rltrain.control.simulation import Simulation, open_simulation
 from rltrain.control.task import Task
 from rltrain.envs.make import Source
-from rltrain.support import imports
 from rltrain.support.errors import BadInput
 
 MOST_SCORED_AT_ONCE = 100  # rltrain's own simulation takes any number, so this only bounds memory.
@@ -31,7 +30,6 @@ class TaskSource(Source):
 
     def check(self) -> None:
         task = self.task
-        imports.search(task.folder)
         task.kind.find(task)
 
     def find(self) -> EnvSpec:

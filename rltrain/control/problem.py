@@ -1,6 +1,5 @@
 """A control task as the rest of rltrain sees it. Every way into control/ starts here."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from operator import attrgetter
@@ -12,6 +11,7 @@ from rltrain.config.problems import Defaults, Problem
 from rltrain.config.schema import Settings
 from rltrain.control.kinds import kind_of
 from rltrain.control.task import PID, Task
+from rltrain.support import search
 from rltrain.support.errors import BadInput
 
 # A task that has one of these settings is refused, since the setting would have no effect.
@@ -107,18 +107,12 @@ class TaskProblem(Problem):
             "env.output": [self.task.output] if self.task.output else [],
         }
 
-    def module_folders(self) -> list[Path]:
-        return [self.task.folder]
+    def folder(self) -> Path | None:
+        return search.located(self.env.id).parent
 
     def binaries(self) -> list[Path]:
         return [self.task.path] if self.task.kind.is_binary else []
 
-    def checksums(self) -> dict[str, bytes]:
+    def plant_file(self) -> Path | None:
         file = self.task.kind.file
-        if file is None:
-            return {}
-        try:
-            content = (self.task.path / file).read_bytes()
-        except OSError:  # Opening the plant will say that the file is missing.
-            return {}
-        return {"the plant": f"# {hashlib.sha256(content).hexdigest()}".encode()}
+        return self.task.path / file if file else None

@@ -12,6 +12,7 @@ from typing import Annotated, Any, TypeVar
 from rltrain.config.parse import Rule, parse_value
 from rltrain.config.schema import Env, NonNegative, Positive, Whole
 from rltrain.control.kinds import FITTED, Kind, kind_of
+from rltrain.support import search
 from rltrain.support.errors import BadInput, suggest
 from rltrain.support.files import user_path
 
@@ -120,7 +121,7 @@ class Task:
     @property
     def folder(self) -> Path:
         """The task file's folder, in which the plant's module or file is looked for."""
-        return user_path(self.file).parent
+        return search.located(self.file).parent
 
     @property
     def path(self) -> Path:

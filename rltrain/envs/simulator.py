@@ -32,7 +32,8 @@ T = TypeVar("T")
 HARMLESS_WRAPPERS = (VectorRewardWrapper, gym.RewardWrapper, vector.RecordEpisodeStatistics)
 
 # A module is imported once, but each of its instances expects the modes that importing it set.
-_set_by_import: dict[str, Modes] = {}
+# The key is the module, since its name may come to mean another, or else the environment's id.
+_set_by_import: dict[ModuleType | str, Modes] = {}
 
 
 class Simulator:
@@ -58,7 +59,7 @@ class Simulator:
         if settings.pixels:
             _allow_rendering_without_a_screen()
         module = settings.id.rpartition(":")[0] or settings.id
-        self.boundary = Boundary(_set_by_import.get(module, {}))
+        self.boundary = Boundary(_set_by_import.get(sys.modules.get(module, module), {}))
         try:
             self.spec = spec or _importing(module, self.boundary, self.source.find)
             self.boundary.seed(seed)
@@ -183,7 +184,7 @@ def _importing(module: str, boundary: Boundary, function: Callable[[], T]) -> T:
     """Calls a function that imports the module, and notes which modes the import has set."""
     before = boundary.outside | boundary.own
     result = boundary.call(function)
-    _set_by_import.setdefault(module, changed(before, boundary.own))
+    _set_by_import.setdefault(sys.modules.get(module, module), changed(before, boundary.own))
     return result
 
 

@@ -25,11 +25,11 @@ from rltrain.evaluation.paired import Paired, verdict_for
 from rltrain.evaluation.rollout import Limit, Player, Score, beyond_bounds, scored_episodes
 from rltrain.policy.base import Controller, Readings, Target
 from rltrain.policy.policy import Policy
-from rltrain.runs import trust
+from rltrain.runs import origin, trust
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.policies import load_for_run
+from rltrain.support import search
 from rltrain.support.errors import BadInput
-from rltrain.support.files import user_path
 from rltrain.support.imports import check_arguments, locate
 
 CONTRACT = (
@@ -109,7 +109,7 @@ class NamedController:
         elif names_code(name):
             self.found = UserCode(name, key, kwargs)
         else:
-            self.found = _latest_policy(RunFolder.existing(user_path(name)))
+            self.found = _latest_policy(RunFolder.existing(search.located(name)))
         if kwargs and not isinstance(self.found, UserCode):
             raise BadInput(f"{key}.{min(kwargs)} is for a class of your own, and {name} is none.")
 
@@ -145,8 +145,9 @@ class NamedController:
 def _latest_policy(folder: RunFolder) -> Policy:
     settings = validate(folder.read_config(), is_stored=True)
     file = folder.saved_policy("latest")
-    trust.check(folder, settings, [], trust.actor_key(file))
-    return load_for_run(file, settings)
+    with origin.visiting(folder):
+        trust.check(folder, settings, [], trust.actor_key(file))
+        return load_for_run(file, settings)
 
 
 class UserCode:

@@ -1,9 +1,11 @@
 """Carries out `rltrain eval`, on one run or on all runs of a sweep."""
 
+import math
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ from rltrain.config.problems import BUILT_IN, problem_class, problem_of
 from rltrain.evaluation import output, video
 from rltrain.evaluation.grid import Grid, Point
 from rltrain.evaluation.results import Findings, GridFindings
-from rltrain.runs import scores, trust
+from rltrain.runs import changes, origin, provenance, scores, trust
 from rltrain.runs.folder import RunFolder, folders_under
 from rltrain.support.errors import BadInput, placed
 from rltrain.support.files import user_path
@@ -33,19 +35,26 @@ SWEEP_KEYS = ("episodes=", "seed=", "jobs=")
 
 
 def score(
-    folder: RunFolder, pairs: list[str], show: Callable[[Findings], None] = lambda _: None
+    folder: RunFolder,
+    pairs: list[str],
+    show: Callable[[Findings], None] = lambda _: None,
+    say: Callable[[str], None] = lambda _: None,
 ) -> tuple[Findings, dict[str, Path]]:
     """Scores a run's saved policy, and returns the findings and the files that were written.
 
-    `show` gets the findings before any writing can fail.
+    `show` gets the findings before any writing can fail, and `say` any advice before that.
     """
-    grid = _read_request(folder, pairs)
+    grid = _read_request(folder, pairs, say)
     options = grid.options
     settings = grid.points[0].settings
     to = user_path(options.to) if options.to else None
     if to:
         output.check(to, grid)
     policy = grid.policy(settings)
+    is_typed = "env" in origin.typed_keys(pairs)
+    by_id = {point.settings.env.id: point.settings for point in grid.points}
+    notices = [changes.notices(folder, each, policy.step, is_typed) for each in by_id.values()]
+    grid = replace(grid, changes=tuple(chain(*notices)))
     with closing(Terminal()) as terminal:
         warn_once = cache(terminal.warn)
         grid.check(policy)
@@ -70,7 +79,7 @@ def score(
     return findings, written
 
 
-def _read_request(folder: RunFolder, pairs: list[str]) -> Grid:
+def _read_request(folder: RunFolder, pairs: list[str], say: Callable[[str], None]) -> Grid:
     """Sorts the `key=value` pairs into those of the run, the baseline's class and the command."""
     for_run, others = split_env_keys(pairs)
     for_baseline = [pair for pair in others if pair.lstrip("+").startswith("baseline.")]
@@ -82,6 +91,7 @@ def _read_request(folder: RunFolder, pairs: list[str]) -> Grid:
 
     jobs, swept = expand(for_run, min(MOST_POINTS, MOST_EPISODES // options.episodes))
     config = folder.read_config()
+    origin.follow(folder, pairs)
     points = []
     for job in dict.fromkeys(map(tuple, jobs)):  # A value that is listed twice is played once.
         varied = [read(job[i]) for i in swept]
@@ -93,7 +103,9 @@ def _read_request(folder: RunFolder, pairs: list[str]) -> Grid:
         raise BadInput("video=true films one setting, not a grid. Give each key one value.")
 
     file = folder.saved_policy(options.policy).absolute()
-    trust.check_playing(folder, points[0].settings, for_run, file)
+    for note in provenance.missing_files(folder, points[0].settings):
+        say(note)
+    trust.check_playing(folder, points[0].settings, pairs, file)
     names_baseline = any(pair.startswith("baseline=") for pair in for_command)
     if not names_baseline and options.policy not in BUILT_IN:
         options = replace(options, baseline=_usual_baseline(config, points) or options.baseline)
@@ -134,6 +146,10 @@ def score_sweep(folders: list[RunFolder], pairs: list[str]) -> None:
     grids = [_request_in_sweep(folder, options) for folder in folders]
     with closing(Terminal()) as terminal:
         for done, (folder, grid) in enumerate(zip(folders, grids, strict=True), start=1):
+            origin.follow(folder)
+            settings = grid.points[0].settings
+            for notice in changes.notices(folder, settings, math.inf, is_typed=False):
+                terminal.warn(f"{folder.path}: {notice}")
             try:
                 played = grid.play(terminal.warn, progress=lambda *_: None)
             except Exception as error:

@@ -64,6 +64,7 @@ class Grid:
     options: EvalCommand
     points: list[Point]
     baseline_kwargs: dict[str, Any]
+    changes: tuple[str, ...] = ()  # These sentences say what has changed since training.
 
     def policy(self, settings: Settings) -> Policy:
         return load_for_run(self.policy_file, settings, self.options.policy)

@@ -36,6 +36,7 @@ class Findings:
     def __init__(self, grid: Grid, policy: Policy, played: list[Played]) -> None:
         self.options = grid.options
         self.points = grid.points
+        self.changes = grid.changes
         self.played = played
         self.constants = policy.constant_entries()
         self.controllers = ["policy", "baseline"] if self.options.baseline else ["policy"]
@@ -132,7 +133,8 @@ class Findings:
 
     def rows(self) -> list[dict[str, Any]]:
         """Returns a row for each episode. All rows have the same keys."""
-        rows = [self._key_columns(one) | _figures(one) for one in self.played]
+        changed = {"changed": " ".join(self.changes)} if self.changes else {}
+        rows = [self._key_columns(one) | _figures(one) | changed for one in self.played]
         blank = dict.fromkeys(name for row in rows for name in row)
         return [blank | row for row in rows]
 

@@ -6,26 +6,26 @@ of the user's own source files, as code/STEP/MODULE.py, which the run used from 
 
 import ast
 import hashlib
+import math
 import platform
 import shutil
 import subprocess
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
-from importlib.util import find_spec, resolve_name
+from importlib.util import resolve_name
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import rltrain
-from rltrain.config.parse import parse_value
+from rltrain.config.names import module_names
 from rltrain.config.problems import problem_of
-from rltrain.config.schema import Env
+from rltrain.config.schema import Settings
 from rltrain.envs.registry import CALLER
 from rltrain.runs.folder import RunFolder
-from rltrain.support import imports
+from rltrain.support import search
 from rltrain.support.errors import BadInput
 from rltrain.support.files import replacing, writing
 from rltrain.support.terminal import command
@@ -34,9 +34,21 @@ Sources = Mapping[str, bytes]  # This maps a module's name to its source.
 # These packages may not be imported yet, or go by another name when they are.
 ALWAYS = ("torch", "numpy", "gymnasium", "mujoco", "llvmlite", "hydra-core")
 OWN = {"rltrain": rltrain.__version__, "python": platform.python_version()}
-# The files of Python and of rltrain are not the user's, wherever they are installed.
-LIBRARIES = (Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1])
 GIT_SECONDS = 10  # A run does not wait longer for a repository on a slow disk.
+PLANT = "the plant"  # The checksum of an FMU or a fitted model is kept as a module of this name.
+
+
+class Pair(NamedTuple):
+    """One of the user's files as it is now, and as the run has kept it."""
+
+    module: str
+    file: Path
+    source: bytes
+    copy: bytes
+
+    @property
+    def differs(self) -> bool:
+        return _differ(self.source, self.copy)
 
 
 def versions() -> dict[str, str]:
@@ -77,41 +89,43 @@ def _git(*arguments: str) -> str:
     ).strip()
 
 
-def own_file(module: str) -> Path | None:
-    """Returns the module's file, if it is one of the user's. Nothing is imported to find it."""
-    imports.search_current_folder()
-    top, *rest = module.split(".")
-    try:
-        spec = find_spec(top) if top.isidentifier() else None
-    except ValueError:  # It is a script, or a module that was made in memory.
-        return None
-    if spec is None:
-        return None
-    candidates = [] if rest or not spec.has_location else [Path(str(spec.origin))]
-    for folder in spec.submodule_search_locations or ():
-        candidates += [Path(folder, *rest, "__init__.py"), Path(folder, *rest).with_suffix(".py")]
-    file = next((file.resolve() for file in candidates if file.is_file()), None)
-    if file is None or {"site-packages", "dist-packages"} & set(file.parts):
-        return None
-    return None if any(map(file.is_relative_to, LIBRARIES)) else file
+def own_file(module: str, key: str = "env") -> Path | None:
+    """Returns the file of the module that this key names, if it is one of the user's."""
+    return search.file_of(module, search.folders_for(module, key))
 
 
-def with_imports(modules: Iterable[str]) -> dict[str, Path]:
+def with_imports(modules: Iterable[str], key: str = "env") -> dict[str, Path]:
     """Returns the user's files among these modules, their packages, and all that those import."""
     found: dict[str, Path] = {}
-    todo = list(modules)
-    seen = {"", "__main__", *sys.stdlib_module_names}
+    todo = [(module, search.folders_for(module, key)) for module in modules if module]
+    seen = {"", "__main__"}
     while todo:
-        module = todo.pop()
+        module, folders = todo.pop()
         if module in seen:
             continue
         seen.add(module)
-        todo.append(module.rpartition(".")[0])
-        file = own_file(module)
+        todo.append((module.rpartition(".")[0], folders))
+        file = search.file_of(module, folders)
         if file and file.suffix == ".py":
             found[module] = file
-            todo += _imported_by(module, file)
+            todo += [(imported, folders) for imported in _imported_by(module, file)]
     return dict(sorted(found.items()))
+
+
+def files_by_key(settings: Settings) -> dict[str, dict[str, Path]]:
+    """Returns the user's files that each key of the settings would run, by module."""
+    problem_of(settings.env).enter()
+    return {key: with_imports(modules, key) for key, modules in module_names(settings).items()}
+
+
+def sources(settings: Settings, files: Mapping[str, Path]) -> dict[str, bytes]:
+    """Returns the source of each of these modules, and the checksum of a plant that has none."""
+    found = {module: search.source_of(module, file) for module, file in files.items()}
+    plant_file = problem_of(settings.env).plant_file()
+    if plant_file:
+        with suppress(OSError):  # Opening the plant will say that the file is missing.
+            found[PLANT] = f"# {hashlib.sha256(plant_file.read_bytes()).hexdigest()}".encode()
+    return found
 
 
 def _imported_by(module: str, file: Path) -> Iterator[str]:
@@ -122,20 +136,43 @@ def _imported_by(module: str, file: Path) -> Iterator[str]:
                 yield from (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
                 source = resolve_name("." * node.level + (node.module or ""), package)
+                yield source
                 yield from (f"{source}.{alias.name}" for alias in node.names)
 
 
-def changed(folder: RunFolder, given: Sources | None = None) -> list[str]:
+def compare(
+    folder: RunFolder, settings: Settings, keys: Iterable[str] = (), before: float = math.inf
+) -> list[Pair]:
+    """Pairs the copies that the run used `before` a step with the files that would be used now.
+
+    With `keys`, only the files that those keys run are paired. A lost file has no pair.
+    """
+    copies = _read(copies_of(folder, before))
+    by_key = files_by_key(settings)
+    del by_key["eval.baseline"]
+    # An id may be registered far from its class, which only building the environment shows.
+    unnamed = copies.keys() - {CALLER, PLANT}.union(*by_key.values())
+    if settings.env.id == folder.read_config()["env"]["id"]:
+        by_key["env"] |= {name: file for name in unnamed if (file := own_file(name))}
+    keys = keys or by_key.keys()
+    files = {name: file for key in keys for name, file in by_key[key].items()}
+    now = sources(settings, files)
+    plant_file = problem_of(settings.env).plant_file()
+    if plant_file and "env.plant" in keys:
+        files[PLANT] = plant_file
+    return [
+        Pair(module=name, file=files[name], source=now[name], copy=copies[name])
+        for name in copies
+        if name in files and name in now
+    ]
+
+
+def changed(folder: RunFolder, settings: Settings, given: Sources | None = None) -> list[str]:
     """Returns the modules that differ from the run's last copy. `given` sources have no file."""
-    given = given or {}
-    modules = []
-    for module, copy in _read(copies_of(folder)).items():
-        if module in given:
-            source = given[module]
-        else:
-            file = own_file(module)
-            source = file.read_bytes() if file else copy  # `missing_files` reports a lost one.
-        if _differ(source, copy):
+    copies = _read(copies_of(folder))
+    modules = [pair.module for pair in compare(folder, settings) if pair.differs]
+    for module, source in (given or {}).items():
+        if _differ(source, copies.get(module, source)):
             modules.append(module)
     return modules
 
@@ -160,13 +197,11 @@ def keep(folder: RunFolder, sources: Sources, step: int) -> None:
             (partial / f"{module}.py").write_bytes(source)
 
 
-def copies_of(folder: RunFolder, first: bool = False) -> list[Path]:
-    """Returns the copies that the run used last, or those that it began with."""
+def copies_of(folder: RunFolder, before: float = math.inf) -> list[Path]:
+    """Returns the copies that the run used last `before` a step, or those that it began with."""
     kept = sorted(_versions(folder), key=_step)
-    if not kept:
-        return []
-    version = kept[0] if first else kept[-1]
-    return sorted(version.glob("*.py"))
+    used = [version for version in kept if _step(version) < before] or kept[:1]
+    return sorted(used[-1].glob("*.py")) if used else []
 
 
 def hashes(folder: RunFolder) -> dict[str, str]:
@@ -190,15 +225,14 @@ def _read(copies: list[Path]) -> dict[str, bytes]:
     return {file.stem: file.read_bytes() for file in copies}
 
 
-def notes(folder: RunFolder, from_the_start: bool) -> Iterator[str]:
+def notes(folder: RunFolder, settings: Settings, from_the_start: bool) -> Iterator[str]:
     """Yields what differs here from when the run was made, for a repeat of it or a resume."""
-    copies = _copies(folder, from_the_start)
-    yield from _missing(copies)
+    before = 0 if from_the_start else math.inf
+    yield from missing_files(folder, settings, before)
     if from_the_start:  # A resume reports edited code itself.
-        for module, copy in copies.items():
-            file = own_file(module)
-            if file and _differ(file.read_bytes(), copy.read_bytes()):
-                yield f"{file} differs from what that run used, which is in {copy}."
+        for pair in compare(folder, settings, before=before):
+            if pair.differs:
+                yield f"{pair.file} differs from what that run used: see {folder.code}."
     try:
         earlier = folder.read_summary().get("versions") or {}
     except BadInput:  # The command itself says that the summary is damaged.
@@ -212,14 +246,14 @@ def notes(folder: RunFolder, from_the_start: bool) -> Iterator[str]:
         yield f"These versions differ, and so may the results: {'; '.join(others)}."
 
 
-def missing_files(folder: RunFolder) -> Iterator[str]:
-    """Yields the lines that say how to restore the source files that a run needs and lacks."""
-    return _missing(_copies(folder, from_the_start=False))
+def missing_files(folder: RunFolder, settings: Settings, before: float = math.inf) -> Iterator[str]:
+    """Yields the lines that say how to restore the source files that a run needs and lacks.
 
-
-def _missing(copies: dict[str, Path]) -> Iterator[str]:
-    """Yields commands, and runs no copy where it lies, since the folder may come from anyone."""
-    missing = [module for module in copies if not _is_here(module)]
+    No copy is run where it lies, since the folder may come from anyone.
+    """
+    copies = {file.stem: file for file in copies_of(folder, before) if _is_module(file.stem)}
+    here = set().union(*files_by_key(settings).values())
+    missing = [module for module in sorted(copies) if not (module in here or _exists(module))]
     if not missing:
         return
     yield "The run used files that are not here. It holds copies: read them, and put them in place."
@@ -232,20 +266,10 @@ def _missing(copies: dict[str, Path]) -> Iterator[str]:
         yield command("cp", str(copies[module]), f"{place}.py")
 
 
-def _is_here(module: str) -> bool:
+def _is_module(name: str) -> bool:
+    return name != CALLER and all(part.isidentifier() for part in name.split("."))
+
+
+def _exists(module: str) -> bool:
     """Returns whether the module is among the user's own files, or is installed."""
-    return bool(own_file(module) or find_spec(module.partition(".")[0]))
-
-
-def _copies(folder: RunFolder, from_the_start: bool) -> dict[str, Path]:
-    """Returns the run's copies by module, and makes the problem's own modules importable."""
-    env = parse_value(Env, folder.read_config()["env"], "env")
-    for path in problem_of(env).module_folders():
-        if not path.resolve().is_relative_to(folder.path.resolve()):
-            imports.search(path)
-    copies = {}
-    for file in copies_of(folder, from_the_start):
-        is_module = all(part.isidentifier() for part in file.stem.split("."))
-        if is_module and file.stem != CALLER:
-            copies[file.stem] = file
-    return dict(sorted(copies.items()))
+    return bool(search.files_of(module, search.folders_for(module, "env")))

@@ -1,8 +1,6 @@
 """Imports the user's code by name. Errors in that code keep their traceback."""
 
-import importlib
 import inspect
-import sys
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from pathlib import Path
@@ -10,33 +8,27 @@ from types import ModuleType
 from typing import Any
 
 from rltrain.support.errors import BadInput, suggest
-
-
-def search_current_folder() -> None:
-    """Makes the current folder importable. Unlike `python`, an installed command does not."""
-    search(Path.cwd())
+from rltrain.support.search import folders_for, load, use_task_folder
 
 
 def search(folder: Path) -> None:
-    """Makes the modules in a folder importable."""
-    name = str(folder.resolve())
-    if name not in sys.path:
-        sys.path.insert(0, name)
+    """Makes this the folder of the task file, in which the task's modules are looked for first."""
+    use_task_folder(folder)
 
 
 def import_module(name: str, key: str) -> ModuleType:
     """Imports a module. `key` is the setting that named it, for messages."""
     if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):
         raise BadInput(f"{key}: {name!r} is not a module name. For sim/arm.py, write sim.arm.")
-    search_current_folder()
     try:
-        return importlib.import_module(name)
+        return load(name, key)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):  # An import inside the module failed.
             raise
+        searched = " or ".join(map(str, folders_for(name, key))) or "the run's folders"
         raise BadInput(
-            f"{key}: there is no module {name!r}. Run from the folder that holds it, "
-            "or add that folder to PYTHONPATH."
+            f"{key}: there is no module {name!r} in {searched}, and none is installed. Put it "
+            "there, or add its folder to PYTHONPATH."
         ) from None
 
 

@@ -15,10 +15,11 @@ from omegaconf import DictConfig
 
 from rltrain.config.compose import IGNORED_IN_A_SWEEP, Composer
 from rltrain.config.overrides import Request
+from rltrain.config.parse import parse
 from rltrain.config.schema import Settings
 from rltrain.runs import provenance
 from rltrain.runs.folder import RunFolder, claiming, new_folder
-from rltrain.support import processes
+from rltrain.support import processes, search
 from rltrain.support.errors import BadInput
 from rltrain.support.files import check_room, user_path, writing
 from rltrain.support.processes import Child
@@ -133,7 +134,7 @@ def _refuse_changed_code(out: Path) -> None:
     for run in map(RunFolder, sorted(out.iterdir())):
         if not run.checkpoint.exists() or run.read_summary().get("status") == "failed":
             continue
-        modules = provenance.changed(run)
+        modules = provenance.changed(run, parse(Settings, run.read_config()))
         if modules:
             raise BadInput(
                 f"{run.path} was made with another version of {', '.join(modules)}, of which "
@@ -146,6 +147,7 @@ def _drive(
 ) -> dict[str, str]:
     """Has the driver do the `work`, of `total` runs. Returns the status of each that began."""
     check_room(out)
+    search.use_task_folder(None)  # The runs must not inherit the folder of the last task checked.
     with writing(out):
         mailbox = Mailbox(Path(tempfile.mkdtemp(prefix=".launch-", dir=out.absolute())))
     with writing(out / LOG), (out / LOG).open("a") as log:

@@ -1,6 +1,7 @@
 """Trains one run from composed settings, in a folder that is named or new."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from hydra.types import RunMode
@@ -10,11 +11,13 @@ from rltrain.config.checks import continuation, validate
 from rltrain.config.compose import IGNORED_IN_A_RUN, Composer
 from rltrain.config.interpolation import resolve
 from rltrain.config.overrides import Request
+from rltrain.config.parse import parse
 from rltrain.config.problems import problem_of
 from rltrain.config.schema import Settings
+from rltrain.runs import changes, origin, provenance
 from rltrain.runs.folder import RunFolder, Summary, new_folder
 from rltrain.runs.status import RunTerminal
-from rltrain.support import startup
+from rltrain.support import search, startup
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
 
@@ -52,6 +55,25 @@ def train_in(settings: Settings, folder: Path, resume: bool = False, preset: str
         from rltrain.training import session
 
     return session.train(settings, folder, RunTerminal(preset), resume)
+
+
+def follow_repeated_run(request: Request) -> list[str]:
+    """Uses an earlier run's files if the request repeats its config.yaml. Returns what differs."""
+    earlier = RunFolder(Path(request.config_folders[0] if request.config_folders else "."))
+    if request.config_name != earlier.config.stem or not earlier.holds_run():
+        return []
+    origin.follow(earlier, request.overrides)
+    places = search.places()  # The user may have added the name of a module to the file.
+    search.use(replace(places, folders=[*places.folders, places.home]))
+    try:
+        settings = parse(Settings, earlier.read_config())
+    except BadInput:  # The user has edited the file, and the overrides may complete it.
+        return []
+    notes = list(provenance.notes(earlier, settings, from_the_start=True))
+    change = changes.in_task(earlier, settings)
+    if change:
+        notes.append(f"{change}. This run repeats the old task.")
+    return notes
 
 
 def is_sweep(config: DictConfig, request: Request) -> bool:

@@ -8,20 +8,18 @@ import inspect
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from rltrain.config.names import code_names
-from rltrain.config.problems import problem_of
 from rltrain.config.schema import Settings
 from rltrain.config.stored import CHANGEABLE, HARMLESS, differences, scoring
 from rltrain.envs.registry import CALLER, find_spec
-from rltrain.runs import provenance, tensor_file
+from rltrain.runs import origin, provenance, tensor_file
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.status import Display
 from rltrain.runs.tensor_file import State
-from rltrain.support import imports
 from rltrain.support.arrays import derive
 from rltrain.support.errors import BadInput
 from rltrain.training.learner import Learner
@@ -169,7 +167,7 @@ def _refuse_idle_changes(saved: State, run: Run) -> None:
 def record_changes(saved: State, run: Run, display: Display) -> None:
     """Tells the user what has changed, and notes in the summary what affects the results."""
     wanted = asdict(run.settings)
-    edits = [f"the code of {module}" for module in _edited_modules(run.folder, run.settings)]
+    edits = [f"the code of {module}" for module in edited_modules(run.folder, run.settings)]
     for change in differences(saved, wanted, apart_from=("out", "jobs", "auto")) + edits:
         display.say(f"Changed {change}")
     if run.steps:
@@ -187,42 +185,58 @@ def record_changes(saved: State, run: Run, display: Display) -> None:
             )
 
 
-def users_sources(run: Run) -> dict[str, bytes]:
-    """Returns the source of each of the user's modules that shapes training or its scores."""
-    names = code_names(run.settings)
-    del names["eval.baseline"]  # A baseline is only compared with the run.
-    modules = [name.rpartition(":")[0] for name in names.pop("env") + names.pop("env.plant")]
-    modules += [imports.split(name)[0] for named in names.values() for name in named]
+def keep_code(run: Run, is_new: bool) -> None:
+    """Keeps a copy of the user's code that shapes training or its scores, and where it lies."""
+    files = _users_files(run)
+    sources = provenance.sources(run.settings, files)
+    for module, file in files.items():
+        if sources[module] != file.read_bytes():
+            run.status.display.warn(
+                f"{file} was edited after it was imported, and the run uses it as it was. For the "
+                f"new version, call importlib.reload({module}) first."
+            )
+    run.status.keep_code(sources | _callers_source(run.settings), run.steps)
+    origin.keep(run.folder, run.settings, files, is_new)
+
+
+def _users_files(run: Run) -> dict[str, Path]:
+    by_key = provenance.files_by_key(run.settings)
+    del by_key["eval.baseline"]  # A baseline is only compared with the run.
     if run.envs:  # An id may be registered far from its class.
         env_class = type(run.envs.training.simulator.env.unwrapped)
-        modules += [base.__module__ for base in env_class.__mro__]
-    files = provenance.with_imports(modules)
-    sources = {module: file.read_bytes() for module, file in files.items()}
-    return sources | _other_sources(run.settings)
+        bases = provenance.with_imports(base.__module__ for base in env_class.__mro__)
+        by_key["env"] = bases | by_key["env"]
+    files: dict[str, Path] = {}
+    for found in by_key.values():
+        for module, file in found.items():
+            if files.setdefault(module, file) != file:
+                raise BadInput(
+                    f"The run would use both {files[module]} and {file} as the module {module}. "
+                    "Rename one."
+                )
+    return files
 
 
 def refuse_edited_code(folder: RunFolder, settings: Settings) -> None:
     """Keeps a repeated command from mixing two versions of the user's code in one run."""
-    modules = _edited_modules(folder, settings)
+    modules = edited_modules(folder, settings)
     if not modules:
         return
-    remedy = "give it more steps" if CALLER in _other_sources(settings) else "use rltrain resume"
+    remedy = "give it more steps" if _callers_source(settings) else "use rltrain resume"
     raise BadInput(
         f"{folder.path} holds a run made with another version of {', '.join(modules)}, of which "
         f"{folder.code} has a copy. Choose another out=. To go on with the new code, {remedy}."
     )
 
 
-def _edited_modules(folder: RunFolder, settings: Settings) -> list[str]:
-    for path in problem_of(settings.env).module_folders():
-        imports.search(path)
-    return provenance.changed(folder, _other_sources(settings))
+def edited_modules(folder: RunFolder, settings: Settings) -> list[str]:
+    return provenance.changed(folder, settings, _callers_source(settings))
 
 
-def _other_sources(settings: Settings) -> dict[str, bytes]:
-    """Returns what is not a whole module: a class from the calling script, or a file's checksum."""
+def _callers_source(settings: Settings) -> dict[str, bytes]:
+    """Returns the source of an environment's class that the calling script defines."""
     if settings.env.id.startswith(f"{CALLER}:"):
         with suppress(OSError, TypeError):  # A notebook's classes have no source.
             creator = find_spec(settings.env.id).entry_point
             return {CALLER: inspect.getsource(creator).encode()} if callable(creator) else {}
-    return problem_of(settings.env).checksums()
+    return {}

@@ -19,7 +19,7 @@ from rltrain.runs import tensor_file
 from rltrain.runs.folder import RunFolder, Summary
 from rltrain.runs.status import Display, conclude
 from rltrain.runs.tensor_file import State
-from rltrain.support import processes
+from rltrain.support import processes, search
 from rltrain.support.errors import BadInput, RltrainError, RunFailed, is_closed_output
 from rltrain.support.signals import (
     GaveUp,
@@ -32,12 +32,13 @@ from rltrain.training import build, warm_start
 from rltrain.training.build import Slot
 from rltrain.training.loop import interact
 from rltrain.training.resume import (
+    edited_modules,
+    keep_code,
     load,
     record_changes,
     refuse_edited_code,
     refuse_fixed_changes,
     save,
-    users_sources,
 )
 from rltrain.training.run import Run
 
@@ -54,7 +55,7 @@ def train(
     A folder that holds this run already is continued. Only `resume` may change its settings.
     """
     folder = RunFolder(path.absolute())
-    with passing_signals_on(), ExitStack() as stack:
+    with search.command(inherit=True), passing_signals_on(), ExitStack() as stack:
         stack.callback(display.close)
         stack.enter_context(folder.claimed())
         stored = folder.read_config() if folder.holds_run() else None
@@ -66,6 +67,8 @@ def train(
         if not resume and (state or _says_finished(folder)):
             refuse_edited_code(folder, settings)
         if saved and _is_finished(saved, settings, folder):
+            for module in edited_modules(folder, settings):
+                display.say(f"The code of {module} has changed since training.")
             display.say("This run has finished already. To extend it, resume it with more steps=.")
             return folder.read_summary() | {"folder": str(path)}
 
@@ -115,7 +118,7 @@ def _run_to_end(
             if _says_finished(run.folder) and not run.is_over():
                 run.results.keep_by_step()
                 display.say(f"Its final policy so far is kept: use it with policy={run.steps}.")
-            run.status.keep_code(users_sources(run), run.steps)
+            keep_code(run, is_new)
             run.open()
             summary = run.status.summary("running", run.figures())
             display.start(run.settings, summary | {"folder": str(path)})
