@@ -10,13 +10,14 @@ from rltrain.config.overrides import apply
 from rltrain.config.problems import problem_of
 from rltrain.config.schema import TASK_KEYS, TASK_SECTIONS, Settings
 from rltrain.config.sources import read_task
-from rltrain.config.stored import UNSET, dotted
+from rltrain.config.stored import UNSET, dotted, is_among
 from rltrain.runs import origin, provenance
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.trust import PLAYED
 from rltrain.support.errors import BadInput
 
 ORDERED = ("states", "inputs", "outputs", "disturbances")  # A plant gets these by position.
+SHIPPED_KEYS = ("plant", "output", "dt", "inputs", "outputs")  # A controller is made of these.
 Definition = ast.FunctionDef | ast.ClassDef
 
 
@@ -30,35 +31,9 @@ def in_code(folder: RunFolder, settings: Settings, step: float) -> str | None:
     return f"{what} has changed since training, in {', '.join(edited)}"
 
 
-def in_task(folder: RunFolder, settings: Settings, overrides: Sequence[str] = ()) -> str | None:
-    """Returns such a sentence if the task file no longer says what the run was trained for.
-
-    A key that was overridden in training is no change. Only the run's copy of the task file shows
-    which those are, so for a run without one the user repeats the `overrides`.
-    """
-    file = problem_of(settings.env).task_file()
-    env = folder.read_config()["env"]
-    if not (file and file.is_file() and file.name == Path(env["id"]).name):
-        return None
-    try:
-        now = _flat(apply({"env": read_task(str(file))}, overrides)["env"])
-    except BadInput as error:
-        return f"The task file has changed since training, and cannot be read ({error})"
-    trained = _flat(env)
-    copy = folder.code / origin.TASK_COPY
-    if copy.is_file():
-        then = _flat(read_task(str(copy)))
-    else:
-        then = _flat({key: env[key] for key in (*TASK_KEYS, *TASK_SECTIONS)})
-        then |= {key: value for key, value in now.items() if "${" in str(value)}
-    changes = [
-        f"{key}: {trained.get(key, UNSET)} -> {now.get(key, UNSET)}"
-        for key in now | then
-        if now.get(key) not in (then.get(key), trained.get(key))
-    ]
-    if not changes:
-        return None
-    return f"The task file {file} has changed since training ({'; '.join(changes)})"
+def in_task(folder: RunFolder, settings: Settings) -> str | None:
+    """Returns such a sentence if the task file no longer says what the run was trained for."""
+    return _in_task(folder, settings, _task_changes(folder, settings))
 
 
 def notices(folder: RunFolder, settings: Settings, step: float, is_typed: bool) -> Iterator[str]:
@@ -82,13 +57,13 @@ def refuse_outdated(
     for override in overrides:
         if apply(config, [override]) != config:
             raise BadInput(f"{override} is not what the run was trained with. Train again with it.")
-    task = in_task(folder, settings, overrides)
+    changes = _task_changes(folder, settings, overrides)
+    remedy = "Train again on the new file, or undo the change."
+    if not _has_copy(folder):  # Any difference may be an override, so only grave ones count.
+        changes = {key: text for key, text in changes.items() if is_among(key, SHIPPED_KEYS)}
+        remedy += " If the run was trained with overrides of these keys, repeat them: env.KEY=X."
+    task = _in_task(folder, settings, changes)
     if task:
-        remedy = "Train again on the new file, or undo the change."
-        if not (folder.code / origin.TASK_COPY).is_file():
-            remedy += (
-                " If the run was trained with overrides of these keys, repeat them: env.KEY=X."
-            )
         raise BadInput(f"{task}, and the controller would keep the old values. {remedy}")
     code = in_code(folder, settings, step)
     if code:
@@ -96,6 +71,47 @@ def refuse_outdated(
             f"{code}, and the policy was made for the old version. Train again, or undo the "
             f"change: {folder.code} has a copy of each source file."
         )
+
+
+def _task_changes(
+    folder: RunFolder, settings: Settings, overrides: Sequence[str] = ()
+) -> dict[str, str]:
+    """Describes each key that the task file now gives another value than the run has.
+
+    A key that was overridden in training is no change. Only the run's copy of the task file shows
+    which those are, so for a run without one the user may repeat the `overrides`.
+    """
+    file = problem_of(settings.env).task_file()
+    env = folder.read_config()["env"]
+    if not (file and file.is_file() and file.name == Path(env["id"]).name):
+        return {}
+    try:
+        now = _flat(apply({"env": read_task(str(file))}, overrides)["env"])
+    except BadInput as error:
+        return {"plant": f"it cannot be read: {error}"}
+    trained = _flat(env)
+    if _has_copy(folder):
+        then = _flat(read_task(str(folder.code / origin.TASK_COPY)))
+    else:
+        then = _flat({key: env[key] for key in (*TASK_KEYS, *TASK_SECTIONS)})
+        then |= {key: value for key, value in now.items() if "${" in str(value)}
+    return {
+        key: f"{key}: {trained.get(key, UNSET)} -> {now.get(key, UNSET)}"
+        for key in now | then
+        if now.get(key) not in (then.get(key), trained.get(key))
+    }
+
+
+def _in_task(folder: RunFolder, settings: Settings, changes: dict[str, str]) -> str | None:
+    if not changes:
+        return None
+    file = problem_of(settings.env).task_file()
+    how = "has changed since" if _has_copy(folder) else "has changed since, or was overridden in,"
+    return f"The task file {file} {how} training ({'; '.join(changes.values())})"
+
+
+def _has_copy(folder: RunFolder) -> bool:
+    return (folder.code / origin.TASK_COPY).is_file()
 
 
 def _flat(env: Mapping[str, Any]) -> dict[str, Any]:

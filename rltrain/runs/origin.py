@@ -21,7 +21,7 @@ from rltrain.config.names import module_names, names_code
 from rltrain.config.parse import parse_value
 from rltrain.config.problems import BUILT_IN, problem_of
 from rltrain.config.schema import Env, Settings
-from rltrain.config.stored import refuse_later
+from rltrain.config.stored import dotted, refuse_later
 from rltrain.runs import provenance
 from rltrain.runs.folder import RunFolder
 from rltrain.support import search
@@ -33,6 +33,13 @@ RECORD = "origin.json"
 TASK_COPY = "task.yaml"
 FINGERPRINT_BYTES = 2**20  # A log may be vast, and its size and start tell it from a namesake.
 NEVER_STORED = ("baseline", "controller")  # Only a command line has these keys.
+# Each of these keys of a command line replaces the stored path under the other key.
+PATH_KEYS = {
+    "env": "env.id",
+    "data.path": "data.path",
+    "eval.baseline": "eval.baseline",
+    "baseline": "eval.baseline",
+}
 
 Files = dict[str, str]  # This maps a file's path inside a folder to its fingerprint.
 
@@ -100,40 +107,40 @@ def follow(folder: RunFolder, arguments: Sequence[str] = ()) -> None:
     """Makes the names in the run's settings mean the run's files, but for those in `arguments`."""
     typed = typed_keys(arguments)
     config = folder.read_config()
-    record = _read(folder)
-    found = _find(folder, record) if record else {}
+    before = search.places()
+    home = str(Path(before.home).resolve())
+    folders = [home]
     paths = {}
-    for name, path in record.paths.items() if record else ():
-        parent, file = os.path.split(path)
-        if parent in found:
-            paths[name] = str(found[parent] / file)
-    retyped = {
-        "env": config["env"]["id"],
-        "data.path": config["data"]["path"],
-        "eval.baseline": config["eval"]["baseline"],
-        "baseline": config["eval"]["baseline"],
-    }
-    for key in typed & retyped.keys():
-        paths.pop(retyped[key], None)
+    record = _read(folder)
+    if record:
+        found = _find(folder, record)
+        folders = _module_folders(record, found, home)
+        for name, path in record.paths.items():
+            parent, file = os.path.split(path)
+            if parent in found:
+                paths[name] = str(found[parent] / file)
+    for key in typed & PATH_KEYS.keys():  # A path that is typed counts from the current folder.
+        paths.pop(dotted(config)[PATH_KEYS[key]], None)
 
+    run = str(folder.path.resolve())
+    typed_now = [*typed, *NEVER_STORED]
+    search.use(replace(before, run=run, folders=folders, paths=paths, typed=typed_now))
+    if "env" not in typed:
+        if folders != before.folders:  # The command may have worked on another project's run.
+            search.reset()
+        problem_of(parse_value(Env, config["env"], "env")).enter()
+
+
+def _module_folders(record: Record, found: dict[str, Path], home: str) -> list[str]:
+    """Returns the folders that hold the run's modules, and then `home` if any module is lost."""
     folders = []
-    is_whole = record is not None
-    for old, files in record.folders.items() if record else ():
+    is_whole = True
+    for old, files in record.folders.items():
         modules = [name for name in files if name.endswith(".py")]
         if modules and old in found:
             folders.append(str(found[old]))
         is_whole &= all(old in found and (found[old] / name).exists() for name in modules)
-    places = search.places()
-    if not is_whole:
-        folders.append(str(Path(places.home).resolve()))
-    run = str(folder.path.resolve())
-    search.use(
-        replace(places, run=run, folders=folders, paths=paths, typed=[*typed, *NEVER_STORED])
-    )
-    if "env" not in typed:
-        if folders != places.folders:  # The command may have worked on another project's run.
-            search.reset()
-        problem_of(parse_value(Env, config["env"], "env")).enter()
+    return folders if is_whole else [*folders, home]
 
 
 @contextmanager

@@ -89,11 +89,6 @@ def _git(*arguments: str) -> str:
     ).strip()
 
 
-def own_file(module: str, key: str = "env") -> Path | None:
-    """Returns the file of the module that this key names, if it is one of the user's."""
-    return search.file_of(module, search.folders_for(module, key))
-
-
 def with_imports(modules: Iterable[str], key: str = "env") -> dict[str, Path]:
     """Returns the user's files among these modules, their packages, and all that those import."""
     found: dict[str, Path] = {}
@@ -151,9 +146,9 @@ def compare(
     by_key = files_by_key(settings)
     del by_key["eval.baseline"]
     # An id may be registered far from its class, which only building the environment shows.
-    unnamed = copies.keys() - {CALLER, PLANT}.union(*by_key.values())
+    unnamed = copies.keys() - set().union(*by_key.values())
     if settings.env.id == folder.read_config()["env"]["id"]:
-        by_key["env"] |= {name: file for name in unnamed if (file := own_file(name))}
+        by_key["env"] = with_imports(filter(_is_module, unnamed)) | by_key["env"]
     keys = keys or by_key.keys()
     files = {name: file for key in keys for name, file in by_key[key].items()}
     now = sources(settings, files)

@@ -123,6 +123,38 @@ def test_a_file_that_is_edited_between_two_calls_is_loaded_again(a):
     assert "twin_gain.py" in row["changed"]
 
 
+@pytest.mark.parametrize(
+    ("folder", "line"),
+    [
+        ("parts", "from parts.gain import GAIN"),
+        ("lib", "import sys; sys.path.insert(0, __file__[:-12] + 'lib'); from gain import GAIN"),
+    ],
+)
+def test_modules_in_folders_of_one_name_never_meet(folder, line, monkeypatch):
+    for place, gain in [(project("a", 1), 2), (project("b", 1), 3)]:
+        monkeypatch.chdir(place)
+        Path(folder).mkdir()
+        Path(folder, "gain.py").write_text(f"GAIN = {gain}")
+        Path("twin_gain.py").write_text(line)
+        assert train()["eval_return"] == pytest.approx(5 * gain + 0.5)
+    row = score("../a/run")
+    assert row["return"] == pytest.approx(10.5) and "changed" not in row
+
+
+def test_an_agent_and_an_actor_are_found_from_another_folder(a, b, cli):
+    shutil.copy(ROOT / "tests/toy_networks.py", a / "nets.py")
+    (a / "mine.py").write_text("from rltrain.agents.td3 import TD3\nclass Mine(TD3): ...")
+    for name in ("nets.py", "mine.py"):
+        (b / name).write_text("raise ImportError")
+    os.chdir(a)
+    train("out=own", "network.actor._target_=nets.Actor", "algo._target_=mine.Mine")
+    os.chdir(b)
+    assert cli("resume", a / "own", "steps=12").code == 0
+    (a / "mine.py").write_text("# The agent has no part in playing.\nEDITED = True")
+    assert "changed" not in score(a / "own")
+    assert score(a / "run", f"baseline={a / 'own'}")["return"] == pytest.approx(5.5)
+
+
 def test_a_run_is_scored_resumed_and_exported_among_namesakes(a, b, cli):
     row = score(a / "run")
     assert row["return"] == pytest.approx(5.5) and "changed" not in row
@@ -179,10 +211,9 @@ def test_a_released_run_says_that_its_plant_was_edited(cli):
         shutil.copytree(ROOT / "tests/stored/format-3" / name, name)
     for name in ("stored_plants.py", "heater.yaml"):
         shutil.copy(ROOT / "tests/stored/format-3" / name, name)
-    with Path("heater.yaml").open("a") as file:
-        file.write("spread: 2\n")
-    assert "spread: (not set) -> 2" in cli("export", "task-equations", "to=p.c").err
-    assert cli("export", "task-equations", "to=p.c", "env.spread=null").code == 0
+    edit(Path("heater.yaml"), "max: 100", "max: 80")
+    assert "max: 100 -> 80" in cli("export", "task-equations", "to=p.c").err
+    assert cli("export", "task-equations", "to=p.c", "env.inputs.power.max=100").code == 0
     with Path("stored_plants.py").open("a") as file:
         file.write("EDITED = True\n")
     assert "stored_plants.py" in score("sac")["changed"]
