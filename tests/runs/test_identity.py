@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import gymnasium as gym
+import helpers
 import pytest
 from helpers import ROOT, summary, tiny
 
@@ -87,7 +88,7 @@ def a(monkeypatch):
     """A project with a run, whose return is 5.5."""
     folder = project("a", 1)
     monkeypatch.chdir(folder)
-    train()
+    helpers.train("run", *QUICK, "env=twin:Twin-v0")
     return folder
 
 
