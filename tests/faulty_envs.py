@@ -121,6 +121,28 @@ class OwnLimit(Line):
         return obs, reward, False, self.t == 10, {}
 
 
+class Shift(Line):
+    """Always terminates at step 10. Its observation may show that coming."""
+
+    observation_space = Box(-np.inf, np.inf, (2,))
+
+    def __init__(self, shows="nothing"):
+        self.shows = shows
+
+    def obs(self):
+        signs = {
+            "nothing": 0,
+            "time": self.t,
+            "dial": np.sin(self.t),
+            "fall": 100 - self.t**2 + self.x[0],
+        }
+        return np.float32([self.x[0], signs[self.shows]])
+
+    def step(self, action):
+        obs, reward, *_ = super().step(action)
+        return obs, reward, self.t == 10, False, {}
+
+
 class Meddling(Line):
     """Sets all that it can for the whole process, and relies on it."""
 
@@ -148,6 +170,23 @@ class RunningReward(gym.RewardWrapper):
     def reward(self, reward):
         self.largest += abs(reward)
         return reward / self.largest
+
+
+class NoisyReward(gym.RewardWrapper):
+    rng = np.random.default_rng(0)
+
+    def reward(self, reward):
+        return reward + self.rng.normal()
+
+
+class Curriculum(gym.RewardWrapper):
+    """Its bonus fades with the steps of all its instances."""
+
+    steps = 0
+
+    def reward(self, reward):
+        Curriculum.steps += 1
+        return reward + 10 - Curriculum.steps / 10
 
 
 class Repeat(gym.Wrapper):
@@ -267,7 +306,8 @@ class Oven(gym.Env):
 class Rig(Line):
     """Stands for hardware: it never repeats, and writes each call to rig.log."""
 
-    def __init__(self, period=0.0, drifts_from=0):
+    def __init__(self, period=0.0, drifts_from=0, bounds=(-1, 1)):
+        self.action_space = Box(*bounds, (1,))
         self.period = period
         self.drifts_from = drifts_from
 
@@ -315,6 +355,34 @@ class EndsAtGoal(gym.Env):
         info = {"true_goal": self.goal}
         reward = float(self.compute_reward(self.x, self.goal, info))
         return self.obs(), reward, reward == 1, False, info
+
+
+class Cliff(EndsAtGoal):
+    """It also ends on falling off the left edge, which its compute_terminated does not know."""
+
+    def compute_terminated(self, achieved, desired, info):
+        return bool(self.compute_reward(achieved, desired, info))
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = super().step(action)
+        return obs, reward, terminated or self.x[0] < -0.8, truncated, info
+
+
+class DenseGoal(EndsAtGoal):
+    """Its reward does not show how near the goal must be."""
+
+    def __init__(self, tells_success=True):
+        self.tells_success = tells_success
+
+    def compute_reward(self, achieved, desired, info):
+        return -np.abs(achieved - desired).max(-1)
+
+    def step(self, action):
+        obs, reward, _, _, info = super().step(action)
+        is_there = reward > -0.3
+        if self.tells_success:
+            info["is_success"] = is_there
+        return obs, reward, is_there, False, info
 
 
 class GoalMoves(EndsAtGoal):

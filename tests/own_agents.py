@@ -168,3 +168,50 @@ class Numbered(TD3):
 class Mistyped(Numbered):
     def actor_los(self, batch):
         return 0
+
+
+class Acting(Numbered):
+    def act(self, obs):
+        return super().act(obs)
+
+
+class Forwarding(Numbered):
+    def forward(self, obs):
+        return obs
+
+
+class Averaging(Numbered):
+    def q_value(self, outputs):
+        return outputs.mean(dim=-1)
+
+
+class Discounting(Numbered):
+    gamma = 0.5
+
+
+class Keyed(Numbered):
+    beta: float = 0.5
+
+
+def _half(agent):
+    return agent.half_of(1)
+
+
+class Helped(TD3):
+    """Its helpers are called, though not plainly."""
+
+    title = "A variant"
+
+    def td_target(self, batch):
+        return super().td_target(batch) * self.factor * _half(self)
+
+    @property
+    def factor(self):
+        return sum(self.one() for _ in range(2))
+
+    @staticmethod
+    def one():
+        return 1
+
+    def half_of(self, x):
+        return x / 2

@@ -44,3 +44,23 @@ class Gaussian(nn.Sequential):
     def __init__(self, obs_size, action_size):
         layers = nn.Linear(obs_size, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 2 * action_size)
         super().__init__(*layers)
+
+
+class Recurrent(nn.Module):
+    """An actor or a critic with a memory, behind a last layer that starts at zero."""
+
+    def __init__(self, obs_size, action_size, keeps):
+        super().__init__()
+        self.keeps = keeps
+        self.gru = nn.GRU(obs_size, 4)
+        self.last = nn.Linear(4, action_size)
+        nn.init.zeros_(self.last.weight)
+        self.state = None
+
+    def forward(self, obs, action=None):
+        if self.keeps == "rows":  # The GRU takes the batch for a sequence.
+            return self.last(self.gru(obs)[0]).tanh()
+        is_kept = self.keeps == "always" or (self.keeps == "acting" and len(obs) == 1)
+        features, state = self.gru(obs[None], self.state if is_kept else None)
+        self.state = state.detach() if is_kept else None
+        return self.last(features[0]).tanh()

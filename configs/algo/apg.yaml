@@ -21,6 +21,7 @@ eval:
   every: 30
 log:
   every: 5
+  preset: null
 checkpoint:
   every: 100
 steps: 300

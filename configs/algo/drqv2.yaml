@@ -36,3 +36,6 @@ noise:
   sigma: 1.0
   final_sigma: 0.1
   decay_steps: 100_000
+
+log:
+  preset: paper

@@ -34,3 +34,6 @@ hparams:
 
 noise: null
 steps: 50_000
+
+log:
+  preset: auto

@@ -10,10 +10,14 @@ network:
   normalize_obs: false
 
 hparams:
-  gamma: 0.99
+  gamma: 0.995
   tau: 0.005
   batch_size: 256
   actor_lr: 3e-4
   critic_lr: 3e-4
+  final_lr_share: 0.1  # The rates end at 3e-5.
   warmup_steps: 5_000
   update_every: 1
+
+log:
+  preset: paper

@@ -17,3 +17,6 @@ hparams:
 algo:
   target_noise: 0.1
   target_noise_clip: 0.25
+
+log:
+  preset: auto

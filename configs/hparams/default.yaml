@@ -1,1 +1,4 @@
+# @package _global_
 # The TD3 author's current code. The values are in train.yaml.
+log:
+  preset: paper

@@ -1,5 +1,10 @@
+# @package _global_
 # For small tasks whose reward comes late: it travels back five steps at a time.
-actor_lr: 5e-4
-critic_lr: 1e-3
-n_step: 5
-warmup_steps: 2_000
+hparams:
+  actor_lr: 5e-4
+  critic_lr: 1e-3
+  n_step: 5
+  warmup_steps: 2_000
+
+log:
+  preset: long_horizon

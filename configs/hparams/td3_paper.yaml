@@ -1,6 +1,11 @@
+# @package _global_
 # The settings behind the TD3 paper's curves; use with network=paper.
 # The paper warms up for 10,000 steps on HalfCheetah and Ant.
-actor_lr: 1e-3
-critic_lr: 1e-3
-batch_size: 100
-warmup_steps: 1_000
+hparams:
+  actor_lr: 1e-3
+  critic_lr: 1e-3
+  batch_size: 100
+  warmup_steps: 1_000
+
+log:
+  preset: td3_paper

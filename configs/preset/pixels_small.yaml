@@ -28,3 +28,6 @@ noise:
   decay_steps: auto
 
 stop_at_return: null
+
+log:
+  preset: pixels_small

@@ -96,6 +96,8 @@ class Agent(nn.Module, ABC):
     METRICS: tuple[str, ...] = ("loss/critic", "loss/actor", "q/mean")
     ACTOR_LOSS_IS_MINUS_Q = True  # Such a loss is logged in the environment's units.
     LARGEST_VALUE: float | None = None  # Its critics cannot give a larger value than this.
+    HAS_OWN_CRITICS = False  # Such critics cannot take `critic_outputs`.
+    UNUSED_HOOKS: tuple[str, ...] = ()  # Its update does not call these hooks.
     actor_optimizer: Adam
     critic_outputs = 1  # A variant's critics may give several numbers, such as quantiles.
 

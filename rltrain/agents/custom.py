@@ -1,9 +1,10 @@
-"""Builds the agent. `algo._target_` may name the user's subclass, which is checked first."""
+"""Builds the agent. `algo._target_` may name the user's subclass, which is checked too."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from difflib import get_close_matches
-from functools import wraps
+from functools import cached_property, partial, partialmethod, wraps
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -20,12 +21,16 @@ from rltrain.support.imports import locate
 LOSSES = ("td_target", "critic_loss", "actor_loss")
 HOOKS = (*LOSSES, "build_extras", "update_extras", "q_value")
 KEY_TYPES = {"bool": bool, "int": int, "float": float, "str": str}
+KNOWN_PACKAGES = ("rltrain", "torch", "abc", "builtins", "typing")
 
 
 def users_classes(kind: type) -> list[type]:
     """Returns the class and its bases, apart from rltrain's, torch's and Python's own."""
-    known = ("rltrain", "torch", "abc", "builtins", "typing")
-    return [base for base in kind.__mro__ if base.__module__.partition(".")[0] not in known]
+    return [base for base in kind.__mro__ if _is_users(base.__module__)]
+
+
+def _is_users(module: str | None) -> bool:
+    return str(module).partition(".")[0] not in KNOWN_PACKAGES
 
 
 def make(algo: Algo, *arguments: Any) -> Agent:
@@ -39,12 +44,13 @@ def make(algo: Algo, *arguments: Any) -> Agent:
     methods = {
         name for base in users_classes(kind) for name, v in vars(base).items() if callable(v)
     }
-    _refuse_unused(kind, methods, taken, algo._target_)
     checked = {name: _checked(getattr(kind, name)) for name in methods & {*LOSSES}}
     members = {"__module__": kind.__module__, **values, **checked}
     variant: Any = type(kind.__name__, (kind,), members)
-    if variant.critic_outputs < 1 or (variant.critic_outputs > 1 and algo.name == "td7"):
-        raise BadInput(f"{algo._target_}: critic_outputs must be 1 for TD7, and else 1 or more.")
+    if variant.critic_outputs < 1 or (variant.critic_outputs > 1 and variant.HAS_OWN_CRITICS):
+        raise BadInput(
+            f"{algo._target_}: critic_outputs must be 1 or more for TD3 and SAC, and otherwise 1."
+        )
     return variant(*arguments)
 
 
@@ -72,20 +78,89 @@ def _declared_keys(kind: type, taken: set[str], target: str) -> dict[str, Any]:
     return declared
 
 
-def _refuse_unused(kind: type, methods: set[str], taken: set[str], target: str) -> None:
-    """Refuses a variant whose methods would have no effect, such as a misspelt hook."""
-    if methods and not methods & taken:
-        hint = suggest(min(methods), LOSSES)
-        raise BadInput(f"{target} overrides nothing, so it would train unchanged. {hint}")
-    for name in _never_called(kind, methods - taken):
-        hooks = get_close_matches(name, HOOKS, 1, cutoff=0.85)
-        if hooks:
-            raise BadInput(f"Nothing calls {target}.{name}. Did you mean {hooks[0]}?")
+def refuse_unused(agent: Agent) -> None:
+    """Refuses a variant with a method that nothing calls, or a setting that nothing reads."""
+    target = agent.algo._target_
+    kind = type(agent).__base__  # This is the user's class, which `make` has subclassed.
+    assert kind
+    members = [item for base in users_classes(kind) for item in vars(base).items()]
+    used = _names_used_by([member for _, member in members])
+    hooks = [name for name in HOOKS if name not in agent.UNUSED_HOOKS]
+    if agent.critic_outputs == 1 and "make_critics" not in used and "q_value" in hooks:
+        hooks.remove("q_value")
+    # Every module has `forward`, but rltrain never calls an agent's.
+    called = {*dir(_parent(kind))} - {*HOOKS, "forward"} | {*hooks}
+    settings = vars(agent.hparams).keys() | vars(agent.algo).keys() - {"name"}
+    keys = _declared_keys(kind, set(), target)
+    for name, member in members:
+        if name in used or name in called or name.startswith("__"):
+            continue
+        is_method = inspect.isroutine(member)
+        if name in settings and not is_method:
+            section = "hparams" if name in vars(agent.hparams) else "algo"
+            raise BadInput(f"Nothing reads {target}.{name}. Set {section}.{name} in its place.")
+        if "getattr" in used and not get_close_matches(name, HOOKS, cutoff=0.8):
+            continue  # The code may compute this name, as in f"loss_{self.kind}".
+        if name in keys:
+            raise BadInput(f"Nothing reads the key {name} of {target}. Use it, or remove it.")
+        if is_method:
+            raise BadInput(
+                f"Nothing calls {target}.{name}, so it would have no effect. Call it from a hook, "
+                f"or remove it. {_advice(name, hooks)}"
+            )
 
 
-def _never_called(kind: type, methods: set[str]) -> set[str]:
-    members = (member for base in users_classes(kind) for member in vars(base).values())
-    return methods.difference(*(f.__code__.co_names for f in members if inspect.isfunction(f)))
+def _advice(name: str, hooks: list[str]) -> str:
+    if name == "q_value":
+        return "It applies only where critic_outputs is above 1."
+    close = get_close_matches(name, hooks, 1, cutoff=0.8)
+    return f"Did you mean {close[0]}?" if close else f"The hooks are {', '.join(hooks)}."
+
+
+def _names_used_by(members: list[Any]) -> set[str]:
+    """Returns the names in these members' code, and in the user's other code that it names."""
+    used: set[str] = set()
+    seen: list[FunctionType] = []
+    waiting = [function for member in members for function in _functions_in(member)]
+    while waiting:
+        function = waiting.pop()
+        if function in seen or not _is_users(function.__globals__.get("__name__")):
+            continue
+        seen.append(function)
+        names = set(_names_in(function.__code__))
+        used |= names - {function.__name__}  # A call of super() does not make a method used.
+        for value in map(function.__globals__.get, names):
+            if isinstance(value, ModuleType | type):
+                waiting += [f for name in names for f in _functions_in(vars(value).get(name))]
+            waiting += _functions_in(value)
+    return used
+
+
+def _functions_in(value: Any) -> Iterator[FunctionType]:
+    """Yields the functions behind a method, a property or a decorator."""
+    if isinstance(value, property):
+        yield from _functions_in(value.fget)
+    elif isinstance(value, staticmethod | classmethod):
+        yield from _functions_in(value.__func__)
+    elif isinstance(value, partial | partialmethod | cached_property):
+        yield from _functions_in(value.func)
+    elif inspect.isroutine(value):
+        yield from _functions_in(getattr(value, "__wrapped__", None))
+    if isinstance(value, FunctionType):
+        yield value
+        for cell in value.__closure__ or ():
+            if isinstance(cell.cell_contents, FunctionType):
+                yield cell.cell_contents
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    """Yields the names of the attributes and globals in the code, and its strings."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+        elif isinstance(constant, str):
+            yield constant
 
 
 def _checked(method: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -149,6 +149,8 @@ class TrunkCritics(nn.Module):
 
 
 class DrQv2(Agent):
+    HAS_OWN_CRITICS = True
+    UNUSED_HOOKS = ("critic_loss",)
     algo: DrQv2Algo
 
     def build(self, spec: NetworkSpec, like: Tensor) -> None:

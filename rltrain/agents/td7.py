@@ -109,6 +109,7 @@ class EmbeddedBatch(Batch):
 
 
 class TD7(Agent):
+    HAS_OWN_CRITICS = True
     METRICS = ("loss/encoder", *Agent.METRICS)
     algo: TD7Algo
     seen_range: Tensor  # It holds the lowest and the highest TD target so far.

@@ -22,13 +22,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rltrain.agents.base import Agent, borrowed_torch_generator, global_generator
-from rltrain.agents.custom import users_classes
+from rltrain.agents.custom import refuse_unused, users_classes
+from rltrain.agents.networks import ROWS
 from rltrain.agents.optimizer import Adam
 from rltrain.compiler.capture import Effects
 from rltrain.compiler.program import Function
 from rltrain.compiler.trace import Untraceable, trace
 from rltrain.envs.isolation import Boundary
 from rltrain.support.arrays import derive
+from rltrain.support.errors import BadInput
 
 TRUSTED = ("torch", "rltrain", "math", "dataclasses", "operator", "_operator", "typing")
 PURE_BUILTINS = """abs all any bool dict divmod enumerate float int isinstance len list map max min
@@ -39,6 +41,12 @@ HOST_READS = ("item", "numpy", "tolist")
 ASSIGNMENTS = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL")
 ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 NOT_IN_AN_UPDATE = ("__init__", "build", "build_extras")
+TRIAL_CALLS = 8  # A network is tried for a memory of up to this many calls.
+HAS_MEMORY = (
+    "{} gives another output for the same input after other inputs, so it keeps a state, or takes "
+    "a batch for a sequence. Replay shuffles the steps, and nothing resets a state between "
+    "episodes. Make forward() depend on each row alone, and set env.history=N for a memory."
+)
 
 
 class UsersCode:
@@ -101,18 +109,56 @@ class UsersCode:
             if isinstance(theirs, Tensor) and theirs.shape == tensor.shape:
                 tensor.detach().copy_(theirs)
 
-    def untrained(self) -> str | None:
-        """Returns a message about weights that the user has added and no optimiser moves."""
+    def refuse_faults(self) -> None:
+        """Refuses code that would have no effect, or that would silently train wrongly."""
+        agent = self.agent
+        if agent.algo._target_:
+            refuse_unused(agent)
+        self._refuse_untrained()
+        if agent.network.actor:  # The actor learns from batches, and acts on single rows.
+            for rows in (ROWS, 1):
+                self._refuse_memory("network.actor", agent.behaviour(), rows, agent.obs_size)
+        if agent.network.critic:
+            sizes = agent.obs_size, agent.action_size
+            self._refuse_memory("network.critic", agent.value, ROWS, *sizes)
+
+    @torch.no_grad()
+    def _refuse_memory(
+        self, key: str, network: Callable[..., Tensor], rows: int, *sizes: int
+    ) -> None:
+        """Gives a network the same inputs in two orders, both of the calls and of some rows."""
+
+        def last_rows(inputs: Tensor) -> Tensor:
+            with self.running(0):  # Every call then draws the same random numbers.
+                self.agent.eval()
+                return network(*inputs.split(sizes, dim=1))[half:].clone()
+
+        half = rows // 2
+        generator = torch.Generator().manual_seed(0)
+        trials = torch.randn(TRIAL_CALLS, rows, sum(sizes), generator=generator).to(self.device)
+        reordered = torch.cat([trials[:, :half].flip(1), trials[:, half:]], dim=1).flip(0)
+        # A layer that starts at zero would hide all that lies before it.
+        zeros = [weights for weights in self.agent.parameters() if not weights.any()]
+        for weights in zeros:
+            weights.copy_(0.1 * torch.rand(weights.shape, generator=generator))
+        first = torch.stack([last_rows(inputs) for inputs in trials])
+        second = torch.stack([last_rows(inputs) for inputs in reordered]).flip(0)
+        for weights in zeros:
+            weights.zero_()
+        if not torch.allclose(first, second, rtol=1e-4, atol=1e-5, equal_nan=True):
+            raise BadInput(HAS_MEMORY.format(key))
+
+    def _refuse_untrained(self) -> None:
+        """Refuses weights that the user has added and no optimiser moves."""
         trained = [p for m in self.agent.modules() if isinstance(m, Adam) for p in m.trained]
         for optimizer in self._attributes(Optimizer).values():
             trained += [p for group in optimizer.param_groups for p in group["params"]]
         for name, parameter in self.agent.named_parameters():
             if parameter.requires_grad and not any(parameter is other for other in trained):
-                return (
+                raise BadInput(
                     f"No optimiser trains your agent's {name}. Give it one in build_extras, with "
                     "self.optimizer(), or freeze it with requires_grad_(False)."
                 )
-        return None
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the numbers, tensors and optimisers that the user keeps on the agent."""

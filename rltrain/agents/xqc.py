@@ -123,6 +123,8 @@ class Critic(NormedMLP):
 class XQC(SAC):
     LARGEST_VALUE = LARGEST_VALUE
     ENTROPY_PER_ACTION = -0.5
+    HAS_OWN_CRITICS = True
+    UNUSED_HOOKS = ("td_target", "critic_loss")
     algo: XQCAlgo
 
     def build(self, spec: NetworkSpec, like: Tensor) -> None:

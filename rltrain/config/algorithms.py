@@ -4,7 +4,7 @@ The rest of rltrain reaches an agent through this list, by name. Nothing here im
 that settings are checked at once.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -37,6 +37,19 @@ UNUSED_BY_APG = _COLLECTING | {
     "network.critic": None,
     "network.critic_layer_norm": False,
 }
+# A run that has not noted its preset has the papers' settings if it has these of train.yaml.
+PAPER_VALUES = {
+    "network": {"hidden": [256, 256], "layer_norm": False},
+    "hparams": {
+        "gamma": 0.99,
+        "batch_size": 256,
+        "actor_lr": 3e-4,
+        "critic_lr": 3e-4,
+        "n_step": 1,
+        "reward_scale": 1,
+        "lr_schedule": "constant",
+    },
+}
 
 
 class Algorithm(NamedTuple):
@@ -44,7 +57,9 @@ class Algorithm(NamedTuple):
 
     agent: str  # The agent's class is named as "module:Class".
     # This yields a message for each setting that the algorithm cannot work with.
-    conflicts: Callable[[Settings], Iterable[str]]
+    own_conflicts: Callable[[Settings], Iterable[str]]
+    paper: str = ""  # This says whose settings preset=paper gives it.
+    paper_label: str = "paper"  # Reports call those settings so.
     offline: bool = False  # It learns from a log alone.
     adds_noise: bool = True  # It explores by adding noise to its actions.
     overrules: tuple[str, ...] = ()  # Its YAML file would void the arguments that start so.
@@ -52,6 +67,31 @@ class Algorithm(NamedTuple):
     sees_pictures: bool = False
     controls_tasks: bool = False
     unrolls: bool = False  # It learns by differentiating a task's model, and so has no replay.
+
+    def conflicts(self, settings: Settings) -> Iterator[str]:
+        """Yields a message for each setting that the algorithm would ignore or cannot use."""
+        if settings.hparams.final_lr_share and settings.hparams.lr_schedule == "constant":
+            yield (
+                "hparams.final_lr_share means nothing with hparams.lr_schedule=constant. Set it "
+                "to 0, or choose the schedule linear or cosine."
+            )
+        yield from self.own_conflicts(settings)
+
+
+def preset_name(config: Mapping[str, Any]) -> str | None:
+    """Returns whose settings a run started from. Where log.preset is empty, its values may tell."""
+    algo = config["algo"]
+    if config["log"]["preset"] or algo["name"] == "apg":
+        return config["log"]["preset"]
+    if algo["name"] == "xqc":
+        return {512: "paper", 128: "auto"}.get(algo["critic_width"])
+    if algo["name"] == "drqv2":
+        return {32: "paper", 16: "pixels_small"}.get(algo["channels"])
+    hparams = config["hparams"]
+    if hparams["reward_scale"] == "auto" and hparams["lr_schedule"] == "linear":
+        return "task" if config["env"]["plant"] else "auto"
+    is_paper = all(config[key] | values == config[key] for key, values in PAPER_VALUES.items())
+    return "paper" if is_paper else None
 
 
 def _bf16_conflicts(settings: Settings) -> Iterator[str]:
@@ -133,29 +173,46 @@ def _changed(settings: Settings, usual: dict[str, Any]) -> Iterator[str]:
 
 ALGORITHMS = {
     "td3": Algorithm(
-        agent="rltrain.agents.td3:TD3", conflicts=_bf16_conflicts, controls_tasks=True
+        agent="rltrain.agents.td3:TD3",
+        own_conflicts=_bf16_conflicts,
+        paper="the settings of the TD3 authors' code (Fujimoto et al., 2018)",
+        controls_tasks=True,
     ),
     "ddpg": Algorithm(
-        agent="rltrain.agents.td3:TD3", conflicts=_bf16_conflicts, controls_tasks=True
+        agent="rltrain.agents.td3:TD3",
+        own_conflicts=_bf16_conflicts,
+        paper=(
+            "TD3's settings, with which TD3's authors call this agent OurDDPG. For those of "
+            "Lillicrap et al. (2016), add hparams=ddpg_paper network=paper noise=ou"
+        ),
+        paper_label="TD3-paper settings",
+        controls_tasks=True,
     ),
     "td3_bc": Algorithm(
         agent="rltrain.agents.td3:TD3BC",
-        conflicts=_td3_bc_conflicts,
+        own_conflicts=_td3_bc_conflicts,
+        paper="the settings of Fujimoto and Gu (2021)",
         offline=True,
         adds_noise=False,
         overrules=("noise=",),
     ),
-    "td7": Algorithm(agent="rltrain.agents.td7:TD7", conflicts=_td7_conflicts),
+    "td7": Algorithm(
+        agent="rltrain.agents.td7:TD7",
+        own_conflicts=_td7_conflicts,
+        paper="the settings of Fujimoto et al. (2023)",
+    ),
     "sac": Algorithm(
         agent="rltrain.agents.sac:SAC",
-        conflicts=_bf16_conflicts,
+        own_conflicts=_bf16_conflicts,
+        paper="the settings of Haarnoja et al. (2018), but with TD3's warm-up",
         adds_noise=False,
         overrules=("noise=",),
         controls_tasks=True,
     ),
     "xqc": Algorithm(
         agent="rltrain.agents.xqc:XQC",
-        conflicts=_xqc_conflicts,
+        own_conflicts=_xqc_conflicts,
+        paper="the settings of Palenicek et al. (2025) for MuJoCo",
         adds_noise=False,
         overrules=("noise=", "network=", "hparams="),
         has_own_size=True,
@@ -163,13 +220,14 @@ ALGORITHMS = {
     ),
     "drqv2": Algorithm(
         agent="rltrain.agents.drqv2:DrQv2",
-        conflicts=_drqv2_conflicts,
+        own_conflicts=_drqv2_conflicts,
+        paper="the settings of Yarats et al. (2021) for their easy tasks",
         sees_pictures=True,
         overrules=("network=", "hparams=", "preset=auto"),
     ),
     "apg": Algorithm(
         agent="rltrain.control.apg:APG",
-        conflicts=_apg_conflicts,
+        own_conflicts=_apg_conflicts,
         adds_noise=False,
         overrules=("noise=", "network=", "hparams=", "preset="),
         controls_tasks=True,

@@ -39,9 +39,6 @@ def derive(values: dict[str, Any]) -> Settings:
     for name in automatic:
         section, key = name.split(".")
         values[section][key] = 1  # A valid stand-in lets the other keys be checked first.
-    repeats_random_actions = "noise.sigma" in automatic and values["noise"].get("name") == "holding"
-    if repeats_random_actions and values.get("init_from"):
-        values["noise"]["name"] = "pink"  # A trained policy must stay in control.
     settings = parse(Settings, values)
     source = _warm_start_source(settings)
     if source:

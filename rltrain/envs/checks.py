@@ -12,23 +12,28 @@ from gymnasium.wrappers import NormalizeObservation, NormalizeReward, vector
 
 from rltrain.envs.base import Environments
 from rltrain.envs.simulator import Simulator
+from rltrain.policy.actions import NEAR
 from rltrain.support.arrays import on_host
 
 SEED = 1  # Any seed would do, as long as the trials that are compared share it.
 STEPS = 3  # A trial is short, because it delays every start and may move real hardware.
-ACTION = 0.25  # A trial's action is mild on the scale of -1 to 1, but has an effect.
 RANDOM_EPISODES = 3  # This many episodes tell a fixed horizon from a chance termination.
+# Rewards that do not repeat are tried this often. Noise then has a correlation of 0 ± 0.16 from one
+# trial to the next, and a drift has one near 1.
+REWARD_TRIALS = 40
+DRIFT_CORRELATION = 0.6
 
 UNREPEATABLE = (
     "The environment gives other observations for the same reset seed and actions, so scores will "
-    "not repeat and a resume will not be exact. That is as it must be for a real machine. In a "
-    "simulator, make reset() call super().reset(seed=seed), draw from self.np_random, and keep "
-    "nothing from the episode before."
+    "not repeat and a resume will not be exact. That is as it must be for a real machine, and a "
+    "machine is explored gently. In a simulator, make reset() call super().reset(seed=seed), draw "
+    "from self.np_random, and keep nothing from the episode before."
 )
 DRIFTING_REWARD = (
-    "The rewards differ for the same reset seed and actions. If they depend on earlier episodes, "
-    "the scores are not the task's: use hparams.reward_scale=auto in place of a wrapper that "
-    "scales them, or move that to env.train_wrappers."
+    "The rewards for the same reset seed and actions change from one episode to the next, so the "
+    "scores could not be compared. Move what changes them to env.train_wrappers or "
+    "env.train_kwargs, or use hparams.reward_scale=auto in place of a wrapper that scales them. "
+    "Draw any random rewards from self.np_random."
 )
 NORMALIZED_REWARD = (
     "NormalizeReward would make each score depend on the episodes before it. Remove it and set "
@@ -76,24 +81,33 @@ def resets_repeat(envs: Environments) -> bool:
     return True
 
 
-def fault_in_play(envs: Environments, other: Environments | None) -> str | None:
+def fault_in_play(envs: Environments, other: Environments, is_scored: bool) -> str | None:
     """Looks for steps that do not repeat, or that change when a second instance is reset."""
     with suppress(Exception):
         obs, rewards = _play(envs)
         obs_again, rewards_again = _play(envs)
         if _differ(obs, obs_again):
             return UNREPEATABLE
-        if _differ(rewards, rewards_again):
+        disturbed, _ = _play(envs, other)
+        if _differ(obs, disturbed):
+            return SHARED
+        if is_scored and _differ(rewards, rewards_again) and not _has_noisy_rewards(envs):
             return DRIFTING_REWARD
-        if other:
-            disturbed, _ = _play(envs, other)
-            if _differ(obs, disturbed):
-                return SHARED
     return None
 
 
-def episode_length(envs: Environments, longest: int) -> int:
-    """Finds by random actions how long the episodes are, where no time limit says so."""
+def _has_noisy_rewards(envs: Environments) -> bool:
+    """Tells unseeded noise, which averages out, from rewards that follow earlier episodes."""
+    totals = np.array([_play(envs)[1].sum() for _ in range(REWARD_TRIALS)])
+    late = totals[REWARD_TRIALS // 2 :]
+    if not _differ(late[1:], late[:-1]):
+        return False
+    deviations = totals - totals.mean()
+    return bool(deviations[1:] @ deviations[:-1] < DRIFT_CORRELATION * (deviations @ deviations))
+
+
+def episode_length(envs: Environments, longest: int, at_rest: bool) -> int:
+    """Finds how long the episodes are, by random actions or with a machine left `at_rest`."""
     rng = np.random.default_rng(0)
     terminated_at = set()
     try:
@@ -101,6 +115,8 @@ def episode_length(envs: Environments, longest: int) -> int:
             _reset(envs, seed)
             for length in range(1, longest + 1):
                 actions = rng.uniform(-1, 1, (envs.size, envs.actions.size)).astype(np.float32)
+                if at_rest:
+                    actions[:] = envs.actions.at_rest()
                 outcome = envs.step(envs.actions.scale(actions))
                 if outcome.truncated[0] or length == longest:
                     return length
@@ -123,7 +139,9 @@ def _play(envs: Environments, other: Environments | None = None) -> tuple[np.nda
     """Returns a trial's observations and rewards. `other` is reset after the first step."""
     observations = [_reset(envs, SEED)]
     rewards = []
-    actions = envs.actions.scale(np.full((envs.size, envs.actions.size), ACTION, np.float32))
+    rest = envs.actions.at_rest()
+    mild = np.where(rest > 0, rest - NEAR, rest + NEAR)
+    actions = envs.actions.scale(np.tile(mild, (envs.size, 1)))
     for step in range(STEPS):
         outcome = envs.step(actions)
         observations.append(on_host(outcome.obs))

@@ -17,6 +17,7 @@ from rltrain.support.errors import BadInput, RunFailed
 
 UNBOUNDED = 1e18  # A bound beyond this means "no bound", as the largest float32 or int64 does.
 SATURATED = 0.99  # An action in [-1, 1] counts as at its bound from here, as tanh never reaches 1.
+NEAR = 0.2  # A tenth of the range is taken to be a move that does a real machine no harm.
 
 
 class Actions:
@@ -108,6 +109,14 @@ class Actions:
         """Converts rows in the environment's units to [-1, 1]. A fixed entry becomes 0."""
         radius = np.where(self.radius > 0, self.radius, np.inf)
         return ((in_units - self.centre) / radius).astype(np.float32)
+
+    def at_rest(self) -> np.ndarray:
+        """Returns the action in [-1, 1] that is taken to leave a machine alone.
+
+        That is 0 in the environment's units, such as no torque or no heat, or else mid-range.
+        """
+        has_zero = (self.flat_low <= 0) & (self.flat_high >= 0)
+        return self.unscale(np.where(has_zero, 0.0, self.centre))
 
     def describe(self) -> dict[str, Any]:
         """Returns the space as plain data, which a policy file holds."""

@@ -50,6 +50,11 @@ class Replay:
     def __len__(self) -> int:
         return len(self.store)
 
+    @property
+    def is_overwriting(self) -> bool:
+        """Whether new transitions have begun to replace old ones."""
+        return self.store.added > len(self.store)
+
     def add(self, transitions: Transitions) -> None:
         added = self.store.add(transitions)
         self.sampler.added(added, len(self.store))
@@ -79,6 +84,12 @@ class Replay:
     def newest_rewards(self, count: int) -> tuple[Tensor, Tensor]:
         """Returns the rewards and the discounts of the last `count` transitions."""
         return self.store.newest_rewards(min(count, len(self)))
+
+    def terminate_at(self, reward: float) -> None:
+        """Turns each of the run's stored transitions that has this reward into a termination."""
+        assert isinstance(self.store, Store)
+        stored = self.store.columns()
+        stored.discount.masked_fill_(stored.reward == reward, 0)
 
     @contextmanager
     def with_some_rows(self) -> Iterator[None]:

@@ -2,11 +2,15 @@
 
 `Goals` swaps the goal in a flat observation, asks the environment for the reward that the new goal
 would have earned, and checks that the environment's answers can be trusted.
+
+A relabelled step terminates if its new goal ends the episode, or if the real step ended for another
+reason than its goal. An environment without compute_terminated() shows what a goal does when a real
+episode first ends on one. A sparse reward then tells which other goals have been reached.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import gymnasium as gym
 import numpy as np
@@ -15,14 +19,15 @@ from rltrain.envs.simulator import Simulator
 from rltrain.envs.wrappers import as_reward
 from rltrain.support.errors import BadInput
 
-Report = Callable[[str, str], None]  # A report takes the kind of fault, and a message.
-
 KEYS = ("achieved_goal", "desired_goal")
 # compute_reward() is refused if none of this many relabelled steps gets another reward. A smaller
 # number would refuse sooner, but might refuse a sound environment by chance.
 ENOUGH_RELABELLED = 500
 # Rewards may disagree in this many episodes, since rounding can move a step over a goal's edge.
 FLUKES = 2
+# If the first so many terminations all come nearest to the goal, they are no chance failures.
+ENDS_NEAR_GOAL = 8
+ENDING = "her ending"  # The run notes this once an episode has ended on reaching its goal.
 DISAGREES = (
     "compute_reward() gives {:g} for a step that was rewarded {:g}, so relabelled and real rewards "
     "disagree. Make step() use compute_reward(), and remove wrappers that change the reward."
@@ -31,10 +36,19 @@ IGNORES_GOAL = (
     "compute_reward() ignores the goal that it is given: no relabelled step has got another reward "
     "than the real one. Make it use its second argument, and not a goal in info or in self."
 )
-ENDS_AT_GOAL = (
-    "Episodes end at the goal, but relabelled ones cannot, which distorts their values. Give the "
-    "environment or a wrapper the method compute_terminated(achieved, desired, info)."
+UNKNOWN_ENDS = (
+    "Episodes end at the goal, but the reward does not show when, so relabelled steps would get "
+    "wrong values. Give the environment the method compute_terminated(achieved, desired, info), "
+    "or use replay=uniform."
 )
+
+
+class Faults(Protocol):
+    """The run's record of its environment's faults, by kind. It lasts through a resume."""
+
+    def note(self, kind: str) -> None: ...
+    def has(self, kind: str) -> bool: ...
+    def refuse(self, kind: str, message: str) -> None: ...
 
 
 class Step(NamedTuple):
@@ -59,10 +73,13 @@ class Goals:
         self,
         simulator: Simulator,
         changes_of: Callable[[slice], list[slice]],
-        warn: Report,
-        refuse: Report,
+        faults: Faults,
+        terminate_at: Callable[[float], None],
     ) -> None:
-        """`changes_of` says where the history holds the changes of an observation's entries."""
+        """`changes_of` says where the history holds the changes of an observation's entries.
+
+        `terminate_at` turns the transitions in replay that have a given reward into terminations.
+        """
         compute_reward = simulator.method("compute_reward")
         if has_goals(simulator) and isinstance(simulator.env.unwrapped, gym.vector.AsyncVectorEnv):
             raise BadInput(
@@ -98,8 +115,10 @@ class Goals:
         # The environment's methods are called through `aside`, which leaves it unchanged, because
         # compute_terminated() may draw a new goal, as AntMaze's does.
         self.aside = simulator.unchanged_by
-        self.warn = warn
-        self.refuse = refuse
+        self.faults = faults
+        self.terminate_at = terminate_at
+        self.ends_near_goal: list[bool] = []  # Each of the first terminations has an entry.
+        self.stays_at_goal = 0  # This many episodes have gone on after reaching their goal.
         self.checked_episodes = 0
         self.disagreements = 0
         self.relabelled_steps = 0
@@ -118,12 +137,25 @@ class Goals:
         reward = self._reward(next_obs, step)
         self.relabelled_steps += 1
         self.has_changed_a_reward |= not _same(reward, step.reward)
+        if step.terminated and not self._ends_at_goal(step.next_obs, step, step.reward):
+            return reward, True
+        return reward, self._ends_at_goal(next_obs, step, reward)
+
+    def _ends_at_goal(self, next_obs: np.ndarray, step: Step, reward: float) -> bool:
+        """Returns whether `next_obs`'s goal, which earns this reward, would end the episode."""
+        if self.faults.has(ENDING):
+            is_as_real = _same(reward, step.reward) and not step.terminated
+            return not is_as_real and _same(reward, self._goal_reward(step))
         if self.compute_terminated:
             try:
-                return reward, bool(np.any(self._call(self.compute_terminated, next_obs, step)))
+                return bool(np.any(self._call(self.compute_terminated, next_obs, step)))
             except NotImplementedError:  # The environment has left the method abstract.
                 self.compute_terminated = None
-        return reward, step.terminated
+        return False
+
+    def _goal_reward(self, step: Step) -> float:
+        """Returns what the step would have earned by landing exactly on its goal."""
+        return self._reward(self.aim(step.next_obs, at=step.next_obs), step)
 
     def _reward(self, next_obs: np.ndarray, step: Step) -> float:
         return as_reward(self._call(self.compute_reward, next_obs, step), "compute_reward()")
@@ -134,7 +166,6 @@ class Goals:
 
     def _check(self, episode: Sequence[Step]) -> None:
         first = episode[0]
-        last = episode[-1]
         self.checked_episodes += 1
         for step in (first, max(episode, key=lambda step: step.reward)):
             has_new_goal = (step.obs[self.desired] != step.next_obs[self.desired]).any()
@@ -142,14 +173,33 @@ class Goals:
             if not (has_new_goal or _same(reward, step.reward)):
                 self.disagreements += 1
                 if self.checked_episodes == 1 or self.disagreements > FLUKES:
-                    self.refuse("her reward", DISAGREES.format(reward, step.reward))
+                    self.faults.refuse("her reward", DISAGREES.format(reward, step.reward))
                 break
         if self.relabelled_steps >= ENOUGH_RELABELLED and not self.has_changed_a_reward:
-            self.refuse("her goal", IGNORES_GOAL)
-        if last.terminated and not self.compute_terminated:
-            on_goal = self._reward(self.aim(last.next_obs, at=last.next_obs), last)
-            if last.success or (_same(on_goal, last.reward) and not _same(on_goal, first.reward)):
-                self.warn("her ending", ENDS_AT_GOAL)
+            self.faults.refuse("her goal", IGNORES_GOAL)
+        self._check_ending(episode)
+
+    def _check_ending(self, episode: Sequence[Step]) -> None:
+        """Learns whether reaching a goal ends an episode, unless compute_terminated() says so."""
+        *earlier, last = episode
+        best = max(earlier, key=lambda step: step.reward, default=None)
+        if best and (best.success or _same(best.reward, self._goal_reward(best))):
+            self.stays_at_goal += 1
+        if not last.terminated or self._ends_at_goal(last.next_obs, last, last.reward):
+            return
+        goal_reward = self._goal_reward(last)
+        # A failure may have one reward whatever the goal is.
+        from_afar = self._reward(self.aim(last.next_obs, at=episode[0].obs), last)
+        is_on_goal = _same(goal_reward, last.reward) and not _same(goal_reward, from_afar)
+        if is_on_goal and not self.stays_at_goal:
+            self.faults.note(ENDING)
+            self.terminate_at(goal_reward)  # Goals were relabelled before this was known.
+            return
+        if best and len(self.ends_near_goal) < ENDS_NEAR_GOAL:
+            self.ends_near_goal.append(is_on_goal or last.reward > best.reward)
+        is_first_success = last.success and not self.stays_at_goal
+        if is_first_success or sum(self.ends_near_goal) == ENDS_NEAR_GOAL:
+            self.faults.refuse(ENDING, UNKNOWN_ENDS)
 
     def _call(self, function: Callable[..., Any], obs: np.ndarray, step: Step) -> Any:
         """Calls the environment's function on a single goal.

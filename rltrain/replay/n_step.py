@@ -184,10 +184,10 @@ class Hindsight:
         episodes = [episode for episode in episodes if episode]
         if not episodes:
             return []
-        rng = copy.deepcopy(self.rng)  # The generator advances only if the user's code succeeds.
-        relabelled = self.goals.aside(lambda: [self._with_later_goals(e, rng) for e in episodes])
         for episode in episodes:
             self.goals.check(episode)
+        rng = copy.deepcopy(self.rng)  # The generator advances only if the user's code succeeds.
+        relabelled = self.goals.aside(lambda: [self._with_later_goals(e, rng) for e in episodes])
         self.rng = rng
         return relabelled
 

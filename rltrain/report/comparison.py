@@ -18,7 +18,7 @@ import yaml
 
 from rltrain.config import yaml_files
 from rltrain.report.groups import Group
-from rltrain.report.statistics import Estimate, aggregates, chance_of_beating, iqm, p_value, widened
+from rltrain.report.statistics import Estimate, aggregates, chance_of_beating, p_value
 from rltrain.support.errors import BadInput
 from rltrain.support.terminal import number
 
@@ -57,7 +57,7 @@ class Comparison(NamedTuple):
 def compare(environment: str, groups: Sequence[Group], better: str | None) -> Comparison:
     """Scores the groups, and ranks them if it is known whether "higher" or "lower" is `better`."""
     sign = {"higher": 1, "lower": -1, None: 0}[better]
-    scored = [(g, widened(iqm(g.scores), g.shared_error)) for g in groups if g.curves]
+    scored = [(group, group.estimate) for group in groups if group.curves]
     if sign:
         scored.sort(key=lambda pair: -sign * pair[1].value)
     ranked = [group for group, _ in scored]
@@ -161,6 +161,9 @@ def _caveats(groups: Sequence[Group]) -> Iterator[str]:
     with_skips = sum(group.with_skips for group in groups)
     if with_skips:
         yield f"Episodes that failed are not in the scores of {with_skips} of the runs."
+    extended = sum(group.extended for group in groups)
+    if extended:
+        yield f"{extended} of the runs were extended, which raised their falling rates again."
     unknown = sum(group.codes.count(None) for group in groups if any(group.codes))
     if unknown:
         yield (

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from rltrain.config.names import method_name
 from rltrain.config.parse import parse
 from rltrain.config.schema import Settings
 from rltrain.config.stored import OPERATIONAL, dotted, experiment, scoring
 from rltrain.report import names
+from rltrain.report.statistics import Estimate, iqm, widened
 from rltrain.runs import evaluations, tensorboard
 from rltrain.runs import scores as fresh_scores
 from rltrain.runs.evaluations import Evaluation
@@ -40,7 +40,12 @@ class Curve(NamedTuple):
     time: np.ndarray  # The wall time is in seconds.
     values: np.ndarray
     fresh: float | None = None  # This is the final policy's score on episodes of its own.
-    shared_error: float = 0.0  # The episodes that all seeds share add this half 95% interval.
+    # The episodes that all seeds share add this half of a 95% interval to each value.
+    shared_errors: np.ndarray | None = None
+
+    @property
+    def errors(self) -> np.ndarray:
+        return np.zeros(len(self.values)) if self.shared_errors is None else self.shared_errors
 
 
 class LeftOut(NamedTuple):
@@ -73,6 +78,7 @@ class Group:
     at: int | None = None  # This step is scored, and None stands for the last.
     is_fresh: bool = False  # The scores are those of `rltrain eval SWEEP`.
     with_skips: int = 0  # This many runs skipped evaluation episodes that failed.
+    extended: int = 0  # This many runs were given more steps after their rates had begun to fall.
     codes: list[Code] = field(default_factory=list)  # Each run with a curve has an entry.
     baselines: dict[str, float] = field(default_factory=dict)
 
@@ -86,8 +92,17 @@ class Group:
         return float(np.interp(self.at or np.inf, curve.steps, curve.values))
 
     @property
+    def estimate(self) -> Estimate:
+        """The score that tables give, with its interval."""
+        return widened(iqm(self.scores), self.shared_error)
+
+    @property
     def shared_error(self) -> float:
-        return 0.0 if self.is_fresh else float(np.mean([c.shared_error for c in self.curves]))
+        if self.is_fresh:
+            return 0.0
+        return fmean(
+            np.interp(self.at or np.inf, curve.steps, curve.errors) for curve in self.curves
+        )
 
 
 def collect(
@@ -101,11 +116,14 @@ def collect(
         if folder.holds_run() or folder.log.exists():
             with _noting_faults(folder, unreadable):
                 runs.append(_read(folder))
+    _count_early_ends_as_extended(runs)
     tags: set[str] = set()  # The runs have logged these. The return needs no such check.
     for run, config in zip(runs, _with_versions(runs), strict=True):
         with _noting_faults(run.folder, unreadable):
             kept = {k: v for k, v in dotted(config).items() if k not in OPERATIONAL}
-            group = groups.get(experiment(config)) or Group(kept, method=method_name(config), at=at)
+            group = groups.get(experiment(config)) or Group(
+                kept, method=names.method(config), at=at
+            )
             _add(group, run, metric, tags)
             groups[experiment(config)] = group
     if tags and metric not in tags:
@@ -152,11 +170,32 @@ def _read(folder: RunFolder) -> Run:
     summary = folder.read_summary()
     seed = parse(Settings, config).seed
     del config["seed"]
-    if summary.get("changes"):  # A run that changed on resuming is no run of its last settings.
-        config["changed"] = "; ".join(summary["changes"])
+    # A run that changed on resuming is no run of its last settings, unless it only went on longer.
+    changes = [change for change in summary.get("changes", ()) if not _is_extension(change)]
+    if changes:
+        config["changed"] = "; ".join(changes)
     noted = summary.get("code")
     code = {module: str(noted[module]) for module in noted} if isinstance(noted, dict) else None
     return Run(folder, config, seed, summary, code)
+
+
+def _is_extension(change: str) -> bool:
+    return change.startswith("steps: ")
+
+
+def _count_early_ends_as_extended(runs: Sequence[Run]) -> None:
+    """Gives a run that reached stop_at_return the `steps` to which its other seeds were raised."""
+    by_settings = defaultdict(list)
+    for run in runs:
+        by_settings[experiment(run.config | {"steps": None})].append(run)
+    for alike in by_settings.values():
+        longest = max(run.config["steps"] for run in alike)
+        seeds = {run.seed for run in alike if run.config["steps"] == longest}
+        for run in alike:
+            has_goal = run.config["stop_at_return"] is not None
+            ended_early = run.summary.get("steps", np.inf) < run.config["steps"]
+            if has_goal and ended_early and run.seed not in seeds:
+                run.config["steps"] = longest
 
 
 def _with_versions(runs: Sequence[Run]) -> Iterator[Config]:
@@ -206,6 +245,7 @@ def _add(group: Group, run: Run, metric: str, tags: set[str]) -> None:
         group.left_out.append(LeftOut(run.folder.path, status, reason))
         return
     group.with_skips += bool(run.summary.get("skipped_evaluation_episodes"))
+    group.extended += any(map(_is_extension, run.summary.get("changes", ())))
     group.codes.append(run.code)
     steps, values = np.array(points).T
     curve = Curve(run.seed, steps, _time_at(steps, rows, run.summary), values)
@@ -214,8 +254,8 @@ def _add(group: Group, run: Run, metric: str, tags: set[str]) -> None:
         if baseline:
             group.baselines[baseline["name"]] = baseline["return"]
         returns = fresh_scores.read(run.folder)
-        error = _shared_error(rows, group.at, run.config["eval"]["episodes"])
-        curve = curve._replace(fresh=fmean(returns) if returns else None, shared_error=error)
+        errors = _shared_errors(rows, run.config["eval"]["episodes"])
+        curve = curve._replace(fresh=fmean(returns) if returns else None, shared_errors=errors)
     group.curves.append(curve)
 
 
@@ -243,15 +283,15 @@ def _fault(
     return None
 
 
-def _shared_error(rows: list[Evaluation], at: int | None, episodes: int) -> float:
-    """Returns half of Student's 95% interval for the mean return of one evaluation.
+def _shared_errors(rows: list[Evaluation], episodes: int) -> np.ndarray | None:
+    """Returns half of Student's 95% interval for the mean return of each evaluation.
 
     Every seed is evaluated from the same few starts, so more seeds do not average this error out.
     """
     if episodes < 2:
-        return 0.0
-    spread = np.interp(at or np.inf, [row.step for row in rows], [row.return_std for row in rows])
-    return float(stdtrit(episodes - 1, 0.975) * spread / np.sqrt(episodes - 1))
+        return None
+    deviations = np.array([row.return_std for row in rows])
+    return stdtrit(episodes - 1, 0.975) * deviations / np.sqrt(episodes - 1)
 
 
 def _time_at(steps: np.ndarray, rows: list[Evaluation], summary: Summary) -> np.ndarray:

@@ -9,6 +9,8 @@ from collections.abc import Collection, Container, Mapping, Sequence
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
+from rltrain.config.algorithms import ALGORITHMS, preset_name
+from rltrain.config.names import method_name
 from rltrain.support.errors import BadInput
 
 if TYPE_CHECKING:
@@ -28,15 +30,22 @@ FOLLOW_INIT_FROM = (
 Config = dict[str, Any]  # The keys are dotted.
 
 
+def method(config: Mapping[str, Any]) -> str:
+    """Returns the user's label, or else the agent and whose settings it had, as "td3 (auto)"."""
+    preset = preset_name(config)
+    if preset == "paper":
+        preset = ALGORITHMS[config["algo"]["name"]].paper_label
+    name = method_name(config)
+    return f"{name} ({preset})" if preset and not config["log"]["label"] else name
+
+
 def names(configs: Sequence[Config], methods: Sequence[str]) -> list[str]:
-    """Returns a distinct name for each config, whose method is its experiment, class or algo."""
+    """Returns a distinct name for each config, which begins with its method."""
     found: list[str] = []
     for config, method in zip(configs, methods, strict=True):
         namesakes = [c for c, other in zip(configs, methods, strict=True) if other == method]
         keys = label(config, _distinguishing_keys(namesakes))
-        shows_method = len(set(methods)) > 1 or not keys
-        name = f"{method} {keys}".strip() if shows_method else keys
-        found.append(unused(name, found))
+        found.append(unused(f"{method} {keys}".strip(), found))
     return found
 
 
@@ -118,14 +127,27 @@ def _pairs(labels: Any, settings: Collection[str]) -> list[tuple[str, str]]:
 def _named(name: str, settings: Collection[str]) -> list[str]:
     """Returns the settings of this name, or else the one whose name holds all of its words."""
     words = _words(name.removeprefix("algo="))
-    exact = [s for s in settings if words in (_words(s), _words(_values(s)))]
+    exact = [s for s in settings if words in map(_words, _spellings(s))]
     if exact:
         return exact
     partly = [s for s in settings if words and set(words) <= _parts(s)]
+    if len(partly) > 1:  # The keys and their order may tell the settings apart.
+        partly = [s for s in partly if words in map(_words, _spellings(_keys(s)))] or partly
     if len(partly) != 1:
         fits = "several settings" if partly else "no setting"
         raise _refusal(f"In labels=, {name} is the name of {fits}.", settings)
     return partly
+
+
+def _spellings(setting: str) -> list[str]:
+    """Returns a setting's name with and without its keys and its preset."""
+    without_preset = re.sub(r"^(\S+) \([^\d)][^)]*\)", r"\1", setting)
+    return [setting, _values(setting), without_preset, _values(without_preset)]
+
+
+def _keys(setting: str) -> str:
+    """Returns a setting's name without its method: "td3 (auto) tau=0.5" gives "tau=0.5"."""
+    return re.sub(r"^[^=]* (?=[\w.]+=)", "", setting)
 
 
 def _values(setting: str) -> str:

@@ -1,4 +1,4 @@
-"""Draws learning curves: the interquartile mean across seeds, with its bootstrap band."""
+"""Draws learning curves: the interquartile mean across seeds, with its 95% band."""
 
 import math
 import textwrap
@@ -12,7 +12,7 @@ from matplotlib.ticker import EngFormatter
 
 from rltrain.report.comparison import Comparison
 from rltrain.report.groups import Group
-from rltrain.report.statistics import Estimate, iqm
+from rltrain.report.statistics import Estimate, iqm, widened
 from rltrain.support.pages import COLOURS, rendered, styled
 
 POINTS = 100  # A line has at most this many points, since each is bootstrapped.
@@ -124,10 +124,24 @@ def _draw(axes: Axes, group: Group, against: str, colour: str, dash: str, smooth
     if curve is None or len(curve[0]) == 1:
         for one in group.curves:
             (line,) = axes.plot(getattr(one, against), one.values, ".-", color=colour)
+        _draw_score(axes, group, against, colour)
         return line
     grid, (middle, low, high) = curve
+    if not np.allclose([middle[-1], low[-1], high[-1]], group.estimate, equal_nan=True):
+        _draw_score(axes, group, against, colour)
     axes.fill_between(grid, low, high, color=colour, alpha=0.18, linewidth=0)
     return axes.plot(grid, middle, color=colour, linestyle=dash)[0]
+
+
+def _draw_score(axes: Axes, group: Group, against: str, colour: str) -> None:
+    """Draws the table's score and interval, for a group whose band does not end in them."""
+    places = [
+        np.interp(group.at or np.inf, curve.steps, getattr(curve, against))
+        for curve in group.curves
+    ]
+    value, low, high = group.estimate
+    axes.plot([np.mean(places)] * 2, [low, high], marker="_", color=colour)
+    axes.plot(np.mean(places), value, marker="o", markersize=4, color=colour)
 
 
 def _aggregate(group: Group, against: str, smooth: int) -> tuple[np.ndarray, Estimate] | None:
@@ -141,9 +155,12 @@ def _aggregate(group: Group, against: str, smooth: int) -> tuple[np.ndarray, Est
     grid = grid[(start <= grid) & (grid <= end)]
     if len(grid) > POINTS:
         grid = np.linspace(start, end, POINTS)
-    ys = (_smoothed(curve.values, smooth) for curve in group.curves)
-    values = [np.interp(grid, x, y) for x, y in zip(xs, ys, strict=True)]
-    return grid, iqm(np.stack(values, axis=-1))
+    values = []
+    errors = []
+    for x, curve in zip(xs, group.curves, strict=True):
+        values.append(np.interp(grid, x, _smoothed(curve.values, smooth)))
+        errors.append(np.interp(grid, x, _smoothed(curve.errors, smooth)))
+    return grid, widened(iqm(np.stack(values, axis=-1)), np.mean(errors, axis=0))
 
 
 def _smoothed(values: np.ndarray, points: int) -> np.ndarray:

@@ -36,7 +36,7 @@ def iqm(scores: np.ndarray) -> Estimate:
     return _bootstrap([scores], lambda x, axis: stats.trim_mean(x, 0.25, axis=axis))
 
 
-def widened(estimate: Estimate, error: float) -> Estimate:
+def widened(estimate: Estimate, error: Any) -> Estimate:
     """Widens an interval by an independent error, given as half of its own 95% interval."""
     value, low, high = estimate
     return Estimate(

@@ -55,14 +55,19 @@ def estimate(value: Estimate | None, form: str | None = None) -> str:
     """Returns text such as "12.3 [11.0, 13.5]", with fewer decimals for a larger value."""
     if value is None:
         return ""
-    if form is None:
-        form = ".3g"
-        if abs(value.value) >= 10:
-            form = ",.1f"
-        if abs(value.value) >= 1000:
-            form = ",.0f"
+    form = form or _format_for(value)
     interval = "" if math.isnan(value.low) else f" [{value.low:{form}}, {value.high:{form}}]"
     return f"{value.value:{form}}{interval}"
+
+
+def _format_for(value: Estimate) -> str:
+    """Returns one format for a value and its interval, with three digits or more of the largest."""
+    size = max((abs(number) for number in value if math.isfinite(number)), default=0) or 1
+    if size < 1e-4:
+        return ".2e"
+    if size >= 10:
+        return "z,.0f" if size >= 1000 else "z,.1f"
+    return f"z.{2 - math.floor(math.log10(size))}f"
 
 
 def across_lines(comparisons: Sequence[Comparison]) -> list[str]:

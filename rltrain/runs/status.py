@@ -5,7 +5,7 @@ from dataclasses import asdict
 from datetime import timedelta
 from typing import Any, Protocol
 
-from rltrain.config.algorithms import ALGORITHMS, UNUSED_BY_APG
+from rltrain.config.algorithms import ALGORITHMS, UNUSED_BY_APG, preset_name
 from rltrain.config.names import method_name
 from rltrain.config.schema import TASK_SECTIONS, Settings
 from rltrain.runs import provenance
@@ -94,6 +94,8 @@ class RunTerminal(Terminal):
         )
         if self.preset:
             say(f"  preset  {self.preset}")
+        if preset_name(asdict(settings)) == "paper":
+            say(f"  paper   {ALGORITHMS[settings.algo.name].paper}")
         for section in SHOWN_SECTIONS:
             values = _values_in_use(settings, section)
             if values:

@@ -5,7 +5,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from rltrain.config.checks import continuation, validate
 from rltrain.config.compose import Composer, choice
 from rltrain.config.interpolation import resolving, values_of
 from rltrain.config.schema import Settings
+from rltrain.config.stored import differences, experiment
 from rltrain.envs import simulator
 from rltrain.envs.make import source_of
 from rltrain.logs.open import open_log
@@ -143,7 +144,11 @@ def _name(varied: list[str], taken: Container[str]) -> str:
 
 
 def place(planned: Sequence[Planned], out: Path) -> list[Planned]:
-    """Gives each run the folder that holds it already, whatever the sweep varied then."""
+    """Gives each run the folder that holds it already, whatever the sweep varied then.
+
+    A run keeps the numbers that `auto` gave it, although they may follow from fewer steps. A new
+    seed takes the same numbers, so that all the seeds of a setting stay one setting.
+    """
     held = {
         folder.path.name: folder.read_config()
         for folder in map(RunFolder, sorted(out.iterdir()))
@@ -153,10 +158,11 @@ def place(planned: Sequence[Planned], out: Path) -> list[Planned]:
     spare = defaultdict(list)
     for name in sorted(held.keys() - {run.name for run in planned}):
         spare[held[name]["seed"]].append(name)
+    has_one_length = len({run.settings.steps for run in planned}) == 1
     placed = []
     for run in planned:
         if run.name not in held:
-            placed.append(_in_a_spare_folder(run, spare[run.settings.seed], held))
+            placed.append(_in_a_spare_folder(run, spare[run.settings.seed], held, has_one_length))
             continue
         settings, conflicts = continuation(held[run.name], run.settings, may_extend=True)
         if conflicts:
@@ -165,16 +171,62 @@ def place(planned: Sequence[Planned], out: Path) -> list[Planned]:
                 "Choose another out=, or sweep over the old and the new values."
             )
         placed.append(run._replace(settings=settings))
-    return placed
+
+    going_on = {run.name: asdict(run.settings) for run in placed if run.name in held}
+    _refuse_unlike_seeds(planned, placed, held, out)
+    by_setting = {_setting(config): config for config in (held | going_on).values()}
+    examples = [config for config in by_setting.values() if config["auto"]]
+    return [run if run.name in held else _like_other_seeds(run, examples) for run in placed]
 
 
-def _in_a_spare_folder(run: Planned, names: list[str], held: dict[str, Any]) -> Planned:
+def _setting(config: dict[str, Any]) -> str:
+    """Returns a text that is the same for runs that differ only in their seeds."""
+    return experiment(config | {"seed": None})
+
+
+def _like_other_seeds(run: Planned, examples: list[dict[str, Any]]) -> Planned:
+    """Gives a new run the automatic numbers of a stored run of its setting, if there is one."""
+    for stored in examples:
+        if stored["steps"] == run.settings.steps:
+            settings, conflicts = continuation(stored, run.settings, free=("seed",))
+            if not conflicts:
+                return run._replace(settings=settings)
+    return run
+
+
+def _refuse_unlike_seeds(
+    planned: Sequence[Planned], placed: Sequence[Planned], held: dict[str, Any], out: Path
+) -> None:
+    """Refuses to extend seeds that began with other numbers, and so would stay rivals."""
+    seeds = defaultdict(list)
+    for wanted, run in zip(planned, placed, strict=True):
+        if run.name in held:
+            seeds[_setting(asdict(wanted.settings))].append(run)
+    for first, *others in seeds.values():
+        if all(held[run.name]["steps"] == run.settings.steps for run in (first, *others)):
+            continue
+        for run in others:
+            pair = asdict(first.settings), asdict(run.settings)
+            changes = differences(*pair, apart_from=("seed", "auto"))
+            if changes:
+                raise BadInput(
+                    f"{first.name} and {run.name} in {out} began with other settings "
+                    f"({'; '.join(changes)}), so they cannot be seeds of one. Choose another out=."
+                )
+
+
+def _in_a_spare_folder(
+    run: Planned, names: list[str], held: dict[str, Any], may_extend: bool
+) -> Planned:
     """Gives the run the first of these folders that holds it, and takes that off the list."""
-    for name in names:
+    for name in sorted(names, key=lambda name: -held[name]["steps"]):
         stored = held[name]
+        # A folder that is named for its steps keeps them. So does an older run, which has not
+        # noted which of its numbers were typed.
+        is_extensible = may_extend and "steps-" not in name and stored["auto"] is not None
         if stored["auto"] is None and "gamma-" in name:  # An older run's name shows a typed gamma.
             stored = stored | {"auto": []}
-        settings, conflicts = continuation(stored, run.settings)
+        settings, conflicts = continuation(stored, run.settings, is_extensible)
         if not conflicts:
             names.remove(name)
             return run._replace(name=name, settings=settings)

@@ -28,6 +28,7 @@ from rltrain.replay.buffer import Mixed, Replay, Store, capacity, keeps_successo
 from rltrain.replay.frames import FrameStore
 from rltrain.replay.her import Goals
 from rltrain.replay.n_step import Hindsight, Linked, NStep, Writer
+from rltrain.runs import tensor_file
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.policies import blank_policy
 from rltrain.runs.sinks import Sinks
@@ -35,7 +36,6 @@ from rltrain.runs.status import Display, Status
 from rltrain.runs.tensorboard import Board
 from rltrain.runs.trackers import Tracker
 from rltrain.support.arrays import derive
-from rltrain.support.errors import BadInput
 from rltrain.training import offline_data
 from rltrain.training.collector import Collector, Episodes, Monitor
 from rltrain.training.device import Hardware, check_memory, choose
@@ -43,7 +43,7 @@ from rltrain.training.diagnostics import Diagnostics, Warnings, setup_faults
 from rltrain.training.environments import RunEnvironments, open_environments, spaces_of
 from rltrain.training.evaluation import Evaluator, Results, Value
 from rltrain.training.learner import Learner, Updater
-from rltrain.training.noise import make_exploration
+from rltrain.training.noise import Limits, make_exploration
 from rltrain.training.reward_scale import AutoRewardScale, BoundedRewardScale, RewardScale
 from rltrain.training.run import Clock, Run, Schedule
 from rltrain.training.timetable import Timetable
@@ -88,13 +88,15 @@ class Wiring:
         self.stack = stack
         self.slot = slot
         self.is_new = not folder.checkpoint.exists()
+        self.starts_trained = bool(settings.init_from) or problem_of(settings.env).starts_trained
         self.monitor = Monitor()
         self.warn_once = Warnings(display.warn)
         self.faults: dict[str, str] = {}  # The run warns of these, by kind, when it starts.
         # Environments come first, since a process that has started CUDA cannot safely fork.
         self.envs = None
         if settings.env.exists:
-            self.envs = open_environments(settings, stack, display.warn, self.is_new)
+            warned = None if self.is_new else _warnings_given(folder)
+            self.envs = open_environments(settings, stack, display.warn, warned)
             self.faults |= self.envs.warnings
         self.settings = _with_gamma(settings, self.envs)
         self.log = None
@@ -118,11 +120,15 @@ class Wiring:
         value = updater.value if isinstance(updater, Learner) and not spec.critic_only else None
         evaluator, baseline = self._evaluation(policy, value)
         faults = setup_faults(settings, envs, hardware) | self.faults
+        first_evaluation = collector.limits.free_from if collector and collector.limits else 0
+        diagnostics = Diagnostics(settings, envs, spaces, replay, faults, self.warn_once)
+        if collector and self.is_new and not self.starts_trained:
+            diagnostics.look_for_time_limit()
         return Run(
             settings=settings,
             folder=self.folder,
             hardware=hardware,
-            timetable=Timetable(settings, evaluates=evaluator is not None),
+            timetable=Timetable(settings, evaluator is not None, first_evaluation),
             envs=self.envs,
             collector=collector,
             replay=replay,
@@ -138,7 +144,7 @@ class Wiring:
             clock=Clock(),
             sinks=self._sinks(),
             status=Status(self.folder, self.display, hardware.describe()),
-            diagnostics=Diagnostics(settings, envs, spaces, replay, faults, self.warn_once),
+            diagnostics=diagnostics,
         )
 
     def spaces(self) -> Spaces:
@@ -171,9 +177,7 @@ class Wiring:
         # A CUDA graph that is collected as garbage while a later run captures its own spoils that.
         self.stack.callback(learner.drop_graphs)
         if self.is_new and learner.users_code:
-            untrained = learner.users_code.untrained()
-            if untrained:
-                raise BadInput(untrained)
+            learner.users_code.refuse_faults()
         if logged and ALGORITHMS[settings.algo.name].offline:
             offline_data.standardize(
                 learner.normalizer, logged.store, spaces.history, settings.data
@@ -189,7 +193,7 @@ class Wiring:
         assert self.envs
         settings = self.settings
         envs = self.envs.training
-        writer = self._writer(envs, memory)
+        writer = self._writer(envs, memory, learner.replay)
         moments = None
         if isinstance(learner.normalizer, Normalizer) and self.OBSERVES_MOMENTS:
             moments = RunningMoments(learner.normalizer, is_frozen=bool(settings.init_from))
@@ -203,31 +207,37 @@ class Wiring:
             shape=(envs.size, envs.actions.size),
             seed=derive(settings.seed, "noise", 0),
             time_limit=envs.time_limit,
-            is_hardware=not self.envs.is_repeatable,
+            is_gentle=self.envs.is_machine or bool(settings.init_from),
         )
+        limits = None
+        if self.envs.is_machine:
+            warmup_steps = settings.hparams.warmup_steps
+            rest = envs.actions.at_rest()
+            limits = Limits(rest, warmup_steps, settings.steps, self.starts_trained)
         return Collector(
             envs=envs,
             episodes=Episodes(envs, partial(derive, settings.seed, "episode")),
             memory=memory,
             act=learner.act,
             noise=noise,
+            limits=limits,
             writer=writer,
             replay=learner.replay,
             moments=moments,
             observe_rewards=learner.reward_scale.observe if learner.reward_scale else None,
             monitor=self.monitor,
             warmup_steps=settings.hparams.warmup_steps,
-            starts_trained=bool(settings.init_from) or problem_of(settings.env).starts_trained,
+            starts_trained=self.starts_trained,
             why_no_rerun=why_no_rerun,
             largest_reward=logged.largest_reward if logged else 0.0,
         )
 
-    def _writer(self, envs: Environments, memory: Memory) -> Writer:
+    def _writer(self, envs: Environments, memory: Memory, replay: Replay) -> Writer:
         settings = self.settings
         gamma = settings.hparams.gamma
         if settings.replay.name == "her":
             assert isinstance(memory, History)
-            goals = Goals(envs.simulator, memory.changes_of, self.warn_once, self.warn_once.refuse)
+            goals = Goals(envs.simulator, memory.changes_of, self.warn_once, replay.terminate_at)
             seed = derive(settings.seed, "her", 0)
             return Hindsight(goals, settings.replay.goals, gamma, envs.size, seed)
         if ALGORITHMS[settings.algo.name].sees_pictures:
@@ -314,6 +324,10 @@ def _reward_scale(agent: Agent, device: torch.device, display: Display) -> Rewar
     return RewardScale(hparams.reward_scale, device) if hparams.reward_scale != 1 else None
 
 
+def _warnings_given(folder: RunFolder) -> list[str]:
+    return tensor_file.load(folder.checkpoint, "checkpoint")["diagnostics"]["given"]
+
+
 def _with_gamma(settings: Settings, envs: RunEnvironments | None) -> Settings:
     """Replaces hparams.gamma=auto with a number that suits the length of an episode."""
     if not auto.is_open(settings):
@@ -321,7 +335,8 @@ def _with_gamma(settings: Settings, envs: RunEnvironments | None) -> Settings:
     if envs and envs.training.time_limit:
         length = envs.training.time_limit
     elif envs and not ALGORITHMS[settings.algo.name].offline:
-        length = checks.episode_length(envs.evaluation or envs.training.parts()[0], auto.LONGEST)
+        played = envs.evaluation or envs.training.parts()[0]
+        length = checks.episode_length(played, auto.LONGEST, at_rest=envs.is_machine)
     else:
         length = longest_episode(settings.data, auto.LONGEST)
     return auto.settled(settings, auto.for_length(length))

@@ -20,7 +20,7 @@ from rltrain.replay.n_step import Writer
 from rltrain.replay.transitions import Steps, Transitions
 from rltrain.support.arrays import Array, beside, on_host, with_rows
 from rltrain.support.state import Stateful
-from rltrain.training.noise import Exploration
+from rltrain.training.noise import Exploration, Limits
 
 MOST_TAPED_STEPS = 100_000  # A longer tape would make a resume slow, so it is dropped.
 MOST_TAPED_BYTES = 2**25  # A larger tape would swell each checkpoint, so it is dropped too.
@@ -37,6 +37,7 @@ class Collector:
     memory: Memory
     act: Callable[[Array], Array]  # This maps the network's inputs to the actor's outputs.
     noise: Exploration
+    limits: Limits | None  # Only a real machine has these.
     writer: Writer  # This turns steps into transitions: n-step returns, or hindsight goals.
     replay: Replay
     moments: RunningMoments | None
@@ -100,10 +101,15 @@ class Collector:
     def _choose_actions(self) -> tuple[Array, Array | None]:
         """Returns the actions in [-1, 1], and the same without noise unless they are random."""
         if self.steps < self.warmup_steps and not self.starts_trained:
-            return beside(self.noise.random(), self.inputs), None
-        outputs = self.act(self.inputs)
-        after_warmup = max(self.steps - self.warmup_steps, 0)
-        return self.noise.perturb(outputs, after_warmup), self.noise.noise_free(outputs)
+            actions = beside(self.noise.random(), self.inputs)
+            noise_free = None
+        else:
+            outputs = self.act(self.inputs)
+            actions = self.noise.perturb(outputs, max(self.steps - self.warmup_steps, 0))
+            noise_free = self.noise.noise_free(outputs)
+        if self.limits:
+            actions = self.limits.apply(actions, noise_free, self.sigma, self.steps)
+        return actions, noise_free
 
     def _store(self, batches: list[Transitions]) -> None:
         for transitions in batches:

@@ -28,7 +28,10 @@ IMPROVEMENT = 0.1  # A return has improved once it has risen by this share of it
 SCALE_RATIO = 1_000  # Observations are badly scaled if one entry is this many times another.
 SCALE_SAMPLE = 1_000  # Their sizes are taken from this many transitions.
 CHECKED_FRAMES = 100  # The first pictures are checked. If all these are blank, the run is refused.
-ALIKE_ENDS = 5  # If this many episodes terminate at the same step, that is likely a time limit.
+# If this many episodes all terminate at the same step, that is no chance. Short episodes agree by
+# chance more often, so they must also add up to this many steps.
+ALIKE_ENDS = 5
+ALIKE_STEPS = 100
 ENDLESS_LENGTH = 5_000  # A first episode of this many steps may never end.
 SUSPECT_LENGTH = 1_000  # A run that ends sooner warns of a first episode this long.
 
@@ -44,6 +47,13 @@ class Warnings:
         if message and kind not in self.given:
             self.given.append(kind)
             self.warn(message)
+
+    def note(self, kind: str) -> None:
+        """Remembers a fault that the run puts right by itself, also after a resume."""
+        self.given.append(kind)
+
+    def has(self, kind: str) -> bool:
+        return kind in self.given
 
     def refuse(self, kind: str, message: str | None) -> None:
         """Stops the run, unless it was begun by a version that only warned of this fault."""
@@ -74,17 +84,23 @@ class Diagnostics:
         self.normalizes = settings.network.normalize_obs or bool(spaces.picture)
         self.frames_to_check = CHECKED_FRAMES if spaces.picture else 0
         self.has_seen_something = False
-        self.first_ends: list[int] = []  # The first episodes terminated at these steps, or 0.
+        self.terminations: Terminations | None = None
+        self.needs_every_step = bool(self.frames_to_check)
         self.timed_out: list[int] = []  # The first truncated episodes had these lengths.
         self.stuck_since: list[float] | None = None  # This holds a step, and the return then.
         self.scale_checked = False
+
+    def look_for_time_limit(self) -> None:
+        """A trained policy may well end each episode at the same step, so it is not checked."""
+        assert self.envs
+        self.terminations = Terminations(self.envs.settings.action_repeat)
 
     def check_setup(self) -> None:
         for kind, message in self.setup_faults.items():
             self.warn_once(kind, message)
 
     def observe(self, steps: Steps, outcome: Outcome) -> None:
-        """Checks a step that begins or ends an episode, or any step while `frames_to_check`."""
+        """Checks a step that begins or ends an episode, or any while `needs_every_step`."""
         assert self.envs
         if self.picture and self.frames_to_check:
             for obs in on_host(outcome.obs)[outcome.valid]:
@@ -92,8 +108,12 @@ class Diagnostics:
         if steps.length[0] == 1:
             self.warn_once.refuse("bounds", changed_bounds(self.envs.simulator))
         for i in steps.ended[:ALIKE_ENDS]:
-            if outcome.terminated[i] or outcome.truncated[i]:
-                self._check_end(int(steps.length[i]), bool(outcome.terminated[i]))
+            if outcome.truncated[i] and not outcome.terminated[i]:
+                self._check_time_out(int(steps.length[i]))
+        if self.terminations and not self.terminations.observe(steps):
+            self.terminations = None
+        is_recording = self.terminations is not None and self.terminations.is_recording
+        self.needs_every_step = is_recording or bool(self.frames_to_check)
 
     def _check_frame(self, picture: Picture, obs: np.ndarray) -> None:
         self.frames_to_check = max(self.frames_to_check - 1, 0)
@@ -107,14 +127,11 @@ class Diagnostics:
                 "Check what the environment renders, and unset SDL_VIDEODRIVER if it is dummy."
             )
 
-    def _check_end(self, length: int, has_terminated: bool) -> None:
-        if self.envs and not has_terminated and len(self.timed_out) < 2:
+    def _check_time_out(self, length: int) -> None:
+        if self.envs and len(self.timed_out) < 2:
             self.timed_out.append(length)
             wanted_length = self.envs.settings.wanted_length
             self.warn_once("inner limit", inner_limit(self.timed_out, wanted_length))
-        if len(self.first_ends) < ALIKE_ENDS:
-            self.first_ends.append(length if has_terminated else 0)
-            self.warn_once("terminated", _time_limit_as_termination(self.first_ends))
 
     def check(
         self,
@@ -206,6 +223,66 @@ class Diagnostics:
         self.scale_checked = state["scale_checked"]
 
 
+class Terminations:
+    """Refuses episodes that all terminate at one step, if nothing that is observed foretells it.
+
+    Such an end is a time limit. As a termination it teaches the critic that the world may end at
+    any moment. A clock in the observation, or a state that always fails so soon, makes it right.
+    """
+
+    def __init__(self, action_repeat: int) -> None:
+        self.action_repeat = action_repeat
+        self.length = 0  # Every episode so far has terminated at this step.
+        self.rounds = 0  # Each environment has played this many of them.
+        self.low: Any = np.inf  # These are each entry's extremes, before an episode's last step.
+        self.high: Any = -np.inf
+        self.before_end: list[np.ndarray] = []  # The last steps began from these observations.
+        self.at_end: list[np.ndarray] = []
+
+    @property
+    def is_recording(self) -> bool:
+        """Recording begins with the second round, which most runs never come to."""
+        return self.rounds > 0
+
+    def observe(self, steps: Steps) -> bool:
+        """Returns whether the question is still open."""
+        length = int(steps.length[0])
+        if not len(steps.ended):
+            if self.is_recording:
+                obs = on_host(steps.obs)
+                self.low = np.minimum(self.low, obs.min(axis=0))
+                self.high = np.maximum(self.high, obs.max(axis=0))
+            return not self.is_recording or length < self.length
+        if not steps.terminated.all() or length == 1 or self.length not in (0, length):
+            return False
+        if self.is_recording:
+            self.before_end += list(on_host(steps.obs))
+            self.at_end += list(on_host(steps.next_obs))
+        self.length = length
+        self.rounds += 1
+        episodes = self.rounds * len(steps.ended)
+        if self.rounds == 1 or episodes < max(ALIKE_ENDS, ALIKE_STEPS / length):
+            return True
+        if not self._is_foretold():
+            raise BadInput(
+                f"every episode has terminated at step {length * self.action_repeat:,}, and "
+                "nothing in the observation foretells it, so that is a time limit. Return "
+                "truncated in place of terminated, or start again with "
+                f"env.max_episode_steps={(length - 1) * self.action_repeat}. If the task does end "
+                "there, add the time to the observation."
+            )
+        return False
+
+    def _is_foretold(self) -> bool:
+        """Returns whether some entry has a value at every end that it has at no other time."""
+        before = np.array(self.before_end)
+        at_end = np.array(self.at_end)
+        # A clock that is a sine and a cosine has no extreme at the end, but always the same value.
+        is_clock = (np.ptp(at_end, axis=0) == 0) & (before != at_end).all(axis=0)
+        extremes = [((x < self.low) | (x > self.high)).all(axis=0) for x in (before, at_end)]
+        return bool(np.any([is_clock, *extremes]))
+
+
 def setup_faults(
     settings: Settings, envs: Environments | None, hardware: Hardware
 ) -> dict[str, str]:
@@ -217,15 +294,3 @@ def setup_faults(
     if envs and has_goals(envs.simulator) and learns_goals_unaided:
         faults["goals"] = "This is a goal environment. If its rewards are sparse, add replay=her."
     return faults
-
-
-def _time_limit_as_termination(ends: list[int]) -> str | None:
-    length = ends[0]
-    if ends != [length] * ALIKE_ENDS or length <= 1:
-        return None
-    return (
-        f"Every episode has terminated at step {length:,}, which looks like a time limit. The "
-        "policy is then taught that the world ends there, at a moment that it may not see coming. "
-        "If it is one, return truncated in place of terminated, or start again with "
-        f"env.max_episode_steps={length - 1}."
-    )

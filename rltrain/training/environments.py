@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from rltrain.config.algorithms import ALGORITHMS, FOR_PICTURES
+from rltrain.config.auto import MANY_ENVS
 from rltrain.config.problems import problem_of
 from rltrain.config.schema import Settings
 from rltrain.envs import checks
@@ -20,8 +21,13 @@ class RunEnvironments(NamedTuple):
 
     training: Environments
     evaluation: Environments | None
-    is_repeatable: bool  # One seed always gives one first observation, unlike on real hardware.
+    is_repeatable: bool  # One seed always gives the same observations, unlike on real hardware.
     warnings: dict[str, str]  # Each kind of warning has its message.
+
+    @property
+    def is_machine(self) -> bool:
+        """Whether this may be real hardware. Many environments at once are a simulator's."""
+        return not self.is_repeatable and self.training.size < MANY_ENVS
 
     @property
     def may_be_shared(self) -> bool:
@@ -35,9 +41,13 @@ class RunEnvironments(NamedTuple):
 
 
 def open_environments(
-    settings: Settings, stack: ExitStack, warn: Warn, is_new: bool
+    settings: Settings, stack: ExitStack, warn: Warn, warned: list[str] | None
 ) -> RunEnvironments:
-    """Only a new run is refused for a fault. A resumed run goes on as it began."""
+    """Only a new run is refused for a fault. A resumed run goes on as it began.
+
+    `warned` has the kinds of warning that a resumed run has given, and is None for a new run.
+    """
+    is_new = warned is None
     training = stack.enter_context(open_for_training(settings.env, settings.seed, warn))
     evaluation = None
     if settings.eval.episodes:
@@ -48,19 +58,17 @@ def open_environments(
     if is_new:
         _refuse(checks.wrapper_fault(training.simulator))
         _refuse(checks.wrapper_fault(probed.simulator))
-    is_repeatable = checks.resets_repeat(probed)
+    is_repeatable = checks.resets_repeat(probed) and "unrepeatable" not in (warned or ())
     if is_new:  # The resets just made may have changed the bounds.
         _refuse(checks.changed_bounds(probed.simulator))
-    warnings = {} if is_repeatable else {"seed": checks.UNREPEATABLE}
-    # Random actions could harm real hardware, which an only or an unrepeatable instance may be.
+    # Trial steps could harm real hardware, which an only or an unrepeatable instance may be.
     if is_new and is_repeatable and probed is not parts[0]:
-        fault = checks.fault_in_play(probed, parts[0])
+        fault = checks.fault_in_play(probed, parts[0], is_scored=evaluation is not None)
+        is_repeatable = fault != checks.UNREPEATABLE
         # A controller that was tuned beforehand was tuned by comparing runs of the same episodes.
-        must_repeat = problem_of(settings.env).must_repeat
-        if fault == checks.SHARED or (fault == checks.UNREPEATABLE and must_repeat):
-            raise BadInput(fault)
-        if fault:
-            warnings["seed"] = fault
+        if is_repeatable or problem_of(settings.env).must_repeat:
+            _refuse(fault)
+    warnings = {} if is_repeatable else {"unrepeatable": checks.UNREPEATABLE}
     if not ALGORITHMS[settings.algo.name].sees_pictures:
         warnings |= _unseen_picture(training)
     return RunEnvironments(training, evaluation, is_repeatable, warnings)

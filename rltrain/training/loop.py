@@ -100,7 +100,10 @@ def _record_video(run: Run) -> None:
 def _finish(run: Run) -> None:
     resume.save(run)
     if not run.updater.updates and run.steps >= run.settings.steps:
+        policy = "untrained"
+        if run.collector and run.collector.starts_trained:
+            policy = f"still that of {run.settings.init_from or 'its start'}"
         raise RunFailed(
-            "the run has made no updates, so its policy is untrained. Resume it with steps= "
+            f"the run has made no updates, so its policy is {policy}. Resume it with steps= "
             f"above hparams.warmup_steps plus hparams.update_every{run.schedule.selection.DELAY}."
         )

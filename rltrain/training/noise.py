@@ -11,6 +11,8 @@ Warm-up draws uniform actions. After that, with x a process that is drawn for ea
 
 A system with inertia averages white noise out, so correlated noise takes it further. An actor such
 as SAC's gives a distribution instead, and explores with action = tanh(mean + std N(0, 1)).
+
+On a real machine, `Limits` then restrains the action, whatever the algorithm and the noise.
 """
 
 import math
@@ -19,7 +21,8 @@ from typing import Any
 import numpy as np
 
 from rltrain.config.schema import Noise, OUNoise
-from rltrain.support.arrays import Array, beside, library_of, limited
+from rltrain.policy.actions import NEAR
+from rltrain.support.arrays import Array, beside, library_of, limited, on_host
 
 # The bounds are arrays, since NumPy would convert plain numbers at every step.
 LOWEST = np.array(-1.0)
@@ -35,25 +38,33 @@ SHORTEST_REPEAT = 0.01  # A random action is repeated for at least this share of
 LONGEST_REPEAT = 0.1
 REPEATS_PER_EPISODE = 20  # Repeats start at this rate in warm-up, and at sigma times it later.
 
+FIRST_MOVE = 0.05  # A machine's action changes by this much in a step at first: 2.5% of its range.
+# A machine's limits widen over half of the steps after warm-up, and over this many at most. A
+# longer time would be gentler, but the policy cannot be evaluated until it has passed.
+LONGEST_WIDENING = 10_000
+
 
 def make_exploration(
     settings: Noise | OUNoise | None,
     shape: tuple[int, int],
     seed: int,
     time_limit: int | None,
-    is_hardware: bool = False,
+    is_gentle: bool = False,
 ) -> "Exploration":
-    """`shape` is the number of environments, and the size of an action."""
+    """`shape` is the number of environments, and the size of an action.
+
+    Exploration that `is_gentle` never takes control away from the policy.
+    """
     if settings is None:
         return Sampling(Noise(0, None, None, "gaussian"), shape, seed)
     if settings.name == "ou":
         return OrnsteinUhlenbeck(settings, shape, seed, length=1)
     affordable = max(MOST_DRAWN_AHEAD // math.prod(shape), SHORTEST_SEQUENCE)
     length = min(time_limit or USUAL_LENGTH, LONGEST_SEQUENCE, affordable)
-    if settings.name == "pink":
+    if settings.name == "holding" and not is_gentle:
+        return RepeatedActions(settings, shape, seed, length)
+    if settings.name in ("pink", "holding"):
         return Pink(settings, shape, seed, length)
-    if settings.name == "holding":
-        return RepeatedActions(settings, shape, seed, length, is_hardware)
     return Exploration(settings, shape, seed)
 
 
@@ -176,14 +187,10 @@ class RepeatedActions(Pink):
     A policy steers against noise, so one that has settled for too little, such as hovering in
     place of landing, stays as it is. It cannot steer against a repeated action. Repeats begin once
     an episode has lasted its full time, or a robot that falls over would never learn to stay up.
-    Real hardware gets none, since nothing would control it meanwhile.
     """
 
-    def __init__(
-        self, settings: Noise, shape: tuple[int, int], seed: int, length: int, is_hardware: bool
-    ) -> None:
+    def __init__(self, settings: Noise, shape: tuple[int, int], seed: int, length: int) -> None:
         super().__init__(settings, shape, seed, length)
-        self.is_hardware = is_hardware
         self.has_lasted = False
         self.repeated = np.zeros(shape, np.float32)
         self.steps_left = np.zeros(self.num_envs, int)
@@ -197,7 +204,7 @@ class RepeatedActions(Pink):
         return self._with_repeats(actions, self.sigma(steps_after_warmup))
 
     def _with_repeats(self, actions: Array, sigma: float) -> Array:
-        if self.is_hardware or not self.has_lasted:
+        if not self.has_lasted:
             self.has_lasted = not self.unused.all()
             return actions
         chance = REPEATS_PER_EPISODE * sigma / self.length
@@ -228,6 +235,49 @@ class RepeatedActions(Pink):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.repeated[:] = state["held"]
-        self.steps_left[:] = state["steps_left"]
-        self.has_lasted = state["has_lasted"]
+        if "held" in state:  # Gentle exploration saves no repeats.
+            self.repeated[:] = state["held"]
+            self.steps_left[:] = state["steps_left"]
+            self.has_lasted = state["has_lasted"]
+
+
+class Limits:
+    """Keeps a real machine from wild moves. Replay stores the actions that the machine gets.
+
+    Noise never takes an action further from the actor's than NEAR, or sigma if that is larger.
+    A new actor knows nothing yet, so at first there are two more limits:
+
+        |action - rest|            <= g NEAR
+        |action - previous action| <= g FIRST_MOVE
+
+    g is 1 in warm-up, and then grows geometrically until neither limit is left. So the machine gets
+    a large action only after the critic has seen what slightly smaller ones do.
+    """
+
+    def __init__(self, rest: np.ndarray, warmup_steps: int, steps: int, is_trained: bool) -> None:
+        self.rest = rest
+        self.previous = rest
+        self.warmup_steps = warmup_steps
+        self.widening = min(math.ceil((steps - warmup_steps) / 2), LONGEST_WIDENING)
+        self.free_from = 0 if is_trained else warmup_steps + self.widening
+
+    def apply(self, actions: Array, noise_free: Array | None, sigma: float, step: int) -> Array:
+        """`noise_free` is None for the uniform actions of warm-up."""
+        wanted = on_host(actions)
+        if noise_free is None:
+            low, high = self._around_rest(NEAR)
+            wanted = low + (high - low) * (wanted + 1) / 2
+        else:
+            most = max(NEAR, sigma)
+            wanted = wanted.clip(on_host(noise_free) - most, on_host(noise_free) + most)
+        if step < self.free_from:
+            share = max(step - self.warmup_steps, 0) / max(self.widening, 1)
+            growth = (2 / FIRST_MOVE) ** share
+            move = growth * FIRST_MOVE
+            wanted = wanted.clip(*self._around_rest(growth * NEAR))
+            wanted = wanted.clip(self.previous - move, self.previous + move)
+            self.previous = wanted
+        return beside(wanted.astype(np.float32), actions)
+
+    def _around_rest(self, distance: float) -> tuple[np.ndarray, np.ndarray]:
+        return np.maximum(self.rest - distance, -1), np.minimum(self.rest + distance, 1)

@@ -130,13 +130,19 @@ class AutoRewardScale(RewardScale):
             self.has_news = True
 
     def prepare(self, replay: Replay) -> None:
-        if not self.is_settled and (self.has_news or len(replay) >= 2 * self.fitted_rows):
+        if not self.is_settled and (self.has_news or self._has_outgrown_fit(replay)):
             self._fit(replay)
             self._publish()
             if self.is_settled:
                 self._tell_of_scale()
         elif self.has_news:
             self._publish()
+
+    def _has_outgrown_fit(self, replay: Replay) -> bool:
+        """Returns whether replay has doubled since the last fit, or has filled up before that."""
+        if self.fitted_rows < ENOUGH_TO_FIT and replay.is_overwriting:
+            return len(replay) != self.fitted_rows
+        return len(replay) >= 2 * self.fitted_rows
 
     def _fit(self, replay: Replay) -> None:
         rewards, discounts = _newest_rewards(replay)
@@ -150,7 +156,8 @@ class AutoRewardScale(RewardScale):
         self.typical = float(sizes.mean()) if varies else unshifted_size
         self.largest = max(float(sizes.max()), ROUNDING * unshifted_size)
         self.fitted_rows = len(replay)
-        self.is_settled = varies and len(replay) >= min(ENOUGH_TO_FIT, replay.capacity)
+        has_enough = len(replay) >= min(ENOUGH_TO_FIT, replay.capacity) or replay.is_overwriting
+        self.is_settled = varies and has_enough
 
     def _unit(self) -> float:
         """Returns the size of reward that is scaled to 1. Rewards that are all 0 get no scale."""

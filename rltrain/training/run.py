@@ -72,7 +72,7 @@ class Run:
             self.steps = self.collector.steps
             self.schedule.observe(steps, before, self.steps)
             ends_or_begins_episode = len(steps.ended) or steps.length[0] == 1
-            if ends_or_begins_episode or self.diagnostics.frames_to_check:
+            if ends_or_begins_episode or self.diagnostics.needs_every_step:
                 self.diagnostics.observe(steps, outcome)
         else:
             self.steps += 1

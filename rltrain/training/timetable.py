@@ -14,7 +14,9 @@ LONGEST_UNSAVED = 600
 class Timetable:
     """Remembers when each chore was last done. `is_over` is whether the run has reached its end."""
 
-    def __init__(self, settings: Settings, evaluates: bool) -> None:
+    def __init__(self, settings: Settings, evaluates: bool, first_evaluation: int = 0) -> None:
+        """Before step `first_evaluation`, the policy may not play without training's limits."""
+        self.first_evaluation = first_evaluation
         self.last_step = settings.steps
         self.intervals = {"log": settings.log.every, "checkpoint": settings.checkpoint.every}
         if evaluates:
@@ -34,6 +36,8 @@ class Timetable:
     def is_evaluation_due(self, steps: int, is_over: bool, steps_at_stake: int) -> bool:
         """`steps_at_stake` is the age of the training episode that evaluating would cut short."""
         if "evaluation" not in self.intervals or not self._is_due("evaluation", steps, is_over):
+            return False
+        if steps < self.first_evaluation and not is_over:
             return False
         if is_over or not steps_at_stake:
             return True

@@ -42,6 +42,8 @@ def start(run: Run) -> str:
         raise BadInput(
             f"init_from: {source.path} corrects a task's PID, so no run can start from it."
         )
+    if not (state["learner"]["updates"] or saved["init_from"]):
+        raise BadInput(f"init_from: {source.path} has made no updates yet. Let it train first.")
     _refuse_mismatch(latest, run.policy, saved, settings)
 
     agent = learner.agent

@@ -10,6 +10,7 @@ from helpers import ROOT, curves, filled_learner, outcome, settings, tiny, train
 
 import rltrain
 from rltrain.agents.traceable import why_unsteady
+from rltrain.support.errors import BadInput
 
 
 def own(name):
@@ -78,6 +79,40 @@ def test_no_way_of_keeping_state_or_drawing_is_frozen(habit, monkeypatch):
 
 def test_weights_that_nothing_trains_are_refused(cli):
     assert "No optimiser trains your agent's gain" in cli(*tiny(own("Idle"))).err
+
+
+@pytest.mark.parametrize(
+    ("name", "says"),
+    [
+        ("Mistyped", "Did you mean actor_loss"),
+        ("Acting", "Nothing calls own_agents.Acting.act"),
+        ("Forwarding", "Nothing calls own_agents.Forwarding.forward"),
+        ("Averaging", "critic_outputs is above 1"),
+        ("Discounting", "Set hparams.gamma"),
+        ("Keyed", "Nothing reads the key beta"),
+    ],
+)
+def test_what_would_have_no_effect_is_refused_beside_a_real_hook(name, says):
+    with pytest.raises(BadInput, match=says):
+        train("run", own(name))
+
+
+def recurrent(role, keeps):
+    return f"network.{role}={{_target_:toy_networks.Recurrent,keeps:{keeps}}}"
+
+
+@pytest.mark.parametrize(
+    ("role", "keeps"),
+    [("actor", "always"), ("actor", "acting"), ("actor", "rows"), ("critic", "always")],
+)
+def test_a_network_with_a_memory_is_refused(role, keeps):
+    with pytest.raises(BadInput, match=rf"network\.{role} .* env\.history"):
+        train("run", recurrent(role, keeps))
+
+
+@pytest.mark.parametrize("sound", [own("Helped"), recurrent("actor", "nothing")])
+def test_helpers_that_are_called_and_attributes_without_effect_are_accepted(sound):
+    assert train("run", sound, "graphs=false", "steps=42")["status"] == "finished"
 
 
 def test_faults_in_its_keys_and_its_class_are_named(cli):

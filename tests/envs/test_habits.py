@@ -26,6 +26,7 @@ from rltrain.envs import isolation
 from rltrain.support.errors import BadInput
 
 HER = ("replay=her", "steps=300", "hparams.warmup_steps=280")
+LONG_HER = ("replay=her", "steps=1500", "hparams.warmup_steps=1498", "eval.every=1500")
 
 
 def test_a_registered_id_has_the_episodes_of_gym_make():
@@ -92,12 +93,7 @@ def test_a_simulator_may_change_directory(cli, tmp_path):
     [
         ((faulty("Unseeded"),), "will not repeat"),
         ((faulty("Unseeded"), "eval.episodes=0"), "will not repeat"),
-        (("env.wrappers=[faulty_envs.RunningReward]",), "hparams.reward_scale"),
         ((faulty("OwnLimit"), "env.max_episode_steps=15"), "a limit inside"),
-        (
-            (faulty("EndsAtGoal"), *HER, "steps=900", "hparams.warmup_steps=880"),
-            "compute_terminated",
-        ),
     ],
 )
 def test_what_cannot_be_put_right_gets_one_warning(overrides, says):
@@ -112,6 +108,10 @@ def test_what_cannot_be_put_right_gets_one_warning(overrides, says):
         (("env.wrappers=[gymnasium.wrappers.NormalizeObservation]",), "network.normalize_obs"),
         ((faulty("SharedWorld"),), "env.subprocess=true"),
         ((faulty("SharedWorld"), "env.num_envs=4", "eval.episodes=0"), "env.subprocess=true"),
+        (("env.wrappers=[faulty_envs.RunningReward]",), "hparams.reward_scale"),
+        (("env.wrappers=[faulty_envs.Curriculum]",), "env.train_wrappers"),
+        ((faulty("DenseGoal"), *HER), "compute_terminated"),
+        ((faulty("DenseGoal"), "env.kwargs.tells_success=false", *LONG_HER), "compute_terminated"),
         ((faulty("GoalInInfo"), *HER), "ignores the goal"),
         ((toy("Reach"), *HER, "env.wrappers=[{_target_:toy_envs.Louder,by:2}]"), "disagree"),
     ],
@@ -133,6 +133,8 @@ def test_an_environment_that_ends_itself_late_is_scored_on_its_whole_episode():
         (faulty("SharedWorld"), "env.subprocess=true"),
         (faulty("Pooled"), "env.subprocess=true"),
         ("env.train_wrappers=[gymnasium.wrappers.NormalizeReward]",),
+        ("env.train_wrappers=[faulty_envs.RunningReward]", "env.num_envs=2", "eval.episodes=0"),
+        ("env.wrappers=[faulty_envs.NoisyReward]",),
         (toy("Reach"), *HER),
     ],
 )
@@ -154,6 +156,15 @@ def test_relabelling_leaves_the_live_episode_alone(tmp_path, monkeypatch):
     train("parts", *common, stop_at=75)
     assert not train("parts", *common)["warnings"]
     assert outcome(tmp_path / "whole") == outcome(tmp_path / "parts")
+
+
+@pytest.mark.parametrize(("name", "edge"), [("EndsAtGoal", -2), ("Cliff", -0.8)])
+def test_a_relabelled_step_ends_where_a_real_one_would(name, edge):
+    train("run", faulty(name), *LONG_HER, stop_at=600)
+    assert not train("run", faulty(name), *LONG_HER)["warnings"]
+    rows = checkpoint("run")["replay"]["store"]["rows"]
+    reward, x, _, _, discount = rows[:, 4:].T
+    assert len(rows) > 4000 and torch.equal(discount == 0, (reward == 1) | (x < edge))
 
 
 def test_no_transition_spans_a_reset_that_the_environment_made():

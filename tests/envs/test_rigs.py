@@ -6,8 +6,9 @@ import sys
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import pytest
-from helpers import Forked, is_gone, tiny, train, wait_for
+from helpers import Forked, curves, is_gone, tiny, train, wait_for
 
 import rltrain
 from rltrain.training.learner import Learner
@@ -37,6 +38,50 @@ def test_no_random_action_is_held_on_a_machine(drifts_from, holds):
     long = "env.max_episode_steps=20", "hparams.warmup_steps=110", "eval.episodes=0"
     train("run", RIG, f"env.kwargs.drifts_from={drifts_from}", "noise=auto", *long)
     assert any(a == b for a, b in pairwise(moves(calls())[:110])) == holds
+
+
+def sent():
+    return np.array([float(line.split()[1]) for line in moves(calls())])
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        "preset=auto",  # This also plays some episodes to find their length.
+        "noise=ou noise.sigma=2",
+        "algo=sac",
+        "algo=td7 algo.embedding=8",
+        "env.kwargs.drifts_from=2",  # Its resets repeat, as those of a machine that homes do.
+    ],
+)
+def test_a_machine_is_moved_gently_until_the_actor_has_learnt(mix):
+    common = (RIG, "steps=1040", "hparams.actor_lr=0.1", "eval.every=20", "graphs=false")
+    for stop_at in (30, 70):
+        train("run", *common, *mix.split(), stop_at=stop_at)
+        actions = sent()
+        assert 0.05 < np.abs(actions).max() <= 0.2 * 40 ** (30 / 500)
+        assert np.abs(np.diff(actions[-30:])).max() <= 0.05 * 40 ** (30 / 500)
+
+
+@pytest.mark.parametrize(("bounds", "near"), [("[0,100]", (0, 10)), ("[20,80]", (44, 56))])
+def test_warm_up_stays_near_no_input_or_else_mid_range(bounds, near):
+    train("run", RIG, f"env.kwargs.bounds={bounds}", stop_at=40)
+    actions = sent()
+    assert near[0] <= actions.min() < actions.max() <= near[1]
+
+
+def test_a_machine_is_not_evaluated_while_its_actions_are_limited():
+    train("run", RIG, "eval.every=20", "graphs=false")
+    assert [step for step, _ in curves("run")["eval/return"]] == [80, 100, 120]
+
+
+def test_a_warm_start_holds_no_random_action_either():
+    simulated = (RIG, "env.kwargs.drifts_from=99", "env.max_episode_steps=20", "eval.episodes=0")
+    train("first", *simulated, "steps=42")
+    calls()
+    noise = ("noise=auto", "noise.sigma=0.3", "hparams.warmup_steps=118")
+    train("second", *simulated, *noise, "init_from=first")
+    assert np.diff(sent()).all()
 
 
 def test_a_resume_repeats_no_move(cli):

@@ -22,6 +22,9 @@ from rltrain.runs.folder import RunFolder
 from rltrain.support.errors import BadInput
 from rltrain.support.files import CHECKSUMS
 
+TD3 = "td3 (paper)"
+DDPG = "ddpg (TD3-paper settings)"
+
 
 def made_up_runs(name, scores, *overrides, status="finished", changes=(), code=None):
     config = asdict(settings(*overrides))
@@ -86,13 +89,13 @@ def test_no_winner_is_named_without_evidence(td3, ddpg, verdict):
 
 @pytest.mark.parametrize(
     ("td3", "ddpg", "verdict"),
-    [([6, 7, 8, 9, 10], [1, 2, 3, 4, 5], "td3 wins"), ([100], [1], "Too few seeds")],
+    [([6, 7, 8, 9, 10], [1, 2, 3, 4, 5], "td3 (paper) wins"), ([100], [1], "Too few seeds")],
 )
 def test_a_report_gives_its_verdict_its_table_and_its_picture(cli, td3, ddpg, verdict):
     made_up_runs("a", td3, "algo=td3")
     made_up_runs("b", ddpg, "algo=ddpg")
     assert verdict in cli("report", "runs").out
-    assert {row["setting"] for row in table()} == {"td3", "ddpg"}
+    assert {row["setting"] for row in table()} == {TD3, DDPG}
     assert Path("runs/report.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -100,7 +103,7 @@ def test_environments_are_never_pooled(cli):
     for name, task in (("a", "env.kwargs.scale=1"), ("b", "env.kwargs.scale=100")):
         made_up_runs(name, [len(task), len(task)], task)
         made_up_runs(name + "2", [0, 0], task, "hparams.tau=0.5")
-    assert "P(tau=0.005 beats tau=0.5) = 1.00" in cli("report", "runs").out
+    assert f"P({TD3} tau=0.005 beats {TD3} tau=0.5) = 1.00" in cli("report", "runs").out
     assert [(row["environment"].split()[1], row["iqm"]) for row in table()][::2] == [
         ("scale=1", "18.0"),
         ("scale=100", "20.0"),
@@ -154,7 +157,7 @@ def test_many_rivals_need_more_seeds(seeds, verdict):
 def test_a_run_changed_on_resuming_is_a_group_of_its_own():
     made_up_runs("a", [1])
     made_up_runs("b", [2], changes=["hparams.tau: 1 -> 0.005 at step 10"])
-    assert {label[:19] for label in seeds_by_label()} == {"changed=hparams.tau", "td3"}
+    assert {label[:31] for label in seeds_by_label()} == {f"{TD3} changed=hparams.tau", TD3}
 
 
 def test_scores_that_were_measured_differently_are_not_ranked_together():
@@ -282,10 +285,10 @@ def test_labels_go_by_name(cli):
     made_up_runs("b", [2], "algo=ddpg")
     assert labelled("{td3:Ours,ddpg:Theirs}") == {"Ours": 1, "Theirs": 2}
     assert labelled("[TD3,DDPG]") == labelled("[DDPG,TD3]") == {"TD3": 1, "DDPG": 2}
-    assert labelled(r"{algo\=td3:7}") == {"7": 1, "ddpg": 2}
+    assert labelled(r"{algo\=td3:7}") == {"7": 1, DDPG: 2}
     for labels in ("[Ours,Theirs]", "{sac:A}", "{td3:A,ddpg:A}", "{td3:A,TD3:B}", "{td3:[A]}", "A"):
         result = cli("report", "runs", f"labels={labels}")
-        assert result.code == 2 and "td3: for td3" in result.err and not result.out
+        assert result.code == 2 and f"td3 paper: for {TD3}" in result.err and not result.out
 
 
 def test_a_setting_is_named_by_its_values_or_by_its_class():
@@ -310,9 +313,9 @@ def test_versions_of_the_users_code_are_kept_apart():
     made_up_runs("second", [3], code={"plant": "b" * 64, "tools": "c" * 64})
     made_up_runs("unknown", [4, 5, 6])
     assert seeds_by_label() == {
-        "code=plant@aaaaaaaa": 2,
-        "code=plant@bbbbbbbb": 1,
-        "code=unknown": 3,
+        f"{TD3} code=plant@aaaaaaaa": 2,
+        f"{TD3} code=plant@bbbbbbbb": 1,
+        f"{TD3} code=unknown": 3,
     }
 
 
@@ -321,5 +324,5 @@ def test_other_modules_are_no_other_version():
     made_up_runs("b", [1, 2], code={"plant": "a" * 64})
     shutil.rmtree("runs/b-0")
     made_up_runs("old", [3])
-    assert seeds_by_label() == {"ddpg": 2, "td3": 2}
+    assert seeds_by_label() == {DDPG: 2, TD3: 2}
     assert "1 of the runs did not note the version" in verdicts()[0]

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import tiny, toy, train
-from report.test_report import made_up_runs, table
+from report.test_report import TD3, made_up_runs, table
 
 import rltrain
 from rltrain.report.statistics import aggregates
@@ -23,7 +23,12 @@ def test_settings_carry_the_names_that_the_user_gave(cli):
     for tau in (0.1, 0.2):
         train(f"runs/{tau}", f"hparams.tau={tau}", "steps=42")
     cli("report", "runs", "labels={scaled:Ours}")
-    assert {row["setting"] for row in table()} == {"bold", "Ours", "td3 tau=0.1", "td3 tau=0.2"}
+    assert {row["setting"] for row in table()} == {
+        "bold",
+        "Ours",
+        f"{TD3} tau=0.1",
+        f"{TD3} tau=0.2",
+    }
 
 
 def test_a_sweep_is_scored_on_episodes_that_differ_from_seed_to_seed(cli):
@@ -45,6 +50,8 @@ def test_an_interval_covers_the_chance_in_starts_that_all_seeds_share(cli):
         evaluations.write(file, [(10, 0, 0, 5, None), (20, 5, 3, 5, None)])
     assert "rltrain eval runs" in cli("report", "runs").out
     assert float(table()[0]["iqm_high"]) == pytest.approx(5 + 2.262, abs=1e-3)
+    band = Path("runs/curves.csv").read_text().splitlines()[-1].split(",")[-2:]
+    assert list(map(float, band)) == pytest.approx([5 - 2.262, 5 + 2.262], abs=1e-3)
 
 
 def test_a_score_at_a_step_and_smoothing(cli):
@@ -81,10 +88,10 @@ def study():
 def test_several_environments_give_one_table_with_aggregates_and_one_legend(cli, study):
     cli("report", "runs", "reference=ends.yaml", "labels={sac:'R&D_1'}")
     pooled = {r["setting"]: float(r["iqm"]) for r in table() if "normalised" in r["environment"]}
-    assert pooled == {"td3": 0.5, "R&D_1": 0.75}
+    assert pooled == {TD3: 0.5, "R&D_1": 0.75}
     latex = Path("runs/report.tex").read_text()
-    assert r"Environment & R\&D\_1 & td3 \\" in latex and "Optimality gap" in latex
-    assert Path("runs/report.svg").read_text().count("<!-- td3 (n=5) -->") == 1
+    assert r"Environment & R\&D\_1 & td3 (paper) \\" in latex and "Optimality gap" in latex
+    assert Path("runs/report.svg").read_text().count("<!-- td3 (paper) (n=5) -->") == 1
     Path("ends.yaml").write_text("Pendulum-v1: [0, 1]")
     assert (
         "For toy_envs:toy/Aim-v0, ends.yaml needs"

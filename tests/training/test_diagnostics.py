@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from helpers import LEARN, PIXELS, tiny, toy, train
 
+from rltrain.support.errors import BadInput
 from rltrain.training import diagnostics
 
 
@@ -14,7 +15,6 @@ from rltrain.training import diagnostics
         ((toy("Kelvin"),), "observation[0] reaches"),
         ((toy("Kelvin"),), "critic is diverging"),
         ((toy("Reach"),), "replay=her"),
-        (("env=toy_envs:OwnClock", "env.kwargs={length:9,how:terminated}"), "a time limit. The"),
         (("hparams.actor_lr=5", "steps=400", "log.every=100"), "stuck at their bounds"),
     ],
 )
@@ -36,6 +36,30 @@ def test_a_run_that_would_learn_nothing_is_refused_and_its_policy_is_not_exporte
     assert idle.code == 1 and "made no updates" in idle.err
     train("early", stop_at=30)
     assert "untrained" in cli("export", "early", "to=p.c").err and not Path("p.c").exists()
+
+
+def test_a_warm_start_without_updates_is_not_called_untrained(cli):
+    train("early", stop_at=30)
+    assert "early has made no updates" in cli(*tiny("init_from=early")).err
+    train("trained", "steps=42")
+    idle = cli(*tiny("init_from=trained", "hparams.update_every=500", "steps=42"))
+    assert idle.code == 1 and "its policy is still that of trained" in idle.err
+
+
+@pytest.mark.parametrize(
+    "overrides", ["env.kwargs.shows=nothing", "env.kwargs.shows=nothing env.num_envs=3 steps=150"]
+)
+def test_a_time_limit_that_is_reported_as_a_termination_is_refused(overrides):
+    shift = ("env=faulty_envs:Shift", "graphs=false", *overrides.split())
+    with pytest.raises(BadInput, match=r"env\.max_episode_steps=9\."):
+        train("refused", *shift)
+    assert train("mended", *shift, "env.max_episode_steps=9")["warnings"] == []
+
+
+@pytest.mark.parametrize("shows", ["time", "dial", "fall"])
+def test_terminations_at_one_step_are_right_if_they_can_be_seen_coming(shows):
+    result = train("run", "env=faulty_envs:Shift", f"env.kwargs.shows={shows}", "graphs=false")
+    assert (result["status"], result["warnings"]) == ("finished", [])
 
 
 @pytest.mark.parametrize(("declared", "actual"), [(255, 1), (1, 255)])

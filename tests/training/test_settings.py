@@ -34,6 +34,7 @@ CHANGE_TRAINING = {
         hparams.lr_schedule=linear hparams.max_grad_norm=0.001 env=Pendulum-v1""",
     "noise=ou noise.final_sigma=0 noise.decay_steps=50": """noise.theta=0.5 noise.dt=0.1
         noise.final_sigma=0.5 noise.decay_steps=20""",
+    "hparams.lr_schedule=linear": "hparams.final_lr_share=0.5",
     "replay=lap env.kwargs.scale=30": "replay.alpha=0.9 replay=uniform",
     f"{toy('Reach')} replay=her": "replay.goals=2",
     "algo=sac": """algo.initial_alpha=0.1 algo.target_entropy=0 algo.critics=1 hparams.smoothness=1
@@ -54,7 +55,7 @@ CHANGE_TRAINING = {
 CHANGE_REPORTS = {
     ("scores", "curves"): "eval.every=51 eval.episodes=2 eval.seed=1 eval.max_steps=6",
     ("curves",): "log.every=26",
-    (): "checkpoint.every=7 log.label=mine",
+    (): "checkpoint.every=7 log.label=mine log.preset=mine",
 }
 # These choose a path with a test of its own, which is named here.
 TESTED_BY = {
@@ -78,6 +79,7 @@ TESTED_BY = {
     "env.duration": "test_a_reactor_that_ignites_is_solved_as_scipy_solves_it",
     "env.inputs": "test_the_review_of_a_linear_loop_agrees_with_python_control",
     "env.keep_info": "test_kept_info_is_summed_as_the_rewards_are",
+    "env.max_step": "test_max_step_finds_an_event_that_is_too_short_to_be_seen",
     "env.on_error": "test_failed_episodes_are_skipped_and_counted",
     "env.output": "test_an_output_function_and_a_rate_limit_apply",
     "env.outputs": "test_its_task_file_trains_a_controller_for_the_true_plant",
@@ -162,6 +164,11 @@ def test_the_test_that_is_named_for_a_setting_exists_and_sets_it(key, test):
 def test_the_record_of_auto_cannot_be_set(cli):
     refused = cli("auto=[steps]")
     assert refused.code == 2 and "KEY=auto" in refused.err
+
+
+def test_a_last_share_of_the_rates_needs_a_schedule(cli):
+    refused = cli("preset=paper", "hparams.final_lr_share=0.1")
+    assert refused.code == 2 and "lr_schedule=constant" in refused.err
 
 
 def test_no_setting_is_left_untested():

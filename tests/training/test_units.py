@@ -107,6 +107,15 @@ def test_a_warm_up_of_equal_rewards_waits_for_one_that_differs(constant):
     assert scaled[-1] == pytest.approx(LARGEST, rel=0.01) and scaled[:-1].abs().max() < 0.01
 
 
+def test_the_scale_settles_in_a_buffer_too_small_to_double():
+    learner = empty_learner(AUTO, "steps=9000", "hparams.buffer_size=1200")
+    rng = np.random.default_rng(0)
+    fed(learner, -rng.random(700))
+    assert not learner.reward_scale.is_settled
+    scaled = fed(learner, -0.1 * rng.random(1200))
+    assert learner.reward_scale.is_settled and scaled.abs().mean() == pytest.approx(TYPICAL)
+
+
 def test_a_rare_large_prize_shrinks_the_scale_and_ordinary_rewards_do_not():
     learner = empty_learner(AUTO, "steps=9000")
     costs = -np.random.default_rng(0).random(2000) * 1e-3
