@@ -1,4 +1,6 @@
 # @package _global_
 # The TD3 author's current code. The values are in train.yaml.
+hparams: {}
+
 log:
   preset: paper

@@ -91,7 +91,9 @@ def fault_in_play(envs: Environments, other: Environments, is_scored: bool) -> s
         disturbed, _ = _play(envs, other)
         if _differ(obs, disturbed):
             return SHARED
-        if is_scored and _differ(rewards, rewards_again) and not _has_noisy_rewards(envs):
+        # A solver's rounding moves the observations too, so it is not taken for a drift.
+        has_other_rewards = np.array_equal(obs, obs_again) and _differ(rewards, rewards_again)
+        if is_scored and has_other_rewards and not _has_noisy_rewards(envs):
             return DRIFTING_REWARD
     return None
 

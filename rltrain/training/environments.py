@@ -15,19 +15,18 @@ from rltrain.policy.pictures import Picture
 from rltrain.policy.policy import Spaces
 from rltrain.support.errors import BadInput
 
+# The environments in these packages are all simulators.
+SUITES = ("gymnasium.envs.", "gymnasium_robotics.", "shimmy.")
+
 
 class RunEnvironments(NamedTuple):
     """The environments of one run, and what trying them has shown."""
 
     training: Environments
     evaluation: Environments | None
-    is_repeatable: bool  # One seed always gives the same observations, unlike on real hardware.
+    is_repeatable: bool  # One seed always gives one first observation, unlike on real hardware.
+    is_machine: bool  # It does not repeat itself, and is not known to be a simulator.
     warnings: dict[str, str]  # Each kind of warning has its message.
-
-    @property
-    def is_machine(self) -> bool:
-        """Whether this may be real hardware. Many environments at once are a simulator's."""
-        return not self.is_repeatable and self.training.size < MANY_ENVS
 
     @property
     def may_be_shared(self) -> bool:
@@ -58,20 +57,24 @@ def open_environments(
     if is_new:
         _refuse(checks.wrapper_fault(training.simulator))
         _refuse(checks.wrapper_fault(probed.simulator))
-    is_repeatable = checks.resets_repeat(probed) and "unrepeatable" not in (warned or ())
+    is_repeatable = checks.resets_repeat(probed)
+    repeats_in_play = is_repeatable and "unrepeatable" not in (warned or ())
     if is_new:  # The resets just made may have changed the bounds.
         _refuse(checks.changed_bounds(probed.simulator))
     # Trial steps could harm real hardware, which an only or an unrepeatable instance may be.
     if is_new and is_repeatable and probed is not parts[0]:
         fault = checks.fault_in_play(probed, parts[0], is_scored=evaluation is not None)
-        is_repeatable = fault != checks.UNREPEATABLE
+        repeats_in_play = fault != checks.UNREPEATABLE
         # A controller that was tuned beforehand was tuned by comparing runs of the same episodes.
-        if is_repeatable or problem_of(settings.env).must_repeat:
+        if repeats_in_play or problem_of(settings.env).must_repeat:
             _refuse(fault)
-    warnings = {} if is_repeatable else {"unrepeatable": checks.UNREPEATABLE}
+    is_machine = not (repeats_in_play or _is_known_simulator(training))
+    warnings = {} if repeats_in_play else {"unrepeatable": checks.UNREPEATABLE}
     if not ALGORITHMS[settings.algo.name].sees_pictures:
         warnings |= _unseen_picture(training)
-    return RunEnvironments(training, evaluation, is_repeatable, warnings)
+    return RunEnvironments(
+        training, evaluation, is_repeatable and not is_machine, is_machine, warnings
+    )
 
 
 def spaces_of(envs: Environments, settings: Settings) -> Spaces:
@@ -107,6 +110,12 @@ def _refuse_unequal_spaces(training: Environments, evaluation: Environments) -> 
             f"{evaluation.spaces()}. Move what changes them from env.train_kwargs or "
             "env.train_wrappers to env.kwargs or env.wrappers."
         )
+
+
+def _is_known_simulator(envs: Environments) -> bool:
+    """Some simulators do not repeat either, such as BipedalWalker, or large batches on a GPU."""
+    classes = type(list(envs.simulator.layers())[-1]).__mro__
+    return envs.size >= MANY_ENVS or any(kind.__module__.startswith(SUITES) for kind in classes)
 
 
 def _refuse(fault: str | None) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import Forked, curves, is_gone, tiny, train, wait_for
+from helpers import Forked, checkpoint, curves, is_gone, tiny, train, wait_for
 
 import rltrain
 from rltrain.training.learner import Learner
@@ -68,6 +68,12 @@ def test_warm_up_stays_near_no_input_or_else_mid_range(bounds, near):
     train("run", RIG, f"env.kwargs.bounds={bounds}", stop_at=40)
     actions = sent()
     assert near[0] <= actions.min() < actions.max() <= near[1]
+
+
+def test_a_simulator_of_gymnasiums_is_no_machine_although_it_does_not_repeat():
+    pytest.importorskip("Box2D")
+    train("run", "env=BipedalWalker-v3", stop_at=20)
+    assert checkpoint("run")["replay"]["store"]["rows"][:, 24:28].abs().max() > 0.9
 
 
 def test_a_machine_is_not_evaluated_while_its_actions_are_limited():
