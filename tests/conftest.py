@@ -2,11 +2,14 @@
 
 import gc
 import signal
+from functools import cache
 from typing import NamedTuple
 from unittest import mock
 
+import forking
 import pytest
 import torch
+from joblib.externals.loky.backend import context as loky_context
 
 from rltrain.cli.main import main
 from rltrain.control import autotune
@@ -40,6 +43,23 @@ def _with_usual_signals():
 def _without_waiting_for_the_disk():
     """A tiny run syncs some 30 times, which only a power cut could tell from not syncing."""
     with mock.patch("os.fsync", lambda descriptor: None):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _with_forks_for_interpreters(request, monkeypatch):
+    if not request.node.get_closest_marker("fresh_interpreters"):
+        monkeypatch.setattr("subprocess.Popen", forking.Popen)
+        monkeypatch.setattr(loky_context, "_DEFAULT_START_METHOD", "fork")  # for a sweep's jobs=
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _with_one_onnx_registry():
+    """torch builds the same table of operators for each export, which is a third of its time."""
+    from torch.onnx._internal.exporter import _registration
+
+    registry = _registration.ONNXRegistry
+    with mock.patch.object(registry, "from_torchlib", cache(registry.from_torchlib)):
         yield
 
 
