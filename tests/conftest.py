@@ -59,7 +59,7 @@ def _with_one_onnx_registry():
     from torch.onnx._internal.exporter import _registration
 
     registry = _registration.ONNXRegistry
-    with mock.patch.object(registry, "from_torchlib", cache(registry.from_torchlib)):
+    with mock.patch.object(registry, "from_torchlib", staticmethod(cache(registry.from_torchlib))):
         yield
 
 
