@@ -139,7 +139,9 @@ def test_fit_check_goes_from_a_simulated_log_to_c(script, quick_tuning):
 
 def test_gpu_check_runs_on_the_cpu_and_fails_what_has_not_learnt(script):
     """The tests of CUDA are left out."""
-    output = script("gpu-check", "--device=cpu", "--overrides", *SMALL, code=1)
+    output = script(
+        "gpu-check", "--device=cpu", "--overrides", *SMALL, "env.max_episode_steps=50", code=1
+    )
     assert_says(output, "graphs=true: # steps/s", "graphs=false: # steps/s", "84x84: # updates/s")
     assert output.endswith("FAILED: learning\n")
 

@@ -6,7 +6,6 @@ explodes or a critic that errs, costs only time.
 
 import math
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,8 +35,7 @@ from rltrain.runs import tensor_file
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.status import Display
 from rltrain.support.arrays import derive
-from rltrain.support.errors import BadInput
-from rltrain.support.memory import free_memory
+from rltrain.support.memory import require
 from rltrain.training.build import Slot, Training, Wiring
 from rltrain.training.device import COPIES_OF_ACTIVATION, COPIES_OF_WEIGHT, Hardware
 from rltrain.training.learner import Updater
@@ -69,7 +67,7 @@ class TaskWiring(Wiring):
         """The plant shows its size first, since opening the environments allocates episodes."""
         source_of(settings.env).check()
         self.closed_loop = stack.enter_context(ClosedLoop(settings.env, training=True))
-        _check_memory(settings, self.closed_loop, slot.claims)
+        require(_memory_needs(settings, self.closed_loop), slot.claims)
         super().__init__(settings, folder, display, stack, slot)
 
     def spaces(self) -> Spaces:
@@ -94,18 +92,22 @@ class TaskWiring(Wiring):
         self, spec: NetworkSpec, spaces: Spaces, memory: Memory, hardware: Hardware
     ) -> Training:
         settings = self.settings
-        if not ALGORITHMS[settings.algo.name].unrolls:
-            return super().training(spec, spaces, memory, hardware)
+        if ALGORITHMS[settings.algo.name].unrolls:
+            training = Training(self._unroller(spec, hardware))
+        else:
+            training = super().training(spec, spaces, memory, hardware)
+        self._start_from_pid(training.updater)
+        return training
+
+    def _unroller(self, spec: NetworkSpec, hardware: Hardware) -> Unroller:
+        settings = self.settings
         with borrowed_torch_generator(derive(settings.seed, "weights")):
             agent = APG(spec, settings.hparams)
         normalizer = Normalizer(spec.obs_size) if settings.network.normalize_obs else nn.Identity()
         warn = self.display.warn
-        return Training(
-            Unroller(agent, normalizer, self.law, self.closed_loop, settings, hardware, warn)
-        )
+        return Unroller(agent, normalizer, self.law, self.closed_loop, settings, hardware, warn)
 
     def selection(self, updater: Updater) -> Selection:
-        self._start_from_pid(updater)
         return ModelSelection(self.settings, updater.policy, self.law, self.closed_loop)
 
     @torch.no_grad()
@@ -119,19 +121,6 @@ class TaskWiring(Wiring):
             memories = np.array(usual_episodes(self.closed_loop, self.law).memories[1:])
             is_played = self.closed_loop.simulation.is_played
             RunningMoments(updater.normalizer).observe(memories[is_played])
-
-
-def _check_memory(settings: Settings, closed_loop: ClosedLoop, claims: Path | None) -> None:
-    """Refuses simulations that will not fit. A learner's replay is checked as in any run."""
-    needs = _memory_needs(settings, closed_loop)
-    needed = sum(needs.values())
-    free = free_memory(needed, claims)
-    if needed > free:
-        raise BadInput(
-            f"This run needs {needed / 2**30:,.1f} GiB of memory, and this machine has "
-            f"{max(free, 0) / 2**30:,.1f} GiB free for it. Most is for "
-            f"{max(needs, key=needs.__getitem__)}."
-        )
 
 
 def _memory_needs(settings: Settings, closed_loop: ClosedLoop) -> dict[str, int]:
@@ -151,18 +140,18 @@ def _memory_needs(settings: Settings, closed_loop: ClosedLoop) -> dict[str, int]
 
     effort = autotune.WHERE_FAST if model.is_fast else autotune.WHERE_SLOW
     tuning = effort.population * effort.episodes * task.steps * (sample + memory // 2)
-    needs = {f"tuning on episodes of {task.steps:,} samples. Shorten duration, or raise dt": tuning}
+    needs = {f"tuning on episodes of {task.steps:,} samples. Shorten duration or raise dt.": tuning}
     if not ALGORITHMS[settings.algo.name].unrolls:
         episodes = settings.env.num_envs * task.steps * sample
-        return needs | {"the environments' episodes. Lower env.num_envs or duration": episodes}
+        return needs | {"the environments' episodes. Lower env.num_envs or duration.": episodes}
     network = Footprint.of(1, [memory // 4, *settings.network.hidden, inputs])
     if isinstance(model, StateModel) and model.is_linear:  # One Jacobian serves all samples.
         jacobian //= task.steps
     episode = task.steps * (2 * sample + memory + jacobian)
     episode += 4 * COPIES_OF_ACTIVATION * network.activations
     return needs | {
-        "a batch. Lower hparams.batch_size or duration": settings.hparams.batch_size * episode,
-        "the network. Lower network.hidden": 4 * COPIES_OF_WEIGHT * network.weights,
+        "a batch. Lower hparams.batch_size or duration.": settings.hparams.batch_size * episode,
+        "the network. Lower network.hidden.": 4 * COPIES_OF_WEIGHT * network.weights,
     }
 
 

@@ -21,7 +21,9 @@ from rltrain.envs.sync import LocalEnv, Member, SyncEnvs
 from rltrain.envs.vector import VectorEnvs
 from rltrain.support.arrays import derive
 from rltrain.support.errors import BadInput
+from rltrain.support.memory import require
 
+BYTES_PER_OBSERVED = 12  # A step holds each float32 of the last, the next and the kept input.
 SECOND_INSTANCE = (
     "rltrain: this was a second instance of the environment. If only one can be open, "
     "set eval.episodes=0 and keep env.num_envs=1 and env.subprocess=false."
@@ -37,6 +39,7 @@ def open_for_training(settings: Env, seed: int, warn: Warn) -> Environments:
         return _as_vector(first, warn)
     with ExitStack() as opened:
         opened.callback(first.close)
+        _check_memory(first)
         # With subprocesses, the instance in this process only describes the others.
         members: list[Member] = [] if settings.subprocess else [LocalEnv(first)]
         try:
@@ -120,3 +123,11 @@ def _as_vector(simulator: Simulator, warn: Warn) -> VectorEnvs:
     except BaseException:
         simulator.close()
         raise
+
+
+def _check_memory(first: Simulator) -> None:
+    """Refuses more environments than there is room for, by the size of their observations."""
+    settings = first.settings
+    floats = first.observations.size * (settings.frames + settings.history)
+    part = "the environments' observations. Lower env.num_envs, or shrink the observation."
+    require({part: BYTES_PER_OBSERVED * floats * settings.num_envs})

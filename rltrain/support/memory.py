@@ -3,12 +3,14 @@
 import platform
 import re
 import resource
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 from filelock import FileLock
+
+from rltrain.support.errors import BadInput
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
@@ -17,6 +19,21 @@ VERSIONS = (
     ("", "memory.max", "memory.current"),
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
 )
+
+
+def require(needs: Mapping[str, int], claims: Path | None = None) -> None:
+    """Refuses what will not fit on this machine. Each key names a part in bytes, and its remedy."""
+    refuse_above(free_memory(sum(needs.values()), claims), needs, "this machine")
+
+
+def refuse_above(free: int, needs: Mapping[str, int], where: str) -> None:
+    needed = sum(needs.values())
+    if needed > free:
+        raise BadInput(
+            f"This run needs {needed / 2**30:,.1f} GiB of memory, and {where} has "
+            f"{max(free, 0) / 2**30:,.1f} GiB free for it. Most is for "
+            f"{max(needs, key=needs.__getitem__)}"
+        )
 
 
 def free_memory(wanted: int = 0, claims: Path | None = None) -> int:

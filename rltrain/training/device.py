@@ -21,7 +21,7 @@ from rltrain.envs import isolation
 from rltrain.replay.buffer import column_widths, keeps_successor
 from rltrain.replay.frames import slot_bytes
 from rltrain.support.errors import BadInput
-from rltrain.support.memory import free_memory
+from rltrain.support.memory import refuse_above, require
 
 TORCH = Backend("torch", torch_backend.record)
 CUDA = Backend("torch", cuda.record)
@@ -174,25 +174,16 @@ def check_memory(
         f"the log ({logged_rows:,} rows of {spec.obs_size:,} observed numbers). Use a part "
         "of it, or a shorter env.history"
     )
-    needs = {
+    for_networks = "the networks. Lower network.hidden, the algo's sizes or the observation's"
+    floats = {
         for_replay: capacity * stored,
         for_log: logged_rows * transition,
-        "the networks. Lower network.hidden, or shrink the observation": COPIES_OF_WEIGHT * weights,
-        "a batch. Lower hparams.batch_size": batch,
+        for_networks: COPIES_OF_WEIGHT * weights,
+        "a batch. Lower hparams.batch_size, or the networks' sizes": batch,
     }
-    needed = FLOAT_BYTES * sum(needs.values())
-    largest = f"{max(needs, key=needs.__getitem__)}. {hint}"
+    needs = {f"{part}. {hint}".strip(): FLOAT_BYTES * count for part, count in floats.items()}
     if device.type == "cuda":
-        _refuse_above(torch.cuda.mem_get_info(device)[0], needed, str(device), largest)
+        refuse_above(torch.cuda.mem_get_info(device)[0], needs, str(device))
         # The host needs room only for the copy of replay that saving makes.
-        needed = FLOAT_BYTES * needs[for_replay]
-        largest = f"{for_replay}."
-    _refuse_above(free_memory(needed, claims), needed, "this machine", largest)
-
-
-def _refuse_above(free: int, needed: int, where: str, largest: str) -> None:
-    if needed > free:
-        raise BadInput(
-            f"This run needs {needed / 2**30:,.1f} GiB of memory, and {where} has "
-            f"{max(free, 0) / 2**30:,.1f} GiB free for it. Most is for {largest.strip()}"
-        )
+        needs = {f"{for_replay}.": FLOAT_BYTES * floats[for_replay]}
+    require(needs, claims)

@@ -122,7 +122,7 @@ def test_other_commands(cli, arguments, says):
     ],
 )
 def test_a_task_beyond_the_memory_is_refused_before_tuning(cli, monkeypatch, arguments, says):
-    monkeypatch.setattr("rltrain.control.training.free_memory", lambda *_: 2**30)
+    monkeypatch.setattr("rltrain.support.memory.free_memory", lambda *_: 2**30)
     result = cli(write(), *arguments.split())
     assert result.code == 2 and says in result.err and "Tuning" not in result.out
 
@@ -155,3 +155,9 @@ def test_windows_is_sent_to_wsl():
     """
     child = subprocess.run([sys.executable, "-c", dedent(program)], capture_output=True, text=True)
     assert child.stdout == "[2, 2, 2, 2]\n" and child.stderr.count("Use WSL") == 5
+
+
+def test_more_environments_than_fit_are_refused_before_they_are_built(cli, monkeypatch):
+    monkeypatch.setattr("rltrain.support.memory.free_memory", lambda *_: 2**20)
+    result = cli("env=Pendulum-v1", "env.num_envs=4096", "env.history=100")
+    assert result.code == 2 and "Lower env.num_envs" in result.err
