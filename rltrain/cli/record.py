@@ -26,6 +26,7 @@ from rltrain.policy.policy import Policy
 from rltrain.runs import trust
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.policies import load_for_run
+from rltrain.support import search
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
 from rltrain.support.memory import free_memory
@@ -36,6 +37,7 @@ USAGE = "rltrain record RUN|module:name env=ID episodes=N to=PATH"
 OTHER_COLUMNS = 5  # A row also holds its episode, its step, its reward and two flags.
 
 
+@search.command()
 def main(arguments: list[str]) -> int:
     paths, pairs = split_paths(arguments)
     env_keys, others = split_env_keys(pairs)

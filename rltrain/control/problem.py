@@ -1,4 +1,4 @@
-"""A control task as the rest of rltrain sees it. Every way into control/ starts here."""
+"""A control task as the rest of rltrain sees it."""
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -56,7 +56,7 @@ class TaskProblem(Problem):
     @classmethod
     def defaults(cls, env: Mapping[str, Any]) -> Defaults:
         outputs = env["outputs"].values() if isinstance(env.get("outputs"), dict) else ()
-        names_entries = any(isinstance(output, dict) and "at" in output for output in outputs)
+        names_entries = any(isinstance(o, dict) and o.get("at") is not None for o in outputs)
         kind = kind_of(str(env["plant"]), names_entries)
         return Defaults(
             algo=FOR_MODELS if kind.has_gradients else None,

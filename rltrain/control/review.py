@@ -184,7 +184,7 @@ class TaskVerdict(Verdict):
         return f"{paired.sentence('the tuned PID')} {advice}"
 
     def reservation(self) -> str:
-        return Task.of(self.env).reservation
+        return Task.of(self.env).kind.reservation
 
 
 def examine(loop: ClosedLoop, controller_for: ControllerFor, seeds: range) -> Review:

@@ -114,11 +114,6 @@ class Task:
         return kind_of(self.plant, any(output.at is not None for output in self.outputs.values()))
 
     @property
-    def reservation(self) -> str:
-        """The sentence, with a space before it, that a verdict must add for this plant, or ""."""
-        return self.kind.reservation
-
-    @property
     def folder(self) -> Path:
         """The task file's folder, in which the plant's module or file is looked for."""
         return search.located(self.file).parent

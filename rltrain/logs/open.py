@@ -11,8 +11,8 @@ import numpy as np
 from rltrain.config.schema import Data
 from rltrain.logs.base import NEW_EPISODE, LogReader
 from rltrain.policy.observations import Observations
+from rltrain.support import search
 from rltrain.support.errors import BadInput, missing_extra
-from rltrain.support.files import user_path
 
 TEXT = (".csv", ".tsv", ".txt", ".dat", ".lvm", ".log")
 COMPRESSED = (".gz", ".bz2", ".zst")
@@ -46,7 +46,7 @@ def open_log(settings: Data, expected: Observations | None = None) -> LogReader:
     need_libraries("data.path")
     from rltrain.logs import columns, datasets, files, table, text
 
-    path = user_path(str(settings.path))
+    path = search.located(str(settings.path))
     suffix = path.suffix.lower() if path.is_file() else ""
     if suffix in UNREAD:
         kind, conversion = UNREAD[suffix]

@@ -10,7 +10,7 @@ from pathlib import Path
 import gymnasium as gym
 import helpers
 import pytest
-from helpers import ROOT, summary, tiny
+from helpers import ROOT, summary, tiny, toy, train
 
 import rltrain
 from rltrain.runs import origin
@@ -325,3 +325,13 @@ def test_a_task_resumes_without_its_file(task, cli):
     (task / "task.yaml").unlink()
     assert cli("resume", task / "run", "steps=2").code == 0
     assert (task / "run/code/0/twin_gain.py").exists() and not (task / "run/code/1").exists()
+
+
+def test_a_run_finds_its_log_from_another_folder(cli, monkeypatch):
+    pytest.importorskip("minari")
+    assert cli("record", "controllers:still", toy("Aim"), "noise=0.5", "to=log.csv").code == 0
+    train("run", "data.path=log.csv", stop_at=60)
+    Path("elsewhere").mkdir()
+    Path("elsewhere/log.csv").write_text("a namesake")
+    monkeypatch.chdir("elsewhere")
+    assert cli("resume", "../run").code == 0
