@@ -1,7 +1,7 @@
 """The kinds of problem that a run can solve: an environment, or a control task.
 
 `Problem` describes an environment. A control task replaces it with a subclass in control/, which
-is loaded by name, as an algorithm is. `problem_class` is the only place that tells the two apart,
+is loaded by name, as an algorithm is. `problem_class` picks between the two,
 and nothing here imports torch or any of the user's code.
 """
 
