@@ -45,6 +45,10 @@ class Effort(NamedTuple):
 # A plant that steps its episodes one after another gets less effort, or tuning would take too long.
 WHERE_FAST = Effort(rounds_of_guesses=12, population=20, episodes=32, generations=40)
 WHERE_SLOW = Effort(rounds_of_guesses=4, population=10, episodes=10, generations=16)
+SMALLER_SEARCH = (
+    "{plant} plays its episodes one at a time, so the PID gets a smaller search. "
+    "A plant that is written as equations gets the full one."
+)
 MOST_COUNTED = 30
 EPISODES_OF_A_GUESS = 4  # A few episodes are enough to tell a stable loop from an unstable one.
 FIRST_STEP_SIZE = 0.7  # CMA-ES starts by varying each gain by a factor of about exp(0.7) = 2.
@@ -73,6 +77,8 @@ def design_controller(
     responses.refuse_uncontrollable(task)
     for remark in closed_loop.model.remarks + responses.remarks(task):
         warn(remark)
+    if not closed_loop.model.is_fast:
+        warn(SMALLER_SEARCH.format(plant=task.plant))
     structure = Structure(closed_loop.simulation, responses)
     if not length:
         length = _memory_length(responses.early(task.steps).dead_time(), task.spread)

@@ -1,15 +1,18 @@
 """Symbols stand for numbers that are not known yet. Arithmetic on them builds a graph.
 
 The same operation on the same arguments always gives the same symbol, so a common subexpression
-is computed once. A comparison gives 0.0 or 1.0, and `where` takes the place of a branch.
+is computed once. A comparison gives 0.0 or 1.0, and `where` takes the place of a branch. A symbol
+may be a vector, on which each operation works entry by entry.
 
 The functions here also take floats and NumPy arrays, and then compute their result at once. One
-piece of code can therefore be either compiled or run directly.
+piece of code can therefore be either compiled or run directly. A number is then an array as [row],
+and a vector is one as [entry, row].
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Container, Iterable, Sequence
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -17,34 +20,35 @@ import numpy as np
 # These functions have the same name in `math`, in NumPy and in the C maths library.
 MATH_FUNCTIONS = [
     *("fabs", "floor", "ceil", "copysign"),
-    *("sqrt", "pow", "exp", "expm1", "log", "log1p", "log10"),
-    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
+    *("sqrt", "cbrt", "pow", "exp", "exp2", "expm1", "log", "log1p", "log2", "log10"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 ]
 # Every operation that a graph can hold, with the function that computes it on numbers.
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in MATH_FUNCTIONS},
+    "erf": np.vectorize(math.erf, [float]),
+    "erfc": np.vectorize(math.erfc, [float]),
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
+    "mod": np.mod,
     "minimum": np.minimum,
     "maximum": np.maximum,
     "lt": lambda a, b: np.less(a, b) * 1.0,
     "le": lambda a, b: np.less_equal(a, b) * 1.0,
     "eq": lambda a, b: np.equal(a, b) * 1.0,
+    # These two are `lt` with a promise about the result of the whole function: it only bends where
+    # a `knot` changes, and it stays the same where a `pivot` does.
+    "knot": lambda a, b: np.less(a, b) * 1.0,
+    "pivot": lambda a, b: np.less(a, b) * 1.0,
     "where": np.where,
+    "copy": lambda a: a,
 }
-DISCONTINUOUS = ("lt", "le", "eq", "floor", "ceil", "copysign")
 
 # The symbols that are in use, by their operation and arguments.
 _symbols: WeakValueDictionary[tuple[Any, ...], "Symbol"] = WeakValueDictionary()
-
-
-class Undecided(BaseException):
-    """The traced code has branched on a symbol, which is this exception's argument.
-
-    It is a BaseException so that an `except Exception` in the traced code does not catch it.
-    """
 
 
 def _operator(name: str, is_reversed: bool = False) -> Callable[..., Any]:
@@ -61,12 +65,13 @@ def _operator(name: str, is_reversed: bool = False) -> Callable[..., Any]:
 class Symbol:
     """An input of a graph, or the result of an operation on other symbols and floats."""
 
-    # While a function is traced, this holds the side to take at each branch, by its condition's id.
-    decisions: ClassVar[dict[int, bool]] = {}
-
-    def __init__(self, operation: str = "input", arguments: Sequence[Any] = ()) -> None:
+    def __init__(
+        self, operation: Any = "input", arguments: Sequence[Any] = (), size: int = 0
+    ) -> None:
+        """`size` is the length of a vector, and 0 for a number."""
         self.operation = operation
         self.arguments = arguments
+        self.size = size
 
     __add__ = _operator("add")
     __radd__ = _operator("add", is_reversed=True)
@@ -83,14 +88,6 @@ class Symbol:
     __le__ = _operator("le")
     __ge__ = _operator("le", is_reversed=True)
     __eq__ = _operator("eq")
-    __and__ = _operator("minimum")  # of two conditions, each 0.0 or 1.0
-    __or__ = _operator("maximum")
-
-    def __ne__(self, other: Any) -> Any:
-        return 1 - (self == other)
-
-    def __mod__(self, other: Any) -> Any:
-        return self - other * apply("floor", self / other)
 
     def __neg__(self) -> Any:
         return self * -1
@@ -99,22 +96,28 @@ class Symbol:
         return apply("fabs", self)
 
     def __bool__(self) -> bool:
-        if id(self) not in self.decisions:
-            raise Undecided(self)
-        return self.decisions[id(self)]
+        raise TypeError("a symbol has no value yet, so it needs `where` in place of a branch")
 
 
-def apply(operation: str, *arguments: Any) -> Any:
+class Table(tuple[float, ...]):
+    """The operation that looks up a constant. An index beyond an end gives that end's entry."""
+
+    def __call__(self, index: Any) -> Any:
+        return np.take(self, np.nan_to_num(index).astype(int), mode="clip")
+
+
+def apply(operation: str | Table, *arguments: Any) -> Any:
     """Returns the operation's result: a symbol if it depends on one, and otherwise a number."""
-    if not any(isinstance(argument, Symbol) for argument in arguments):
-        return OPERATIONS[operation](*arguments)
+    sizes = [argument.size for argument in arguments if isinstance(argument, Symbol)]
+    if not sizes:
+        return (OPERATIONS[operation] if isinstance(operation, str) else operation)(*arguments)
     arguments = tuple(a if isinstance(a, Symbol) else float(a) for a in arguments)
     simpler = _simplified(operation, arguments)
     if simpler is not None:
         return simpler
     # A float is known by its bits, which tell 0.0 from -0.0 and let a NaN equal itself.
     identities = [id(a) if isinstance(a, Symbol) else a.hex() for a in arguments]
-    return _symbols.setdefault((operation, *identities), Symbol(operation, arguments))
+    return _symbols.setdefault((operation, *identities), Symbol(operation, arguments, max(sizes)))
 
 
 def minimum(a: Any, b: Any) -> Any:
@@ -129,10 +132,33 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     return apply("where", condition, if_true, if_false)
 
 
-def _simplified(operation: str, arguments: Sequence[Any]) -> Any:
+def is_number(value: Any) -> Any:
+    """Returns 0.0 for NaN, and 1.0 for anything else."""
+    return apply("eq", value, value)
+
+
+def pack(numbers: Sequence[Any]) -> Any:
+    """Returns the vector of these numbers."""
+    if any(isinstance(number, Symbol) for number in numbers):
+        return Symbol("pack", numbers, len(numbers))
+    return np.array(np.broadcast_arrays(*numbers), float).reshape(len(numbers), -1)
+
+
+def unpack(vector: Any) -> list[Any]:
+    if isinstance(vector, Symbol):
+        return [Symbol("entry", (vector, index)) for index in range(vector.size)]
+    return list(vector)
+
+
+def largest(vector: Any) -> Any:
+    """Returns the largest entry, or NaN if any entry is NaN."""
+    return Symbol("largest", (vector,)) if isinstance(vector, Symbol) else vector.max(axis=0)
+
+
+def _simplified(operation: str | Table, arguments: Sequence[Any]) -> Any:
     """Returns the result if an identity such as x + 0 = x gives it, and otherwise None.
 
-    Terms that are zero vanish here, so a sparse Jacobian costs only its other entries.
+    Terms that are zero vanish here, so a sparse matrix costs only its other entries.
     """
     match operation, *arguments:
         case ("add", float(0), x) | ("add" | "sub", x, float(0)):
@@ -152,35 +178,40 @@ def _simplified(operation: str, arguments: Sequence[Any]) -> Any:
     return None
 
 
-def in_order(results: Iterable[Any]) -> list[Symbol]:
+def in_order(results: Iterable[Any], known: Container[int] = ()) -> list[Symbol]:
     """Returns every symbol that the results depend on, each after its arguments.
 
-    The search keeps its own stack, since a graph can be deeper than Python's recursion limit.
+    The search stops at the symbols whose ids are `known`, and leaves them out. It keeps its own
+    stack, since a graph can be deeper than Python's recursion limit.
     """
-    done: dict[int, Symbol] = {}
-    todo = [result for result in results if isinstance(result, Symbol)]
+    done: set[int] = set()
+    found = []
+
+    def is_new(value: Any) -> bool:
+        return isinstance(value, Symbol) and id(value) not in done and id(value) not in known
+
+    todo = list(results)
     while todo:
-        waiting = [a for a in todo[-1].arguments if isinstance(a, Symbol) and id(a) not in done]
+        symbol = todo.pop()
+        if not is_new(symbol):
+            continue
+        waiting = list(filter(is_new, symbol.arguments))
         if waiting:
-            todo += waiting
+            todo += [symbol, *waiting]
         else:
-            symbol = todo.pop()
-            done.setdefault(id(symbol), symbol)
-    return list(done.values())
+            done.add(id(symbol))
+            found.append(symbol)
+    return found
 
 
 class Graph:
     """A traced function, which can be called on other symbols, on floats or on arrays."""
 
     def __init__(self, inputs: Sequence[Symbol], results: Sequence[Any]) -> None:
+        """An input may be an operation's result, whose arguments are then left out."""
         self.inputs = inputs
         self.results = results
-        self.steps = [symbol for symbol in in_order(results) if symbol.arguments]
-
-    @property
-    def may_jump(self) -> bool:
-        """Whether the function has an operation that can make it discontinuous."""
-        return any(step.operation in DISCONTINUOUS for step in self.steps)
+        self.steps = in_order(results, set(map(id, inputs)))
 
     def __call__(self, values: Sequence[Any]) -> list[Any]:
         known = dict(zip(map(id, self.inputs), values, strict=True))
@@ -188,31 +219,3 @@ class Graph:
             arguments = [known.get(id(a), a) for a in step.arguments]  # a float stands for itself
             known[id(step)] = apply(step.operation, *arguments)
         return [known.get(id(result), result) for result in self.results]
-
-
-def solver(matrix: Sequence[Sequence[Any]]) -> Callable[[Sequence[Any]], list[Any]]:
-    """Returns a function that solves `matrix` x = b for x.
-
-    Gaussian elimination factors the matrix once as L U, where L has ones on its diagonal. Each
-    call then solves L y = b forwards and U x = y backwards. A graph has no branches, so rows are
-    never swapped, and a pivot of zero gives infinity or NaN.
-    """
-    size = len(matrix)
-    # `rows` ends with L below the diagonal, U above it, and 1 / U[k][k] on it.
-    rows = [list(row) for row in matrix]
-    for k in range(size):
-        rows[k][k] = np.float64(1) / rows[k][k]
-        for row in rows[k + 1 :]:
-            row[k] = row[k] * rows[k][k]
-            for j in range(k + 1, size):
-                row[j] = row[j] - row[k] * rows[k][j]
-
-    def solve(b: Sequence[Any]) -> list[Any]:
-        x = list(b)
-        for i in range(size):
-            x[i] = x[i] - sum(rows[i][j] * x[j] for j in range(i))
-        for i in reversed(range(size)):
-            x[i] = (x[i] - sum(rows[i][j] * x[j] for j in range(i + 1, size))) * rows[i][i]
-        return x
-
-    return solve

@@ -24,7 +24,8 @@ from rltrain.control.task import Task
 # A state's h is this share of its typical size. A smaller share loses digits to rounding, and a
 # larger one to the plant's curvature.
 RELATIVE_NUDGE = 1e-6
-SMALLEST_NUDGE = 1e-10  # This is the h of a state that stays at zero.
+SMALLEST_NUDGE = 1e-10  # This is the h of a state that is mostly zero.
+LARGEST_SHARE = 1e-3  # A state in tiny units gets at most this share of its peak in place of that.
 
 
 class Draws(NamedTuple):
@@ -134,7 +135,9 @@ class StateModel(Model):
         else:  # A median ignores the few episodes that may have diverged.
             changes = np.median(np.abs(nominal[:, :states] - x), axis=0)
             sizes = np.median(np.abs(x), axis=0) + changes
-            state_nudges = RELATIVE_NUDGE * sizes + SMALLEST_NUDGE
+            peaks = np.abs(x).max(axis=0)
+            least = np.where(peaks > 0, LARGEST_SHARE * peaks, np.inf).clip(max=SMALLEST_NUDGE)
+            state_nudges = RELATIVE_NUDGE * sizes + least
         columns = [difference(x, i, nudge) for i, nudge in enumerate(state_nudges)]
         for drive in drives:
             columns += [difference(drive, j, nudge) for j, nudge in enumerate(input_nudges)]

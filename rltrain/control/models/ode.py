@@ -6,33 +6,41 @@
 u holds the inputs and then the disturbances.
 """
 
-import sys
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from rltrain.compiler.scalar.kernel import Kernel, Mode
-from rltrain.compiler.scalar.symbols import Graph
-from rltrain.compiler.scalar.tracing import trace
+from rltrain.compiler.scalar.symbols import pack, unpack
 from rltrain.control.models import integrator
 from rltrain.control.models.base import Draws, StateModel
-from rltrain.control.models.integrator import Numbers, Progress
-from rltrain.control.task import Task, ends
-from rltrain.runs import provenance
-from rltrain.support import imports
-from rltrain.support.errors import BadInput, placed, suggest
+from rltrain.control.models.function import BatchFunction
+from rltrain.control.models.integrator import Method, Problem, Progress, Span
+from rltrain.control.models.switching import LAYER, Pieces
+from rltrain.control.task import Task
+from rltrain.support.errors import BadInput, suggest
 
-SAMPLES = 16  # A fast form of the user's function must agree with it at this many points.
-AGREEMENT = 1e-9  # The two may differ by this share, which leaves room for rounding alone.
 PROGRESS = len(Progress._fields)  # The integrator's progress takes this many columns of a row.
+# A span that needs more attempts than these is refused. A plant in Python gets fewer, since
+# each takes a thousand times as long.
+MOST_COMPILED_ATTEMPTS = 200_000
+MOST_PYTHON_ATTEMPTS = 3_000
+MOST_CHECKED = 200  # The user's functions are checked again at so many samples of an episode.
+AT_ZERO = 2 * LAYER  # A state within this share of its size lies in a boundary layer at zero.
+
+Solver = Callable[[np.ndarray], None]
 
 
 class Equations(StateModel):
     """A continuous plant, which the integrator steps in a table with a row for each simulation.
 
-    A row holds the progress, x, the time at which the span ends, the span, u and the parameters.
+    A simulation's constants are its states' sizes, their starts and the parameters. The integrator
+    raises the sizes in place as it learns them. A row holds the progress, x, those constants, u,
+    the time at which the span ends, and the span.
     """
 
     def __init__(
@@ -46,42 +54,68 @@ class Equations(StateModel):
         super().__init__(task)
         if not task.states:
             raise BadInput(f"{task.plant} needs states, in the order of x, each with its start.")
-        samples = _samples(task)
         self.size = len(task.states)
-        self.f = BatchFunction(f, task.plant, task, samples)
+        self.f = BatchFunction(f, task.plant, task)
         _refuse_other_size(self.f, "states", list(task.states))
-        self.g = BatchFunction(g, task.output or task.plant, task, samples) if g else None
+        self.g = BatchFunction(g, task.output or task.plant, task) if g else None
         if self.g:
             if places is None:
                 _refuse_other_size(self.g, "outputs", list(task.outputs))
             self.places = places or list(range(self.g.size))
-            self.observe = self.g.on_rows(self._observed, self.g.size + len(samples[0]), "once")
+            self.observe = _on_rows(self.g, self._observed, self.g.size + self.g.arity, "once")
         else:
             self.places = [_state_named(name, task) for name in task.outputs]
-        functions = [function for function in (self.f, self.g) if function]
-        _refuse_unread(task, functions)
-        self.is_fast = all(function.graph or function.takes_arrays for function in functions)
-        self.remarks = [f"{f.why_slow}, so it runs far slower." for f in functions if f.why_slow]
-        self.width = PROGRESS + 1 + len(samples[0])
-        self.solve = self.f.on_rows(self._on_row, self.width, "repeat")
+        self.functions = [function for function in (self.f, self.g) if function]
+        _refuse_unread(task, self.functions)
+        self.remarks = [
+            f"{f.why_slow}, so it runs far slower." for f in self.functions if f.why_slow
+        ]
+        self.past = []
+        self.batches = 0  # This counts the batches of episodes that have been played.
+        self.width = PROGRESS + 2 * self.size + self.f.arity + 1
 
-    def _on_row(self, row: list[Any]) -> list[Any]:
-        progress = Progress._make(row[:PROGRESS])
-        x = row[PROGRESS : PROGRESS + self.size]
-        end, span, *held = row[PROGRESS + self.size :]
-        progress, x = self._attempt(progress, x, end, span, held)
-        return [*progress, *x]
+    @cached_property
+    def problem(self) -> Problem:
+        longest = self.task.max_step or math.inf
+        if self.f.graph:
+            pieces = Pieces(self.f.graph, self.size)
+            most = MOST_COMPILED_ATTEMPTS + 2 * self.task.dt / longest
+            return Problem(pieces.rates, pieces.modes, pieces.guards, longest, most)
 
-    def _attempt(
-        self, progress: Progress, x: Numbers, end: Any, span: Any, held: Numbers
-    ) -> tuple[Progress, list[Any]]:
-        """Tries one step. `held` is u and the parameters, which are constant over the span."""
+        def rates(time: Any, x: np.ndarray, held: np.ndarray) -> np.ndarray:
+            return pack(self.f([time, *x, *held]))
 
-        def derivative(time: Any, state: Numbers) -> Numbers:
-            return self.f([time, *state, *held])
+        longest = min(longest, self.f.shortest_event() / 2)
+        return Problem(
+            rates, None, None, longest, MOST_PYTHON_ATTEMPTS + 2 * self.task.dt / longest
+        )
 
-        may_jump = not self.f.graph or self.f.graph.may_jump
-        return integrator.attempt(derivative, progress, x, end, span, may_jump)
+    @cached_property
+    def solve(self) -> Solver:
+        if self.size == 1 and self.is_continuous and self.f.graph and not self.problem.guards:
+            # With one state the implicit step is cheap too. It also repeats the episodes of stored
+            # runs to float32's last digit, which an exact resume needs.
+            return self.solve_stiff
+        return _on_rows(self.f, partial(self._attempt, integrator.explicit), self.width, "repeat")
+
+    @cached_property
+    def solve_stiff(self) -> Solver:
+        """This is compiled only for a plant that needs it."""
+        return _on_rows(self.f, partial(self._attempt, integrator.implicit), self.width, "repeat")
+
+    def _attempt(self, method: Method, row: list[Any]) -> list[Any]:
+        x, size, origin, held = self._parts(row)
+        span = Span(end=row[-2], length=row[-1], origin=pack(origin), constants=pack(held))
+        before = Progress._make(row[:PROGRESS])
+        after, x, size = integrator.attempt(method, self.problem, span, before, pack(x), pack(size))
+        return [*after, *unpack(x), *unpack(size)]
+
+    def _parts(self, row: list[Any]) -> tuple[Any, Any, Any, list[Any]]:
+        """Returns a row's x, sizes and starts, and then u and the parameters in one list."""
+        n = self.size
+        rest = row[PROGRESS:-2]
+        drive = 3 * n + len(self.task.parameters)
+        return rest[:n], rest[n : 2 * n], rest[2 * n : 3 * n], rest[drive:] + rest[3 * n : drive]
 
     def _observed(self, row: list[Any]) -> list[Any]:
         """Returns g of a row that has room for g's results before g's arguments."""
@@ -89,27 +123,70 @@ class Equations(StateModel):
         return self.g(row[self.g.size :])
 
     def first(self, draws: Draws) -> tuple[np.ndarray, np.ndarray]:
-        return draws.starts, draws.parameters
+        if self.past:
+            self.batches += 1
+            if self.batches.bit_count() == 1:  # Ever rarer checks cost next to no time.
+                self._check_visited()
+        return draws.starts, np.hstack(
+            [np.zeros_like(draws.starts), draws.starts, draws.parameters]
+        )
+
+    def _check_visited(self) -> None:
+        """Checks the user's functions along one of the episodes that have just been played."""
+        parameters = self.constants[0, 2 * self.size :]
+        samples = self.past[:: math.ceil(len(self.past) / MOST_CHECKED)]
+        visited = np.array([[time, *x[0], *v[0, 0], *parameters] for time, x, v in samples])
+        for function in self.functions:
+            function.check(visited)
+
+    def abandon(self, episodes: np.ndarray) -> None:
+        super().abandon(episodes)
+        self.constants[episodes, : self.size] = 0  # A runaway's sizes would loosen the tolerances.
 
     def following(
         self, time: Any, span: float, x: np.ndarray, drive: np.ndarray, constants: np.ndarray
     ) -> np.ndarray:
         rows = np.empty((len(x), self.width))
-        after_x = PROGRESS + self.size
-        rows[:, :PROGRESS] = Progress(time_left=span, step_size=span, attempts=0, rejections=0)
-        rows[:, PROGRESS:after_x] = x
-        rows[:, after_x] = time + span
-        rows[:, after_x + 1] = span
-        rows[:, after_x + 2 :] = np.concatenate([drive, constants], axis=1)
+        rows[:, :PROGRESS] = Progress(
+            goes_on=1, time_left=span, step=span, step_after_event=0, attempts=0
+        )
+        np.concatenate([x, constants, drive], axis=1, out=rows[:, PROGRESS:-2])
+        rows[:, -2] = time + span
+        rows[:, -1] = span
         self.solve(rows)
+        time_left = Progress._make(rows.T[:PROGRESS]).time_left
+        if time_left.any():
+            is_stiff = time_left > 0
+            rest = rows[is_stiff]
+            self.solve_stiff(rest)
+            rows[is_stiff] = rest
+            if time_left.any():
+                raise self._unsolved(rows[time_left.argmax()].tolist())
+        after_x = PROGRESS + self.size
+        constants[:, : self.size] = rows[:, after_x : after_x + self.size]
         return rows[:, PROGRESS:after_x]
+
+    def _unsolved(self, row: list[float]) -> BadInput:
+        progress = Progress._make(row[:PROGRESS])
+        states = zip(self.task.states, row[PROGRESS:], strict=False)
+        remedy = "Smooth what switches or rings that fast, or lower dt."
+        if self.f.why_slow:
+            remedy = f"{self.f.why_slow}, so its switches are unknown. Rewrite that line."
+        return BadInput(
+            f"{self.f.name} cannot be integrated accurately: {progress.attempts:,.0f} steps did "
+            f"not cross one sample, and ended at time {row[-2] - progress.time_left:g} with "
+            f"{', '.join(f'{name} = {value:g}' for name, value in states)}. {remedy}"
+        )
 
     def measure(
         self, time: Any, x: np.ndarray, drive: np.ndarray, constants: np.ndarray
     ) -> np.ndarray:
         if not self.g:
+            if self.problem.guards:  # A mass that friction holds has no speed, not a tiny one.
+                x = np.where(np.abs(x) < AT_ZERO * constants[:, : self.size], 0.0, x)
             return x[:, self.places]
-        rows = np.concatenate([np.empty((len(x), self.g.size + 1)), x, drive, constants], axis=1)
+        parameters = constants[:, 2 * self.size :]
+        rows = np.concatenate([np.empty((len(x), self.g.size + 1)), x, drive, parameters], axis=1)
         rows[:, self.g.size] = time
         self.observe(rows)
         return rows[:, self.places]
@@ -124,177 +201,33 @@ class Recurrence(Equations):
         self.period = period
         super().__init__(task, f, g, places)
 
-    def _attempt(
-        self, progress: Progress, x: Numbers, end: Any, span: Any, held: Numbers
-    ) -> tuple[Progress, list[Any]]:
+    def _attempt(self, method: Method, row: list[Any]) -> list[Any]:
+        x, _, _, held = self._parts(row)
+        progress = Progress._make(row[:PROGRESS])
         left = progress.time_left
-        goes_on = left > 1.5 * self.period  # The half period allows for rounding.
-        progress = progress._replace(time_left=(left - self.period) * goes_on)
-        return progress, self.f([end - left, *x, *held])
+        rest = (left - self.period) * (left > 1.5 * self.period)  # The half allows for rounding.
+        after = progress._replace(goes_on=rest, time_left=rest)
+        return [*after, *self.f([row[-2] - left, *x, *held])]
 
 
-class BatchFunction:
-    """The user's f or g, made to work on many simulations at once.
+def _on_rows(
+    user: BatchFunction, function: Callable[[list[Any]], Sequence[Any]], width: int, mode: Mode
+) -> Solver:
+    """Returns a `Kernel` of a `function` that calls the `user`'s, or its equivalent in NumPy."""
+    if user.graph:
+        with suppress(OSError):  # The system may refuse executable memory.
+            return Kernel(function, width, mode)
 
-    It is called with one flat list: t, x, u and the parameters' values. The function is compiled if
-    it can be traced. Otherwise it gets whole arrays if it gives the same results for them, and one
-    simulation at a time if it does not.
-    """
+    def run(rows: np.ndarray) -> None:
+        due = np.arange(len(rows))
+        while len(due):
+            for place, column in enumerate(function(list(rows[due].T))):
+                rows[due, place] = column
+            if mode != "repeat":
+                break
+            due = due[rows[due, 0] > 0]
 
-    def __init__(
-        self, function: Callable[..., Any], name: str, task: Task, samples: np.ndarray
-    ) -> None:
-        """Each row of `samples` is a flat list of arguments. The first row must work."""
-        self.function = function
-        self.name = name
-        self.task = task
-        self.read: set[str] = set()
-        self.size = len(self._first_call(samples[0]))
-        self.graph: Graph | None = None
-        self.why_slow = ""
-        columns = list(samples.T)
-        expected = np.array(self._one_by_one(columns))
-        try:
-            graph = trace(lambda values: self._call(values, object), len(columns), self._globals())
-            if not _agree(graph(columns), expected):
-                raise ValueError("its results depend on more than its arguments")
-            self.graph = graph
-        except Exception as error:
-            self.why_slow = f"{name} cannot be compiled ({error})"
-        self.takes_arrays = False
-        if not self.graph:
-            with suppress(Exception):
-                self.takes_arrays = _agree(self._on_arrays(columns), expected)
-
-    def _globals(self) -> list[dict[str, Any]]:
-        """Returns the namespaces of the user's modules, where tracing replaces `math` and NumPy."""
-        modules = provenance.with_imports([imports.split(self.name)[0]])
-        return [vars(sys.modules[module]) for module in modules if module in sys.modules]
-
-    def _arguments(self, values: Numbers, kind: type) -> tuple[Any, ...]:
-        """Splits a flat list into (t, x, u, params)."""
-        task = self.task
-        u = 1 + len(task.states)
-        p = u + len(task.inputs) + len(task.disturbances)
-        parameters = Parameters(dict(zip(task.parameters, values[p:], strict=True)), self.read)
-        return values[0], np.array(values[1:u], kind), np.array(values[u:p], kind), parameters
-
-    def _call(self, values: Numbers, kind: type = float) -> Any:
-        result = self.function(*self._arguments(values, kind))
-        if isinstance(result, list | tuple):  # An entry may be an array of one number.
-            return np.hstack([np.ravel(np.array(part, kind)) for part in result])
-        return np.ravel(np.array(result, kind))
-
-    def _first_call(self, values: np.ndarray) -> np.ndarray:
-        imports.check_arguments(self.function, f"{self.name} must take (t, x, u, params)", 4, {})
-        try:
-            result = self._call(values.tolist())
-        except Exception as error:
-            x = ", ".join(self.task.states)
-            u = ", ".join([*self.task.inputs, *self.task.disturbances])
-            placed(error, f"in {self.name}, with x = [{x}] and u = [{u}]:")
-            raise
-        if not np.isfinite(result).all():
-            raise BadInput(
-                f"{self.name} returns {result} at the start, where x and u are "
-                f"{values[1 : len(values) - len(self.task.parameters)]}. Make it return finite "
-                "numbers, or correct the states' start."
-            )
-        return result
-
-    def _on_arrays(self, columns: Numbers) -> list[Any]:
-        return list(self.function(*self._arguments(np.broadcast_arrays(*columns), float)))
-
-    def _one_by_one(self, columns: Numbers) -> list[np.ndarray]:
-        rows = np.transpose(np.broadcast_arrays(*columns)).tolist()
-        results = np.full((len(rows), self.size), np.nan)
-        for result, row in zip(results, rows, strict=True):
-            with suppress(ArithmeticError, ValueError):  # `math` raises where NumPy gives NaN.
-                result[:] = self._call(row)
-        return list(results.T)
-
-    def __call__(self, values: Numbers) -> list[Any]:
-        if self.graph:
-            return self.graph(values)
-        return self._on_arrays(values) if self.takes_arrays else self._one_by_one(values)
-
-    def on_rows(
-        self, function: Callable[[list[Any]], Numbers], width: int, mode: Mode
-    ) -> Callable[[np.ndarray], None]:
-        """Returns a `Kernel` of a `function` that calls this one, or its equivalent in NumPy."""
-        if self.graph:
-            with suppress(OSError):  # The system may refuse executable memory.
-                return Kernel(function, width, mode)
-
-        def run(rows: np.ndarray) -> None:
-            due = np.arange(len(rows))
-            while len(due):
-                for place, column in enumerate(function(list(rows[due].T))):
-                    rows[due, place] = column
-                if mode != "repeat":
-                    break
-                due = due[rows[due, 0] > 0]
-
-        return run
-
-
-def _agree(columns: Numbers, expected: np.ndarray) -> bool:
-    """Tells whether the results match wherever the expected ones are finite."""
-    found = np.array([np.broadcast_to(column, expected.shape[1]) for column in columns], float)
-    if found.shape != expected.shape:
-        return False
-    sizes = np.nan_to_num(np.abs(expected), posinf=0).max(axis=1, keepdims=True)
-    is_close = np.abs(found - expected) <= AGREEMENT * sizes
-    return bool(is_close[np.isfinite(expected)].all())
-
-
-class Parameters(dict):
-    """The user's `params`. It notes which keys are read, since an unread key is misspelt."""
-
-    def __init__(self, values: dict[str, Any], read: set[str]) -> None:
-        super().__init__(values)
-        self.read = read
-
-    def __getitem__(self, name: str) -> Any:
-        if name not in self:
-            hint = suggest(str(name), list(self.keys()))
-            raise BadInput(f"the plant reads params[{name!r}]. Add it under parameters. {hint}")
-        self.read.add(name)
-        return super().__getitem__(name)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        self.read.add(name)
-        return super().get(name, default)
-
-    def __iter__(self) -> Iterator[str]:
-        self.read |= self.keys()
-        return super().__iter__()
-
-    def values(self) -> Any:
-        return [self[name] for name in self]
-
-    def items(self) -> Any:
-        return [(name, self[name]) for name in self]
-
-
-def _samples(task: Task) -> np.ndarray:
-    """Returns arguments for f: the middle of every range, then random points in and around them."""
-    ranges = [
-        [0.0, 0.0],  # the time
-        *(state.start for state in task.states.values()),
-        *([signal.min, signal.max] for signal in task.inputs.values()),
-        *task.disturbances.values(),
-        *task.parameters.values(),
-    ]
-    low, high = np.array([ends(given) for given in ranges]).T
-    rng = np.random.default_rng(0)
-    samples = rng.uniform(low, high, (SAMPLES, len(low)))
-    samples[:, 0] = rng.uniform(0, task.duration, SAMPLES)
-    states = samples[:, 1 : 1 + len(task.states)]
-    reach = np.where(states == 0, 1, np.abs(states))
-    states += 0.1 * reach * rng.standard_normal(reach.shape)
-    samples[0] = (low + high) / 2
-    return samples
+    return run
 
 
 def _refuse_other_size(function: BatchFunction, key: str, names: list[str]) -> None:
