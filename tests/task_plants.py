@@ -72,6 +72,10 @@ def lags(t, x, u, params):
     return [u[0] - x[0], (x[0] - x[1]) / 3]
 
 
+def late_riser(t, x, u, params):
+    return [u[0] - x[0], 1e-9 + max(t - 10, 0)]
+
+
 def runaway(t, x, u, params):
     return [1e3 * x[0] ** 2 + u[0]]
 

@@ -28,7 +28,7 @@ from rltrain.envs.isolation import Boundary
 from rltrain.policy.actions import Actions
 from rltrain.policy.base import Controller, Readings, close_loop
 from rltrain.policy.observations import Observations
-from rltrain.support import imports
+from rltrain.support import search
 from rltrain.support.errors import BadInput, RltrainError, placed
 from rltrain.support.signals import signals_held
 
@@ -36,6 +36,7 @@ from rltrain.support.signals import signals_held
 # or than it was at the start. That is far beyond any transient, and far short of an overflow.
 DIVERGED_AT = 300
 DIVERGED_COST = 100.0  # Each sample costs this from then on, which is more than such an error does.
+UNBOUNDED = 1e15  # Any output beyond this has diverged, and its square still fits a float32.
 TRIAL_EPISODES = 8  # The trial only has to show the signals' rough sizes.
 SMALLEST_DEVIATION = 1e-3  # This floor keeps errors that never vary from dividing by zero.
 
@@ -50,7 +51,7 @@ class Simulation:
         commands     the scaled inputs after the rate limit, from their value before the start on
         is_played    whether each step counts, as [step, episode]
 
-    `lost` marks the episodes that have diverged, and is None while none has.
+    `diverged` marks the episodes that have diverged, and is None while none has.
     """
 
     follows_scenarios = True  # Its setpoints, loads and length are those that `begin` is given.
@@ -73,6 +74,10 @@ class Simulation:
         distance = np.abs(self.outputs[0] - self.cost.centre).max(axis=0)
         self.centre = self.cost.centre
         self.reach = DIVERGED_AT * np.maximum(self.cost.width, distance)
+        for i, output in enumerate(self.task.outputs.values()):
+            # A short trial says too little of how far an output with no declared range may go.
+            if output.setpoint is None and output.min is None and output.max is None:
+                self.reach[i] = max(self.reach[i], UNBOUNDED)
 
     def _cost_from_trial(self, steps: int) -> Cost:
         """Holds random inputs, to see the sizes of the signals for which the task gives none."""
@@ -216,7 +221,7 @@ def open_simulation(settings: Env, training: bool) -> Simulation:
     model = None
     try:
         task = Task.of(settings)
-        imports.search(task.folder)
+        search.use_task_folder(task.folder)
         simulation_class = Simulation if task.kind.follows_scenarios else EpisodicSimulation
         with np.errstate(all="ignore"):
             model = task.kind.open(task, settings, training)

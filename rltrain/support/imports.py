@@ -3,17 +3,11 @@
 import inspect
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rltrain.support.errors import BadInput, suggest
-from rltrain.support.search import folders_for, load, use_task_folder
-
-
-def search(folder: Path) -> None:
-    """Makes this the folder of the task file, in which the task's modules are looked for first."""
-    use_task_folder(folder)
+from rltrain.support.search import folders_for, load
 
 
 def import_module(name: str, key: str) -> ModuleType:

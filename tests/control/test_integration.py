@@ -45,7 +45,7 @@ def test_a_dose_much_shorter_than_a_sample_is_given(name):
     assert response(task(name, [0], 10, 12), [0] * 12)[-1, 0] == pytest.approx(expected, rel=1e-4)
 
 
-def test_max_step_finds_an_event_that_is_too_short_for_the_search(monkeypatch):
+def test_max_step_finds_an_event_that_is_too_short_to_be_seen(monkeypatch):
     monkeypatch.setattr("rltrain.control.models.function.TIMES", 10)
     found = response(task("briefly_dosed_in_python", [0], 0.5, max_step=0.01), [0])
     assert found[-1, 0] == pytest.approx(1, rel=1e-4)

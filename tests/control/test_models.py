@@ -136,3 +136,9 @@ def test_an_entry_of_an_fmus_array_is_named_from_one(fmu, tmp_path):
     file.write_text(file.read_text().replace("disturbances:", "  x[3]: {}\ndisturbances:"))
     found = response(fmu, [1] * 9)
     assert found[-1, 2] == found[-1, 1] > 0
+
+
+def test_an_output_that_moves_only_late_is_not_taken_for_a_divergence():
+    outputs = {"y": {"setpoint": [-1, 1]}, "z": {}}
+    changes = {"states": {"y": 0, "z": 0}, "outputs": outputs, "plant": "task_plants:late_riser"}
+    assert response(write(**LAG | changes), [0] * 30)[-1, 1] == pytest.approx(20**2 / 2)

@@ -329,7 +329,12 @@ def test_a_task_resumes_without_its_file(task, cli):
 
 def test_a_run_finds_its_log_from_another_folder(cli, monkeypatch):
     pytest.importorskip("minari")
-    assert cli("record", "controllers:still", toy("Reach"), "noise=0.5", "episodes=9", "to=log.csv").code == 0
+    assert (
+        cli(
+            "record", "controllers:still", toy("Reach"), "noise=0.5", "episodes=9", "to=log.csv"
+        ).code
+        == 0
+    )
     helpers.train("run", toy("Reach"), "data.path=log.csv", stop_at=60)
     Path("elsewhere").mkdir()
     Path("elsewhere/log.csv").write_text("a namesake")

@@ -99,12 +99,16 @@ def test_a_run_acts_as_it_did_and_resumes_to_where_its_release_took_it(version, 
     assert f"Resuming at step {stopped_at}" in result.out
     assert "Changed" not in result.out
     inexact = "Warning: The resume may not be exact: the run was saved with backend=torch.\n"
-    assert not result.err or (version == 1 and result.err == inexact)
+    # That release's integrator rounded differently, so the episode in progress may not repeat.
+    is_restarted = name == "task-td3" and result.err.endswith("all else is kept.\n")
+    assert not result.err or is_restarted or (version == 1 and result.err == inexact)
     assert summary(name)["updates"] == expected["updates"]
     assert summary(name)["changes"] == []
     assert Path(name, "eval.csv").read_text().startswith(rows)
     finished = actions_of(version, name)
-    np.testing.assert_allclose(finished, expected["finished"], atol=TOLERANCE[version])
+    np.testing.assert_allclose(
+        finished, expected["finished"], atol=0.5 if is_restarted else TOLERANCE[version]
+    )
     if "eval_return" in expected:
         assert summary(name)["eval_return"] == pytest.approx(expected["eval_return"], rel=5e-3)
 

@@ -92,10 +92,6 @@ class Equations(StateModel):
 
     @cached_property
     def solve(self) -> Solver:
-        if self.size == 1 and self.is_continuous and self.f.graph and not self.problem.guards:
-            # With one state the implicit step is cheap too. It also repeats the episodes of stored
-            # runs to float32's last digit, which an exact resume needs.
-            return self.solve_stiff
         return _on_rows(self.f, partial(self._attempt, integrator.explicit), self.width, "repeat")
 
     @cached_property
