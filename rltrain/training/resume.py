@@ -168,7 +168,9 @@ def record_changes(saved: State, run: Run, display: Display) -> None:
     """Tells the user what has changed, and notes in the summary what affects the results."""
     wanted = asdict(run.settings)
     edits = [f"the code of {module}" for module in edited_modules(run.folder, run.settings)]
-    for change in differences(saved, wanted, apart_from=("out", "jobs", "auto")) + edits:
+    for change in (
+        differences(saved, wanted, apart_from=("out", "jobs", "auto", "log.preset")) + edits
+    ):
         display.say(f"Changed {change}")
     if run.steps:
         harmless = HARMLESS
