@@ -58,7 +58,7 @@ class Slot(NamedTuple):
 
 
 class Training(NamedTuple):
-    """The parts that train the policy. An updater that needs no transitions is the only one."""
+    """The parts that train the policy. APG needs only the `updater`."""
 
     updater: Updater
     replay: Replay | None = None
@@ -75,7 +75,7 @@ def make_run(
 
 
 class Wiring:
-    """Builds one run. A problem may subclass it, and replace the three methods after `run`."""
+    """Builds one run. A problem's subclass may replace `spaces`, `training` and `selection`."""
 
     POLICY = Policy
     OBSERVES_MOMENTS = True  # The normaliser follows the observations that are collected.
