@@ -25,6 +25,7 @@ def in_code(folder: RunFolder, settings: Settings, step: float) -> str | None:
     """Returns a sentence, without its full stop, if the policy of this step met other code."""
     pairs = provenance.compare(folder, settings, (*PLAYED, "network.actor"), before=step)
     edited = [str(pair.file) for pair in pairs if _does_otherwise(pair)]
+    edited += map(str, origin.edited_data(folder))
     if not edited:
         return None
     what = "The plant" if problem_of(settings.env).folder() else "The code"

@@ -50,6 +50,7 @@ class Record(NamedTuple):
     run: str
     folders: dict[str, Files]  # They are in the order in which they were searched.
     paths: dict[str, str]  # Each path in the settings led here.
+    data: list[str]  # The user's code read these files, which `folders` has too.
 
 
 def keep(folder: RunFolder, settings: Settings, modules: dict[str, Path], is_new: bool) -> None:
@@ -57,6 +58,13 @@ def keep(folder: RunFolder, settings: Settings, modules: dict[str, Path], is_new
     problem = problem_of(settings.env)
     baseline = provenance.files_by_key(settings)["eval.baseline"]
     files = [(search.root_of(name, file), file) for name, file in (baseline | modules).items()]
+    roots = [root for root, _ in files]
+    data = []
+    for file in search.data_files():
+        root = next(filter(file.is_relative_to, roots), None)
+        if root and search.is_own(file):
+            files.append((root, file))
+            data.append(str(file))
     paths = {name: _absolute(search.located(name)) for name in _paths_in(settings)}
     files += [(path.parent, path) for path in paths.values()]
     plant_file = problem.plant_file()
@@ -74,6 +82,7 @@ def keep(folder: RunFolder, settings: Settings, modules: dict[str, Path], is_new
         run=str(folder.path.resolve()),
         folders=folders,
         paths={name: str(path) for name, path in paths.items()},
+        data=data,
     )
     make_folder(folder.code, "out")
     write_text(folder.code / RECORD, json.dumps({"format": FORMAT} | record._asdict(), indent=2))
@@ -175,6 +184,19 @@ def is_in_place(folder: RunFolder, file: Path) -> bool:
     return file.resolve() in (path.resolve() for path in known)
 
 
+def edited_data(folder: RunFolder) -> list[Path]:
+    """Returns the data files that the run's code read, and that have other contents now."""
+    record = _read(folder)
+    if record is None or not record.data:
+        return []
+    return [
+        place / name
+        for old, place in _find(folder, record).items()
+        for name, fingerprint in record.folders[old].items()
+        if str(Path(old, name)) in record.data and _fingerprint(place / name) != fingerprint
+    ]
+
+
 def _read(folder: RunFolder) -> Record | None:
     file = folder.code / RECORD
     if not file.is_file():
@@ -186,6 +208,7 @@ def _read(folder: RunFolder) -> Record | None:
             run=content["run"],
             folders={old: dict(files.items()) for old, files in content["folders"].items()},
             paths=dict(content["paths"].items()),
+            data=list(content["data"]),
         )
         for path in (record.run, *record.folders, *record.paths.values()):
             if not Path(path).is_absolute() or "\0" in path:

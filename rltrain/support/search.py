@@ -24,8 +24,10 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
+from traceback import walk_stack
 from types import ModuleType
 from typing import Any
 
@@ -68,6 +70,8 @@ class _State:
     set_aside: dict[str, ModuleType] = field(default_factory=dict)
     # The loaded modules have registered these ids with Gymnasium, in place of these specs.
     registered: dict[str, Any] = field(default_factory=dict)
+    # The loaded modules have opened these files. A value says whether it was only ever read.
+    opened: dict[str, bool] = field(default_factory=dict)
 
 
 _inherited = Places(**json.loads(os.environ.get(VARIABLE, "{}")))
@@ -84,6 +88,7 @@ def command(inherit: bool = False) -> Iterator[None]:
         yield
         return
     reset()
+    _state.opened.clear()
     _state.callers_path = {Path(entry).resolve() for entry in sys.path}
     if inherit and _inherited != Places():
         use(_inherited)
@@ -200,6 +205,28 @@ def source_of(module: str, file: Path) -> bytes:
     if spec.loader_state is None:  # The calling program has imported it. A reload makes a new spec.
         spec.loader_state = file.read_bytes()
     return spec.loader_state
+
+
+def data_files() -> list[Path]:
+    """Returns the files, other than modules, that the user's code has read and never written."""
+    files = (Path(name) for name, is_only_read in list(_state.opened.items()) if is_only_read)
+    return [file for file in files if file.suffix not in (".py", ".pyc") and file.is_file()]
+
+
+@cache
+def _watch_opening() -> None:
+    """Notes from now on which files the loaded modules open. Python cannot remove such a hook."""
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if event != "open" or not _state.loaded or isinstance(arguments[0], int):
+            return
+        callers = (frame.f_globals.get("__name__") for frame, _ in walk_stack(sys._getframe()))
+        if _under(_state.loaded, filter(None, callers)):
+            name = os.path.realpath(os.fsdecode(arguments[0]))
+            is_read = not arguments[2] & (os.O_WRONLY | os.O_RDWR)
+            _state.opened[name] = is_read and _state.opened.get(name, True)
+
+    sys.addaudithook(note)
 
 
 def _files_below(spec: ModuleSpec | None, module: str) -> list[Path]:
@@ -363,6 +390,7 @@ class _Loader(SourceFileLoader):
         return {"mtime": zlib.crc32(source), "size": len(source)}
 
     def exec_module(self, module: ModuleType) -> None:
+        _watch_opening()
         registry = _registry()
         before = dict(registry)
         try:

@@ -17,7 +17,7 @@ from rltrain.config.compose import IGNORED_IN_A_SWEEP, Composer
 from rltrain.config.overrides import Request
 from rltrain.config.parse import parse
 from rltrain.config.schema import Settings
-from rltrain.runs import provenance
+from rltrain.runs import origin, provenance
 from rltrain.runs.folder import RunFolder, claiming, new_folder
 from rltrain.support import processes, search
 from rltrain.support.errors import BadInput
@@ -135,6 +135,7 @@ def _refuse_changed_code(out: Path) -> None:
         if not run.checkpoint.exists() or run.read_summary().get("status") == "failed":
             continue
         modules = provenance.changed(run, parse(Settings, run.read_config()))
+        modules += [file.name for file in origin.edited_data(run)]
         if modules:
             raise BadInput(
                 f"{run.path} was made with another version of {', '.join(modules)}, of which "

@@ -168,9 +168,8 @@ def record_changes(saved: State, run: Run, display: Display) -> None:
     """Tells the user what has changed, and notes in the summary what affects the results."""
     wanted = asdict(run.settings)
     edits = [f"the code of {module}" for module in edited_modules(run.folder, run.settings)]
-    for change in (
-        differences(saved, wanted, apart_from=("out", "jobs", "auto", "log.preset")) + edits
-    ):
+    unspoken = ("out", "jobs", "auto", "log.preset")
+    for change in differences(saved, wanted, apart_from=unspoken) + edits:
         display.say(f"Changed {change}")
     if run.steps:
         harmless = HARMLESS
@@ -226,13 +225,14 @@ def refuse_edited_code(folder: RunFolder, settings: Settings) -> None:
         return
     remedy = "give it more steps" if _callers_source(settings) else "use rltrain resume"
     raise BadInput(
-        f"{folder.path} holds a run made with another version of {', '.join(modules)}, of which "
-        f"{folder.code} has a copy. Choose another out=. To go on with the new code, {remedy}."
+        f"{folder.path} holds a run made with another version of {', '.join(modules)}. "
+        f"{folder.code} has its source. Choose another out=. To go on with the new code, {remedy}."
     )
 
 
 def edited_modules(folder: RunFolder, settings: Settings) -> list[str]:
-    return provenance.changed(folder, settings, _callers_source(settings))
+    modules = provenance.changed(folder, settings, _callers_source(settings))
+    return modules + [file.name for file in origin.edited_data(folder)]
 
 
 def _callers_source(settings: Settings) -> dict[str, bytes]:

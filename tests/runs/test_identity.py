@@ -340,3 +340,21 @@ def test_a_run_finds_its_log_from_another_folder(cli, monkeypatch):
     Path("elsewhere/log.csv").write_text("a namesake")
     monkeypatch.chdir("elsewhere")
     assert cli("resume", "../run").code == 0
+
+
+def test_a_data_file_that_the_code_reads_is_part_of_it_and_one_that_it_writes_is_not(a, cli):
+    (a / "gain.csv").write_text("1")
+    (a / "calls.txt").write_text("")
+    (a / "twin_gain.py").write_text(
+        "import numpy as np, pathlib\n"
+        "GAIN = float(np.loadtxt('gain.csv'))\n"
+        "calls = pathlib.Path('calls.txt')\n"
+        "calls.write_text(calls.read_text() + 'x')\n"
+    )
+    train("out=read")
+    assert "changed" not in score("read")
+    edit(a / "gain.csv", "1", "3")
+    assert score("read")["changed"].count("gain.csv") == 1
+    result = cli("export", "read", "to=policy.c")
+    assert result.code == 2 and "gain.csv" in result.err
+    assert "gain.csv" in cli("resume", "read", "steps=12").out
