@@ -20,6 +20,7 @@ torch.set_num_threads(1)
 def pytest_collection_finish():
     """The imports' objects live for ever, so the garbage collector need not look them over."""
     gc.freeze()
+    gc.set_threshold(20_000)  # Later imports add many more, so it looks less often too.
 
 
 def pytest_runtest_setup(item):

@@ -103,7 +103,7 @@ def with_imports(modules: Iterable[str], key: str = "env") -> dict[str, Path]:
         file = search.file_of(module, folders)
         if file and file.suffix == ".py":
             found[module] = file
-            todo += [(imported, folders) for imported in _imported_by(module, file)]
+            todo += [(name, folders) for name in _imported_by(module, file, file.read_bytes())]
     return dict(sorted(found.items()))
 
 
@@ -123,16 +123,19 @@ def sources(settings: Settings, files: Mapping[str, Path]) -> dict[str, bytes]:
     return found
 
 
-def _imported_by(module: str, file: Path) -> Iterator[str]:
+@cache
+def _imported_by(module: str, file: Path, source: bytes) -> list[str]:
+    """Returns the names of the modules that this source may import."""
     package = module if file.name == "__init__.py" else module.rpartition(".")[0]
+    names = []
     with suppress(SyntaxError, ImportError):  # A file that the run never imports may be broken.
-        for node in ast.walk(ast.parse(file.read_bytes())):
+        for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
+                names += [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
-                source = resolve_name("." * node.level + (node.module or ""), package)
-                yield source
-                yield from (f"{source}.{alias.name}" for alias in node.names)
+                parent = resolve_name("." * node.level + (node.module or ""), package)
+                names += [parent, *(f"{parent}.{alias.name}" for alias in node.names)]
+    return names
 
 
 def compare(

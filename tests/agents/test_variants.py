@@ -2,7 +2,6 @@
 
 import importlib
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -135,13 +134,12 @@ def test_mistakes_are_named(cli, overrides, message):
     assert result.code == 2 and message in result.err
 
 
-def test_a_run_is_repeated_from_its_folder_alone(cli, monkeypatch):
+def test_a_run_is_repeated_from_its_folder_alone(cli):
     shutil.copy(ROOT / "tests/lab_envs.py", "theirs.py")
     train("run", "env=theirs:Throttle")
     Path("theirs.py").unlink()
     summary = Path("run/summary.json")
     summary.write_text(summary.read_text().replace(f'"{np.__version__}"', '"1.0"'))
-    monkeypatch.delitem(sys.modules, "theirs")
     result = cli("--config-name", "run/config.yaml", "out=again")
     assert result.code == 2 and f"numpy 1.0 then, {np.__version__} now" in result.out
     (line,) = (line for line in result.out.splitlines() if line.startswith("  cp "))
