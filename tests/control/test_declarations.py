@@ -1,6 +1,7 @@
 """What a python-control or SciPy system or an FMU declares is read."""
 
 import os
+import runpy
 import shutil
 from contextlib import closing
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import referees
 import two_mass_fmu
+from helpers import ROOT
 from referees import played, task_of
 from scipy import signal
 from task_plants import bench, write
@@ -285,3 +287,9 @@ def test_a_reference_fmu_moves_as_fmpy_has_it(name):
     if not folder:
         pytest.skip("needs REFERENCE_FMUS, a folder of Modelica's Reference FMUs for FMI 3")
     assert referees.fmu_error(Path(folder, f"{name}.fmu"), seed=0) < 1e-6
+
+
+def test_the_script_runs_at_a_tiny_size(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["declarations-check", "--systems=3"])
+    assert runpy.run_path(str(ROOT / "scripts/declarations-check"))["main"]() == 0
+    assert "0 cases are off" in capsys.readouterr().out
