@@ -6,11 +6,16 @@ from math import erf
 
 import numpy as np
 from numpy import clip
+from scipy.interpolate import interp1d
+from scipy.optimize import fsolve
 
 MIXING = np.random.default_rng(0).normal(size=(50, 50)) / 10 - np.eye(50)
 BUFFER = np.zeros(2)
 GAINS = np.array([1.0, 3.0, 2.0])
 TRIPS = []
+LOSS = interp1d([0, 1, 5], [0, 0.7, 2], fill_value="extrapolate")
+OUTFLOW = interp1d([0, 1], [0, 30])  # This raises an error below an empty tank.
+BUMP = interp1d([-100, 13.1, 13.15, 13.2, 100], [0, 0, 100, 0, 0])
 
 
 def end_stops(t, x, u, params):
@@ -151,3 +156,49 @@ def global_arrays(t, x, u, params):
 
 def type_checked(t, x, u, params):
     return [x[0] if isinstance(x[0], float) else 0.0, 1.0 if np.isscalar(t) else 0.0]
+
+
+def duty(t, x, u, params):
+    """The input's range of -2 to 2 sets a duty of 0 to 100%."""
+    return [20 * ((t + 0.13) % 1 < (u[0] + 2) / 4) - LOSS(x[0])]
+
+
+def duty_in_python(t, x, u, params):
+    return duty(t, x, np.longdouble(u).astype(float), params)
+
+
+def shot_in_python(t, x, u, params):
+    """The shot vanishes at the start state, and at the middle of the input's range."""
+    return [1 - 50 * x[0] * np.longdouble(u[0]) * (t > 2.12) * (t < 2.14)]
+
+
+def gated_in_python(t, x, u, params):
+    return [100 + 2500 * (np.longdouble(x[0]) > 200) * (t > 2.12) * (t < 2.14)]
+
+
+def bumped(t, x, u, params):
+    return [5 * u[0], BUMP(x[0])]
+
+
+def emptied(t, x, u, params):
+    return [-OUTFLOW(x[0])]
+
+
+def sprung_friction(t, x, u, params):
+    return [x[1], u[0] - 2 * LOSS(x[0]) - 0.3 * np.sign(x[1])]
+
+
+def relay_in_python(t, x, u, params):
+    return [np.longdouble(u[0]) - 2 * (x[0] > 0.5) - 0.2 * x[0]]
+
+
+def exploding(t, x, u, params):
+    return [u[0] * x[0] ** 2]
+
+
+def exploding_in_python(t, x, u, params):
+    return exploding(t, x, np.longdouble(u).astype(float), params)
+
+
+def solved(t, x, u, params):
+    return fsolve(lambda rate: rate + x[0] - u[0], 0.0)

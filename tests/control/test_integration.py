@@ -40,7 +40,8 @@ def test_a_mass_between_springy_stops_keeps_its_speed(k):
 
 
 @pytest.mark.parametrize("name", ["dosed", "dosed_in_python"])
-def test_a_dose_much_shorter_than_a_sample_is_given(name):
+def test_a_dose_much_shorter_than_a_sample_is_given(name, monkeypatch):
+    monkeypatch.setattr("rltrain.control.models.function.TIMES", 2000)
     expected = sum(600 * math.expm1(0.5 / 300) * math.exp((t - 120) / 300) for t in (7, 67))
     assert response(task(name, [0], 10, 12), [0] * 12)[-1, 0] == pytest.approx(expected, rel=1e-4)
 
@@ -84,6 +85,64 @@ def test_what_cannot_be_integrated_is_refused_with_the_line_to_rewrite(monkeypat
     monkeypatch.setattr(ode, "MOST_PYTHON_ATTEMPTS", 0)
     with pytest.raises(BadInput, match=r"cannot be integrated.*line \d+, `.*float64\(u\)"):
         response(task("dry_friction_in_python", [0, 0.1]), [0])
+
+
+def test_a_crawl_along_a_jump_is_refused_soon(monkeypatch):
+    monkeypatch.setattr(ode, "CRAWL_ATTEMPTS", 100)
+    with pytest.raises(BadInput, match=r"accurately: \d{3} steps.*longdouble.*smooth each jump"):
+        response(task("relay_in_python", [0.499], 0.1), [1])
+
+
+@pytest.mark.parametrize("name", ["duty", "duty_in_python"])
+def test_a_short_duty_cycle_is_found_beside_a_table(name, monkeypatch):
+    monkeypatch.setattr("rltrain.control.models.function.TIMES", 1000)
+    expected = sum(20 / 0.7 * math.expm1(0.007) * math.exp(0.7 * (t - 2)) for t in (0.87, 1.87))
+    found = response(task(name, [0], 0.5), [-1.96] * 4)
+    assert found[-1, 0] == pytest.approx(expected, rel=1e-4)
+
+
+def test_an_event_that_vanishes_at_the_start_is_found(monkeypatch):
+    monkeypatch.setattr("rltrain.control.models.function.TIMES", 1000)
+    expected = 0.02 + 2.1 / math.e + 0.86
+    found = response(task("shot_in_python", [0], 0.5), [1] * 6)
+    assert found[-1, 0] == pytest.approx(expected, rel=1e-4)
+
+
+def test_an_event_that_only_a_simulation_reaches_is_found_afterwards(monkeypatch):
+    monkeypatch.setattr("rltrain.control.models.function.TIMES", 1000)
+    with bench(task("gated_in_python", [0], 1, 10)) as opened:
+        for _ in range(2):
+            opened.simulation.begin(scenarios.steady(opened.task, 1, 10))
+            for _ in range(10):
+                opened.simulation.step(np.ones((1, 1)))
+        assert opened.model.past[-1][1][0, 0] % 100 == pytest.approx(50, rel=1e-4)
+
+
+def test_a_narrow_bump_in_a_table_is_met():
+    assert response(task("bumped", [0, 0]), [1] * 3)[-1, 1] == pytest.approx(1)
+
+
+def test_a_state_may_rest_at_the_end_of_a_bounded_table():
+    found = response(task("emptied", [1]), [0] * 10)
+    assert found[1:, 0] == pytest.approx(0, abs=1e-9)
+
+
+def test_friction_beside_a_table_holds_a_mass():
+    found = response(task("sprung_friction", [0, 0]), [0.5] * 5)
+    assert found[-1] == pytest.approx([2 * (0.5 - 0.3) / 1.4, 0], abs=1e-5)
+
+
+def test_a_solver_in_a_plant_prints_nothing(capfd):
+    assert response(task("solved", [0]), [1])[-1, 0] == pytest.approx(1 - math.exp(-1), rel=1e-6)
+    assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["exploding", "exploding_in_python"])
+def test_a_plant_that_blows_up_has_diverged(name):
+    """The solution 1 / (1 - t) must not come back from minus infinity."""
+    found = response(task(name, [1], 0.4), [1] * 5)[:, 0]
+    assert found[:3] == pytest.approx([1, 1 / 0.6, 5], rel=1e-5)
+    assert (found[3:] >= found[2]).all()
 
 
 def test_a_dense_plant_of_fifty_states_moves_as_linear_theory_says():

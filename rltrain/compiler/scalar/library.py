@@ -95,9 +95,9 @@ def _stand_in(value: Any) -> Any:
         return value
 
     def function(*arguments: Any, **options: Any) -> Any:
-        if not _is_traced([*arguments, *options.values()]):
-            constants = {name: _constant(option) for name, option in options.items()}
-            return traced(value(*map(_constant, arguments), **constants))
+        if not is_traced([*arguments, *options.values()]):
+            constants = {name: constant(option) for name, option in options.items()}
+            return traced(value(*map(constant, arguments), **constants))
         if id(value) in REPLACEMENTS:
             return REPLACEMENTS[id(value)](*arguments, **options)
         return traced(value(*arguments, **options))
@@ -105,18 +105,18 @@ def _stand_in(value: Any) -> Any:
     return update_wrapper(function, value, updated=())
 
 
-def _is_traced(value: Any) -> bool:
+def is_traced(value: Any) -> bool:
     if isinstance(value, np.ndarray):
-        return value.dtype == object and any(map(_is_traced, value.flat))
+        return value.dtype == object and any(map(is_traced, value.flat))
     if isinstance(value, list | tuple):
-        return any(map(_is_traced, value))
+        return any(map(is_traced, value))
     return isinstance(value, Number | Iterator)
 
 
-def _constant(value: Any) -> Any:
+def constant(value: Any) -> Any:
     """Undoes the stand-ins in an argument that holds no traced number."""
     if type(value) in (list, tuple):
-        return type(value)(map(_constant, value))
+        return type(value)(map(constant, value))
     if isinstance(value, Array):
         return np.array(value.tolist())
     return getattr(value, "__wrapped__", value)
@@ -144,7 +144,7 @@ def _isinstance(value: Any, kinds: Any) -> bool:
     if isinstance(value, Number):
         example = True if value.is_boolean else 1.0
         value = as_numpy(example) if value.is_numpy else example
-    return isinstance(value, _constant(kinds))
+    return isinstance(value, constant(kinds))
 
 
 def _array(values: Any, dtype: Any = None, **options: Any) -> Any:
@@ -163,30 +163,37 @@ def _select(conditions: Sequence[Any], choices: Sequence[Any], default: Any = 0)
     return default
 
 
+def segment(x: Any, knots: Any) -> Any:
+    """Returns how many knots are at most x. Bisection lets a long table add few operations."""
+    table = [-math.inf, *knots, math.inf]
+    index: Any = 0
+    for power in reversed(range(len(knots).bit_length())):
+        index = index + 2**power * (1 - compute("knot", x, _entry(table, index + 2**power)))
+    return index
+
+
+def _entry(table: Any, index: Any) -> Any:
+    """Returns table[index], or the last entry for an index beyond it."""
+    if not is_traced(table):
+        return compute(Table(table), index)
+    index = compute("minimum", index, len(table) - 1)
+    return sum(where(index == place, value, 0) for place, value in enumerate(table))
+
+
 def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
-    """Finds the segment by bisection, so that a long table adds few operations."""
-
-    def entry(table: Any, index: Any) -> Any:
-        if not _is_traced(table):
-            return compute(Table(map(float, table)), index)
-        return sum(where(index == place, value, 0) for place, value in enumerate(table))
-
     def interpolated(x: Any) -> Any:
-        index: Any = 0
-        for power in reversed(range(len(xp).bit_length())):
-            index = index + 2**power * (1 - compute("knot", x, entry(xs, index + 2**power)))
-        start = entry(xs, index)
-        run = entry(xs, index + 1) - start
-        level = entry(ys, index)
-        slope = (entry(ys, index + 1) - level) / run
+        index = segment(x, xp)
+        start = _entry(xs, index)
+        run = _entry(xs, index + 1) - start
+        level = _entry(ys, index)
+        slope = (_entry(ys, index + 1) - level) / run
         y = where(compute("pivot", run, math.inf), level + (x - start) * slope, level)
         y = y if left is None else where(x < xp[0], left, y)
         return y if right is None else where(x > xp[-1], right, y)
 
     # The tables are padded with level segments that reach to infinity.
-    padding = 2 ** len(xp).bit_length() - len(xp)
-    xs = [-math.inf, *xp, *[math.inf] * padding]
-    ys = [fp[0], *fp, *[fp[-1]] * padding]
+    xs = [-math.inf, *xp, math.inf]
+    ys = [fp[0], *fp, fp[-1]]
     return each(interpolated, x)
 
 

@@ -102,6 +102,10 @@ class Symbol:
 class Table(tuple[float, ...]):
     """The operation that looks up a constant. An index beyond an end gives that end's entry."""
 
+    def __new__(cls, entries: Iterable[Any]) -> "Table":
+        """Equal tables must compare equal, and a NaN does so only with the very same object."""
+        return super().__new__(cls, [math.nan if x != x else float(x) for x in entries])
+
     def __call__(self, index: Any) -> Any:
         return np.take(self, np.nan_to_num(index).astype(int), mode="clip")
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from rltrain.compiler.scalar.interpolators import interpolating
 from rltrain.compiler.scalar.library import standing_in
 from rltrain.compiler.scalar.symbols import Graph, Symbol, where
 from rltrain.compiler.scalar.values import Number, Undecided, plain
@@ -45,7 +46,7 @@ def trace(
     """
     inputs = [Number(Symbol(), is_numpy=place not in floats) for place in range(size)]
     namespaces = list(namespaces)
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), interpolating():
         try:
             with standing_in(namespaces, with_arrays=False):
                 return Paths(function, inputs).graph()

@@ -149,7 +149,7 @@ class Array(np.ndarray):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, Number):
-            return compute(Table(map(float, self)), where(index < 0, index + len(self), index))
+            return compute(Table(self), where(index < 0, index + len(self), index))
         found = super().__getitem__(_decided(index))
         return found if isinstance(found, np.ndarray) else as_numpy(found)
 

@@ -6,6 +6,7 @@ it later discards, and for many simulations in turn, so a function with a memory
 """
 
 import dis
+import io
 import linecache
 import math
 import re
@@ -13,7 +14,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, suppress
 from types import CodeType, FrameType
 from typing import Any
 
@@ -31,6 +32,8 @@ REACHES = (0.1, 1.0, 10.0)  # whose states lie about so many times their own siz
 AGREEMENT = 1e-8  # The two may differ by this share, which leaves room for rounding alone.
 JITTER = 1e-6  # A point that a simulation has met is checked about this share away.
 TIMES = 20_000  # A function that is not compiled is searched for pulses at this many times.
+# It is searched at these shares of the inputs' ranges, since a duty cycle is briefest near an end.
+INPUT_SHARES = (0.0, 0.01, 0.55, 0.99, 1.0)
 NOTABLE = 1e-3  # A pulse must be this share as steep as the steepest change over time.
 # These packages take traced numbers as they are, or not at all, so they get no stand-ins.
 LEFT_ALONE = {"rltrain", "numpy", "scipy", *sys.stdlib_module_names}
@@ -98,24 +101,52 @@ class BatchFunction:
         if not _agree(list(self._probed(samples[::-1])[:, ::-1]), expected):
             raise self._impure()
 
-    def shortest_event(self) -> float:
-        """Returns the shortest time from a rise to a fall of a result, or back, at one state."""
+    def shortest_event(self, visited: np.ndarray | None = None) -> float:
+        """Returns the shortest time from a rise to a fall of a result, or back, with x and u held.
+
+        An event may vanish at one x or u, so several are tried: some of the rows that a simulation
+        has `visited`, or else the start, and other states with each of the INPUT_SHARES.
+        """
+        points = visited
+        if points is None:
+            points = self.samples[: 1 + len(INPUT_SHARES)].copy()
+            drive = [[signal.min, signal.max] for signal in self.task.inputs.values()]
+            first = 1 + len(self.task.states)
+            points[1:, first : first + len(drive)] = np.quantile(
+                np.array(drive), INPUT_SHARES, axis=1
+            )
+        # A call that works without a time does not read it, and so needs no search.
+        timeless = points.astype(object)
+        timeless[:, 0] = None
+        points = points[np.isnan(self._probed(timeless)).any(axis=0)]
+        if visited is not None:
+            points = points[len(points) // 2 :][:1]  # One is enough, since the checks recur.
         times = np.linspace(0, self.task.duration, TIMES)
         shortest = math.inf
         with _quiet():
-            results = self([times, *self.samples[0, 1:]])
+            results = [result for point in points for result in self._over(times, point)]
         for result in results:
-            changes = np.nan_to_num(np.diff(np.broadcast_to(result, TIMES)))
+            changes = np.nan_to_num(np.diff(result))
             sizes = np.abs(changes)
             moves = np.flatnonzero(sizes > NOTABLE * sizes.max())
             turns = moves[np.diff(np.sign(changes[moves]), prepend=0) != 0]
             shortest = np.diff(times[turns]).min(initial=shortest)
         return float(shortest)
 
+    def _over(self, times: np.ndarray, point: np.ndarray) -> Numbers:
+        """Returns the results at these times, with the point's other arguments."""
+        rows = np.tile(point, (len(times), 1))
+        rows[:, 0] = times
+        with suppress(Exception):
+            if self.takes_arrays:
+                return self._on_arrays(list(rows.T))
+        return list(self._probed(rows))
+
     def _traced(self, columns: Numbers) -> Graph:
         namespaces = {id(namespace): namespace for namespace in self.code.values()}
         floats = [0, *range(self.arity - len(self.task.parameters), self.arity)]
-        with _quiet():
+        # SciPy's solvers print the error that a traced number causes, besides raising one.
+        with _quiet(), redirect_stderr(io.StringIO()):
             graph = trace(lambda v: self._call(v, object), self.arity, namespaces.values(), floats)
             if not _agree(graph(columns), self.expected):
                 raise ValueError("the compiled form gives other results")

@@ -46,6 +46,7 @@ ERROR_FLOOR = 1e-12  # A state near zero may err by this share of its size.
 SMALLEST = 1e-30  # Any state may err by this much, which lets one start from exactly zero.
 LEAST_SIZE = 1e-4  # A state's size is at least this share of its value, for rounding's sake.
 EARLY_SIZE = 1e-5  # It is also at least the state's change, at its slope, in this share of a span.
+EARLY_STEPS = 1e3  # That time is at most so many steps, or a blow-up would lift its own tolerance.
 SAFETY = 0.9  # The next step is a little shorter than the estimate allows, so that it passes.
 MOST_GROWTH = 5.0  # A step grows by at most this factor, since the error estimate is local.
 LEAST_GROWTH = 0.1  # A step shrinks by at most this factor, for the same reason.
@@ -135,7 +136,9 @@ def attempt(
     if problem.modes:
         held = problem.modes(time, x, held, size, span.length)
     slope = problem.rates(time, x, held)
-    size = maximum(size, EARLY_SIZE * span.length * abs(slope))
+    size = maximum(
+        size, minimum(EARLY_SIZE * span.length, EARLY_STEPS * progress.step) * abs(slope)
+    )
     start = Point(time=time, x=x, held=held, slope=slope, size=size)
 
     shortest = SHORTEST_STEP * span.length

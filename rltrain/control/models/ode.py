@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ PROGRESS = len(Progress._fields)  # The integrator's progress takes this many co
 # each takes a thousand times as long.
 MOST_COMPILED_ATTEMPTS = 200_000
 MOST_PYTHON_ATTEMPTS = 3_000
+CRAWL_ATTEMPTS = 500  # A plant in Python is refused sooner if so many attempts in a row
+CRAWL_SHARE = 1e-3  # cross less than this share of the span, as they do along a jump.
 MOST_CHECKED = 200  # The user's functions are checked again at so many samples of an episode.
 AT_ZERO = 2 * LAYER  # A state within this share of its size lies in a boundary layer at zero.
 
@@ -85,10 +88,13 @@ class Equations(StateModel):
         def rates(time: Any, x: np.ndarray, held: np.ndarray) -> np.ndarray:
             return pack(self.f([time, *x, *held]))
 
-        longest = min(longest, self.f.shortest_event() / 2)
-        return Problem(
-            rates, None, None, longest, MOST_PYTHON_ATTEMPTS + 2 * self.task.dt / longest
-        )
+        return self._limited(Problem(rates, None, None, longest, 0), self.f.shortest_event())
+
+    def _limited(self, problem: Problem, event: float) -> Problem:
+        """Returns a problem in Python whose steps are too short to skip an event of this length."""
+        longest = min(problem.longest_step, event / 2)
+        most = MOST_PYTHON_ATTEMPTS + 2 * self.task.dt / longest
+        return problem._replace(longest_step=longest, most_attempts=most)
 
     @cached_property
     def solve(self) -> Solver:
@@ -134,6 +140,8 @@ class Equations(StateModel):
         visited = np.array([[time, *x[0], *v[0, 0], *parameters] for time, x, v in samples])
         for function in self.functions:
             function.check(visited)
+        if self.is_continuous and not self.f.graph:
+            self.problem = self._limited(self.problem, self.f.shortest_event(visited))
 
     def abandon(self, episodes: np.ndarray) -> None:
         super().abandon(episodes)
@@ -167,7 +175,10 @@ class Equations(StateModel):
         states = zip(self.task.states, row[PROGRESS:], strict=False)
         remedy = "Smooth what switches or rings that fast, or lower dt."
         if self.f.why_slow:
-            remedy = f"{self.f.why_slow}, so its switches are unknown. Rewrite that line."
+            remedy = (
+                f"{self.f.why_slow}, so its jumps are unknown. Write that line with math, NumPy or "
+                "scipy.interpolate's classes, or smooth each jump, such as sign(v) to tanh(100 v)."
+            )
         return BadInput(
             f"{self.f.name} cannot be integrated accurately: {progress.attempts:,.0f} steps did "
             f"not cross one sample, and ended at time {row[-2] - progress.time_left:g} with "
@@ -216,12 +227,19 @@ def _on_rows(
 
     def run(rows: np.ndarray) -> None:
         due = np.arange(len(rows))
-        while len(due):
+        progress = Progress._make(rows.T[:PROGRESS]) if mode == "repeat" else None
+        left_before = np.inf
+        for attempts in count():
             for place, column in enumerate(function(list(rows[due].T))):
                 rows[due, place] = column
-            if mode != "repeat":
+            if progress is None:
                 break
-            due = due[rows[due, 0] > 0]
+            if attempts % CRAWL_ATTEMPTS == 0:
+                progress.goes_on[left_before - progress.time_left < CRAWL_SHARE * rows[:, -1]] = 0
+                left_before = progress.time_left.copy()
+            due = due[progress.goes_on[due] > 0]
+            if not len(due):
+                break
 
     return run
 
