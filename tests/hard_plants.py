@@ -27,11 +27,11 @@ def dosed(t, x, u, params):
 
 
 def dosed_in_python(t, x, u, params):
-    return dosed(t, x, np.float64(u), params)
+    return dosed(t, x, np.longdouble(u).astype(float), params)
 
 
 def briefly_dosed_in_python(t, x, u, params):
-    return [np.float64(u[0]) + 100 * (t > 0.4162) * (t < 0.4262)]
+    return [np.longdouble(u[0]) + 100 * (t > 0.4162) * (t < 0.4262)]
 
 
 def radical(t, x, u, params):
@@ -53,7 +53,7 @@ def dry_friction(t, x, u, params):
 
 
 def dry_friction_in_python(t, x, u, params):
-    return dry_friction(t, x, np.float64(u), params)
+    return dry_friction(t, x, np.longdouble(u).astype(float), params)
 
 
 def wrapped(t, x, u, params):
@@ -80,7 +80,7 @@ def hysteresis(t, x, u, params):
 
 
 def hysteresis_in_python(t, x, u, params):
-    level = np.float64(x[0])
+    level = np.longdouble(x[0])
     if level > 500:
         RELAY.is_on = 1.0
     elif level < 200:
@@ -177,7 +177,7 @@ def gated_in_python(t, x, u, params):
 
 
 def bumped(t, x, u, params):
-    return [5 * u[0], BUMP(x[0])]
+    return [5 * u[0], np.float64(BUMP(x[0]))]
 
 
 def emptied(t, x, u, params):

@@ -95,12 +95,12 @@ def reactor(t, x, u, params, exp=None):
 
 
 def reactor_on_arrays(t, x, u, params):
-    """A traced symbol cannot become a float64, so this function cannot be compiled."""
-    return reactor(t, x, u, params, lambda v: np.exp(np.float64(v)))
+    """A traced symbol cannot become a longdouble, so this function cannot be compiled."""
+    return reactor(t, x, u, params, lambda v: np.exp(np.longdouble(v).astype(float)))
 
 
 def reactor_on_floats(t, x, u, params):
-    return reactor(t, x, u, params, lambda v: math.exp(np.float64(v).item()))
+    return reactor(t, x, u, params, lambda v: math.exp(float(np.longdouble(v))))
 
 
 def odds_and_ends(t, x, u, params):

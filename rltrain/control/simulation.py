@@ -9,7 +9,6 @@ controller on it. Tuning, APG and the review work through a `ClosedLoop`, and an
 steps the `Simulation` through environment.py.
 """
 
-import traceback
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -30,7 +29,6 @@ from rltrain.policy.base import Controller, Readings, close_loop
 from rltrain.policy.observations import Observations
 from rltrain.support import search
 from rltrain.support.errors import BadInput, RltrainError, placed
-from rltrain.support.signals import signals_held
 
 # An episode has diverged once an output is this many times further from its centre than its width,
 # or than it was at the start. That is far beyond any transient, and far short of an overflow.
@@ -278,14 +276,7 @@ class ClosedLoop:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with signals_held():
-            self.boundary.seed(0)
-            try:
-                self.boundary.call(self.model.close)
-            except Exception:  # An error in closing must not hide how the run itself ended.
-                traceback.print_exc()
-            finally:
-                self.boundary.release()
+        self.boundary.close(self.model.close)
 
 
 class RecordingController:

@@ -12,6 +12,7 @@ This module never imports torch. Until other code imports it, torch's modes cann
 import os
 import random
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -21,7 +22,7 @@ import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from rltrain.support.errors import RunFailed
-from rltrain.support.signals import waiting
+from rltrain.support.signals import signals_held, waiting
 
 T = TypeVar("T")
 Modes = dict[str, Any]
@@ -102,6 +103,17 @@ class Boundary:
             self.own = changed(self.outside, inside)
             write(changed(inside, self.outside))
             self.outside = read()
+
+    def close(self, close: Callable[[], object]) -> None:
+        """Calls the simulator's `close`. No signal interrupts it, as it may turn a rig off."""
+        with signals_held():
+            self.seed(0)
+            try:
+                self.call(close)
+            except Exception:  # An error in closing must not hide how the run itself ended.
+                traceback.print_exc()
+            finally:
+                self.release()
 
     def release(self) -> None:
         """Gives the global generators back to the calling program."""

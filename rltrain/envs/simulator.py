@@ -4,7 +4,6 @@ import copy
 import math
 import os
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from numbers import Integral, Real
 from pathlib import Path
@@ -25,7 +24,6 @@ from rltrain.policy.actions import Actions, is_unbounded
 from rltrain.policy.observations import Observations
 from rltrain.support import imports
 from rltrain.support.errors import BadInput
-from rltrain.support.signals import signals_held
 
 T = TypeVar("T")
 # These wrappers of a vector environment change neither observations nor actions.
@@ -161,14 +159,7 @@ class Simulator:
 
     def close(self) -> None:
         # Closing is where real hardware turns its heater off, so no signal may interrupt it.
-        with signals_held():
-            self.boundary.seed(0)
-            try:
-                self.boundary.call(self.env.close)
-            except Exception:  # A failure to close must not hide how the run itself ended.
-                traceback.print_exc()
-            finally:
-                self.boundary.release()
+        self.boundary.close(self.env.close)
 
 
 def import_simulator(name: str) -> ModuleType:

@@ -83,7 +83,7 @@ def test_a_wrapped_angle_does_not_stick_at_the_wrap():
 
 def test_what_cannot_be_integrated_is_refused_with_the_line_to_rewrite(monkeypatch):
     monkeypatch.setattr(ode, "MOST_PYTHON_ATTEMPTS", 0)
-    with pytest.raises(BadInput, match=r"cannot be integrated.*line \d+, `.*float64\(u\)"):
+    with pytest.raises(BadInput, match=r"cannot be integrated.*line \d+, `.*longdouble\(u\)"):
         response(task("dry_friction_in_python", [0, 0.1]), [0])
 
 
@@ -212,7 +212,7 @@ def test_an_interconnection_of_python_control_compiles(monkeypatch, tmp_path):
 def test_a_plant_that_is_not_compiled_gets_the_same_search():
     with bench(task("dosed_in_python", [0])) as opened:
         assert opened.model.is_fast
-        assert "np.float64(u)" in opened.model.remarks[0]
+        assert "np.longdouble(u)" in opened.model.remarks[0]
 
 
 def test_random_plants_of_every_kind_agree_with_scipy():

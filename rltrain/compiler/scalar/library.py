@@ -102,6 +102,8 @@ def _stand_in(value: Any) -> Any:
             return REPLACEMENTS[id(value)](*arguments, **options)
         return traced(value(*arguments, **options))
 
+    if value is np.float64:
+        vars(function)["dtype"] = np.dtype(value)  # NumPy then still takes it for a dtype.
     return update_wrapper(function, value, updated=())
 
 
@@ -245,6 +247,7 @@ REPLACEMENTS: dict[int, Callable[..., Any]] = {
     id(math.hypot): lambda *sides: _math("sqrt", sum(side * side for side in sides)),
     id(math.fsum): lambda terms: as_python(sum(terms)),
     **{id(f): _on_array(f) for f in (np.sum, np.max, np.min, np.amax, np.amin, np.any, np.all)},
+    id(np.float64): lambda x: each(as_python, x),
     id(np.array): _array,
     id(np.asarray): _array,
     id(np.isscalar): lambda x: isinstance(x, Number),
