@@ -13,12 +13,13 @@ from unittest import mock
 
 import pytest
 from helpers import ROOT, summary, train
+from shortcuts import with_rough_fits, without_drawing
 
 SCRIPTS = ROOT / "scripts"
 FEW_STEPS = ["steps=12", "hparams.batch_size=4", "backend=torch"]
 SMALL = [*FEW_STEPS, "hparams.warmup_steps=8"]
 SHORT = [*SMALL, "env.max_episode_steps=3"]
-FEW_UPDATES = ["steps=2", "backend=torch", "eval.episodes=2"]  # for a control task
+SMALL_TASK = ["steps=1", "hparams.batch_size=4", "backend=torch", "eval.episodes=2"]
 NUMBER = r"-?\d[\d,.e+-]*"
 PNG = b"\x89PNG"
 
@@ -123,25 +124,25 @@ def test_data_check_times_the_reading_of_tables(script):
 def test_few_steps_check_scores_and_plots(script, tmp_path):
     pytest.importorskip("mujoco")
     arguments = ["--envs=HalfCheetah", "--seeds=0", "--episodes=1", "--picture=few.png"]
-    output = script("few-steps-check", *arguments, "--overrides", *SHORT)
+    output = script("few-steps-check", *arguments, "--overrides", *SHORT, "steps=9")
     # An untrained cheetah's return is near 0, which is 289 / 10,863 of the way from random to TD3.
     assert_says(output, "score: 0.03", "motor, xqc, 15,000 steps: #", "td7: [#], # s")
     assert (tmp_path / "few.png").read_bytes().startswith(PNG)
 
 
+@with_rough_fits
+@without_drawing
 def test_fit_check_goes_from_a_simulated_log_to_c(script, quick_tuning):
     """The other cases need data files or the tclab package."""
-    arguments = ["--seeds=0", "--episodes=1", "--overrides", *FEW_UPDATES]
-    with mock.patch.multiple("rltrain.control.sysid.search", STARTS=3, ENSEMBLE_SIZE=2):
-        output = script("fit-check", "motor", *arguments)
+    arguments = ["--seeds=0", "--episodes=1", "--overrides", *SMALL_TASK]
+    output = script("fit-check", "motor", *arguments, "env.duration=1")
     assert_says(output, "motor, seed 0: J=0.02: # with moves of # against # with moves of #")
 
 
 def test_gpu_check_runs_on_the_cpu_and_fails_what_has_not_learnt(script):
     """The tests of CUDA are left out."""
-    output = script(
-        "gpu-check", "--device=cpu", "--overrides", *SMALL, "env.max_episode_steps=50", code=1
-    )
+    few_updates = [*FEW_STEPS, "hparams.warmup_steps=10", "env.max_episode_steps=50"]
+    output = script("gpu-check", "--device=cpu", "--overrides", *few_updates, code=1)
     assert_says(output, "graphs=true: # steps/s", "graphs=false: # steps/s", "84x84: # updates/s")
     assert output.endswith("FAILED: learning\n")
 
@@ -159,6 +160,7 @@ def test_plot_results_enters_a_run_and_redraws(script):
     assert Path("results/curves.png").read_bytes().startswith(PNG)
 
 
+@without_drawing
 def test_precision_check_trains_on_the_probe_and_on_mujoco(shell_script, monkeypatch):
     pytest.importorskip("mujoco")
     monkeypatch.syspath_prepend(ROOT / "examples")
@@ -182,6 +184,7 @@ def test_each_classical_controller_beats_a_constant_action():
         assert classical > idle, task
 
 
+@without_drawing
 def test_reproduce_trains_three_algorithms_and_reports(shell_script):
     pytest.importorskip("mujoco")
     shell_script("reproduce", "seed=0", *SHORT, "eval.episodes=1")
@@ -200,9 +203,10 @@ def test_slurm_checks_job_runs_without_slurm(script, cli):
     assert check["summary"](1)["status"] == "finished"
 
 
+@without_drawing
 def test_task_check_reviews_an_example(script, quick_tuning):
     """The cases with other projects' plants and controllers need those projects."""
     output = script(
-        "task-check", "motor", "--seeds=0", "--overrides", "env.duration=1", *FEW_UPDATES
+        "task-check", "motor", "--seeds=0", "--overrides", "env.duration=1", *SMALL_TASK
     )
     assert_says(output, "seed 0: cost #, # of the PID's; offset #%")

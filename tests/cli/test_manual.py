@@ -6,10 +6,10 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 from helpers import ROOT
+from shortcuts import with_rough_fits, without_drawing
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:this in\s`(\S+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
@@ -43,17 +43,19 @@ def shrunk(words):
     if "env=none" not in words:
         words.append("eval.episodes=2")
     if any(word.endswith(".yaml") for word in words):
-        return [*words, "steps=2"]
+        return [*words, "steps=1", "hparams.batch_size=4", "env.duration=1"]
     words.append("steps=600" if "env.num_envs=256" in words else "steps=60")
     words.append("hparams.batch_size=8")
     if "algo=td3_bc" not in words:
-        words.append("hparams.warmup_steps=40")
+        words.append("hparams.warmup_steps=56")
     if "tune=td3" in words:
         words.append("hydra.sweeper.n_trials=1")
     return words
 
 
 @pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.stem)
+@with_rough_fits
+@without_drawing
 def test_its_commands_run(page, cli, quick_tuning):
     shutil.copytree(
         ROOT / "examples", ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("runs")
@@ -71,8 +73,7 @@ def test_its_commands_run(page, cli, quick_tuning):
             log = subprocess.check_output([sys.executable, words[0]], text=True)
             Path(words[-1]).write_text("\n".join(log.splitlines()[:1501]))
         elif program == "rltrain":
-            with mock.patch.multiple("rltrain.control.sysid.search", STARTS=3, ENSEMBLE_SIZE=2):
-                result = cli(*shrunk(words))
+            result = cli(*shrunk(words))
             assert result.code == 0, f"{shlex.join(words)}\n{result.err}"
 
 

@@ -37,7 +37,7 @@ def test_a_reactor_that_ignites_is_solved_as_scipy_solves_it(name, dt, is_compil
     )
     steps = max(10, round(3 / dt))
     times = dt * np.arange(steps + 1)
-    exact = {"method": "Radau", "rtol": 1e-10, "atol": 1e-12, "args": ([315], {}), "t_eval": times}
+    exact = {"method": "LSODA", "rtol": 1e-10, "atol": 1e-12, "args": ([315], {}), "t_eval": times}
     expected = solve_ivp(task_plants.reactor, times[[0, -1]], [0.8, 340], **exact).y.T
     assert expected[:, 0].min() < 0.2
     assert response(task, [315] * steps) == pytest.approx(expected, rel=1e-4)

@@ -167,7 +167,8 @@ def test_c_and_onnx_act_as_python_does_in_service(cli, heater, which):
 
 @pytest.mark.parametrize(("overrides", "stop_at"), [(QUICK, 7), (["algo=td3", *QUICK_TD3], 300)])
 def test_a_run_resumes_bit_for_bit_without_its_task_file(cli, few_trials, overrides, stop_at):
-    cli(write(), *overrides, "out=whole")
+    task = write(duration=16)
+    cli(task, *overrides, "out=whole")
     step = Run.step
 
     def interrupted(self, *what):
@@ -176,7 +177,7 @@ def test_a_run_resumes_bit_for_bit_without_its_task_file(cli, few_trials, overri
             raise_signal(SIGTERM)
 
     with mock.patch.object(Run, "step", interrupted):
-        cli(write(), *overrides, "out=parts")
+        cli(task, *overrides, "out=parts")
     assert summary("parts")["steps"] < summary("whole")["steps"]
     Path("task.yaml").unlink()
     assert cli("resume", "parts").code == 0
@@ -212,7 +213,7 @@ def test_the_gradient_through_the_loop_is_the_slope_of_the_cost(monkeypatch, few
 
 
 def test_training_that_goes_wrong_leaves_the_pid_and_says_to_use_it(cli, few_trials):
-    result = cli(write(), *QUICK, "hparams.actor_lr=100", "out=run")
+    result = cli(write(duration=16), *QUICK, "hparams.actor_lr=100", "out=run")
     assert "Use the PID" in result.out
     policy = rltrain.load_policy("run")
     assert policy([45, 46]) == policy.built_in("pid")([45, 46])
@@ -322,6 +323,10 @@ def test_a_tasks_keys_are_swept_like_any_others():
 def test_a_mistake_in_a_task_is_named_and_leaves_no_run(cli, changes, message):
     result = cli(write(**changes), *QUICK, "out=run")
     assert result.code == 2 and message in " ".join(result.err.split())
+    assert not Path("run/config.yaml").exists()
+
+
+def test_a_tasks_settings_are_shown_without_a_run(cli):
     assert cli(write(), *QUICK, "out=run", "--cfg", "job").code == 0
     assert not Path("run/config.yaml").exists()
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from helpers import curves, faulty, outcome, summary, toy, train
 from scipy import stats
+from shortcuts import without_drawing
 
 import rltrain
 from rltrain.evaluation.paired import Paired
@@ -105,6 +106,7 @@ def test_an_episode_that_fails_is_dropped_for_both():
 
 
 @pytest.mark.usefixtures("_run")
+@without_drawing
 def test_bad_input_gets_one_message_and_overwrites_nothing(cli, monkeypatch):
     train("painted", toy("Painted"), "steps=41")
     monkeypatch.delenv("DISPLAY", raising=False)
@@ -140,6 +142,7 @@ def test_bad_input_gets_one_message_and_overwrites_nothing(cli, monkeypatch):
 
 
 @pytest.mark.usefixtures("_run")
+@without_drawing
 def test_results_of_a_controller_that_has_changed_since_are_kept(cli, monkeypatch):
     words = ("eval", "run", "episodes=2", "baseline=controllers:idle", "to=out")
     cli(*words)
@@ -149,6 +152,7 @@ def test_results_of_a_controller_that_has_changed_since_are_kept(cli, monkeypatc
     assert rows("out/episodes.csv") == before != rows("out-2/episodes.csv")
 
 
+@without_drawing
 def test_a_baseline_in_training_is_scored_once_and_changes_nothing(cli):
     train("plain", "eval.episodes=6")
     train("run", "eval.baseline=controllers:perfect", "eval.episodes=6", stop_at=70)

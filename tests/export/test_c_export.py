@@ -137,12 +137,13 @@ def test_a_boards_compiler_leaves_the_check_to_this_machines(cli, run, monkeypat
     assert "it matches the policy" in cli("export", run, "to=plant.c").out
 
 
-def test_any_name_and_any_text_give_valid_c(cli):
+def test_any_name_and_any_text_give_valid_c(cli, monkeypatch):
+    monkeypatch.setattr("rltrain.export.c.EPISODES", 1)
     odd = "*/ #error ??/\n/* é\\"
 
     class Odd(gym.wrappers.TransformObservation):
         def __init__(self):
-            env = gym.make("toy/Aim-v0")
+            env = gym.make("toy_envs:toy/Aim-v0")
             super().__init__(
                 env, lambda obs: {odd: obs}, gym.spaces.Dict({odd: env.observation_space})
             )

@@ -24,6 +24,7 @@ from helpers import (
 from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
+from shortcuts import without_drawing
 
 import rltrain
 from rltrain.agents.td3 import TD3
@@ -195,6 +196,7 @@ def test_columns_that_are_not_named_are_guessed_with_care():
     assert "  time: Time" in logged.lines and "  not used: T" in logged.lines
 
 
+@without_drawing
 def test_a_sweep_needs_no_plant_and_finds_a_missing_log_first(cli):
     Path("log.csv").write_text(CLEAN)
     sweep = ["-m", *tiny(*NO_PLANT, *NAMED, "steps=3"), "out=sweep"]

@@ -11,6 +11,7 @@ import gymnasium as gym
 import helpers
 import pytest
 from helpers import ROOT, summary, tiny, toy
+from shortcuts import without_drawing
 
 import rltrain
 from rltrain.runs import origin
@@ -300,6 +301,7 @@ def test_a_task_is_trained_and_scored_on_the_plant_beside_its_file(task):
     assert other["return"] < 10 * own["return"] < 0
 
 
+@without_drawing
 def test_a_changed_task_file_is_reported_and_not_exported(task, cli):
     edit(task / "task.yaml", "max: 3", "max: 2")
     change = "inputs.u.max: 3 -> 2"

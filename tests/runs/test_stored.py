@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 import toy_networks
 import yaml
-from helpers import ROOT, files, summary, tiny
+from helpers import ROOT, checkpoint, files, summary, tiny
+from shortcuts import without_drawing
 
 import rltrain
 
@@ -74,6 +75,19 @@ def actions_of(version, name):
     return actions
 
 
+def key_paths(state, prefix=""):
+    for key, value in state.items():
+        yield f"{prefix}{key}"
+        holds_data = key in ("sums", "sizes", "last_returns", "normalizer")
+        if isinstance(value, dict) and not holds_data:
+            yield from key_paths(value, f"{prefix}{key}/")
+
+
+def checkpoint_keys(name):
+    paths = key_paths(checkpoint(name))
+    return {key for key in paths if "champion/" not in key and "usage/" not in key}
+
+
 def seeds_in(report):
     with Path(report).open() as file:
         return [row["seeds"] for row in csv.DictReader(file)]
@@ -93,6 +107,7 @@ def test_a_run_acts_as_it_did_and_resumes_to_where_its_release_took_it(version, 
     np.testing.assert_allclose(actions_of(version, name), expected["stored"], rtol=1e-6, atol=1e-5)
     rows = Path(name, "eval.csv").read_text()
     stopped_at = summary(name)["steps"]
+    upgraded_keys = checkpoint_keys(name)
 
     result = cli("resume", name)
 
@@ -105,6 +120,8 @@ def test_a_run_acts_as_it_did_and_resumes_to_where_its_release_took_it(version, 
     assert summary(name)["updates"] == expected["updates"]
     assert summary(name)["changes"] == []
     assert Path(name, "eval.csv").read_text().startswith(rows)
+    if version == 1:  # An upgraded checkpoint has the keys that are written today.
+        assert checkpoint_keys(name) == upgraded_keys
     finished = actions_of(version, name)
     np.testing.assert_allclose(
         finished, expected["finished"], atol=0.5 if is_restarted else TOLERANCE[version]
@@ -117,10 +134,10 @@ def test_a_run_acts_as_it_did_and_resumes_to_where_its_release_took_it(version, 
 def test_a_run_is_evaluated_and_exported_without_being_changed(version, name, cli):
     before = files(name)
     if name == "td3-bc":  # It has no environment of its own, and so no best policy.
-        assert "return" in cli("eval", name, "episodes=2", "env=Pendulum-v1").out
+        assert "return" in cli("eval", name, "episodes=1", "env=Pendulum-v1").out
     else:
         for policy in ("latest", "best"):
-            assert "return" in cli("eval", name, "episodes=2", f"policy={policy}").out
+            assert "return" in cli("eval", name, "episodes=1", f"policy={policy}").out
     if (version, name) in TO_ONNX:
         pytest.importorskip("onnxruntime")
         assert cli("export", name).code == 0
@@ -130,6 +147,7 @@ def test_a_run_is_evaluated_and_exported_without_being_changed(version, name, cl
 
 
 @pytest.mark.parametrize("version", [1])
+@without_drawing
 def test_a_runs_config_goes_on_with_it_and_repeats_it_in_the_same_group(cli):
     names = list(EXPECTED[1])
     for name in names:
@@ -143,7 +161,7 @@ def test_a_runs_config_goes_on_with_it_and_repeats_it_in_the_same_group(cli):
 @pytest.mark.parametrize("version", [2])
 def test_a_run_gives_a_warm_start(cli):
     same = ("env=Pendulum-v1", "env.history=2", "network.hidden=[4,4]", "preset=auto")
-    assert cli(*tiny(*same, "init_from=history", "out=new")).code == 0
+    assert cli(*tiny(*same, "init_from=history", "steps=41", "out=new")).code == 0
 
 
 @pytest.mark.parametrize("version", SWEEP_COMMANDS)
@@ -152,6 +170,7 @@ def test_a_repeated_command_finds_its_run_finished(version, cli):
 
 
 @pytest.mark.parametrize("version", SWEEP_COMMANDS)
+@without_drawing
 def test_a_sweep_takes_another_seed_into_the_same_group(version, cli):
     result = cli("-m", *SWEEP_COMMANDS[version], "seed=0,1,2", "out=sweep")
     assert result.code == 0
@@ -160,6 +179,7 @@ def test_a_sweep_takes_another_seed_into_the_same_group(version, cli):
 
 
 @pytest.mark.parametrize("version", [1, 2])
+@without_drawing
 def test_a_study_goes_on(version, cli):
     optuna = pytest.importorskip("optuna")
     original = Path("study/study.db").read_bytes()

@@ -1,10 +1,9 @@
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import pytest
-from helpers import ROOT, checkpoint, train
+from helpers import train
 
 from rltrain.config.parse import adjustable, fixed
 from rltrain.config.stored import fill_in
@@ -63,42 +62,18 @@ def test_a_policy_gains_no_section_by_being_read():
     ]
 
 
-def key_paths(state, prefix=""):
-    for key, value in state.items():
-        yield f"{prefix}{key}"
-        if isinstance(value, dict) and key not in (
-            "sums",
-            "sizes",
-            "last_returns",
-            "normalizer",
-        ):  # these keys are data
-            yield from key_paths(value, f"{prefix}{key}/")
-
-
-@pytest.mark.parametrize("name", ["td3", "td7", "her", "vector-n-step", "lap", "own-network"])
-def test_an_upgraded_checkpoint_has_the_keys_that_are_written_today(name, cli):
-    shutil.copytree(ROOT / "tests/stored/format-1" / name, "run")
-
-    def keys_now():
-        paths = key_paths(checkpoint("run"))
-        return {key for key in paths if "champion/" not in key and "usage/" not in key}
-
-    upgraded = keys_now()
-    assert cli("resume", "run").code == 0
-    assert keys_now() == upgraded
-
-
 @pytest.mark.parametrize(
     ("old", "new"),
     [("format 1", "format 9"), ("seed: 0\ndevice", "flux: 2\nseed: 0\ndevice"), ("td3", "td9")],
 )
-@pytest.mark.parametrize("command", ["resume run", "eval run", "export run", "-cn run/config.yaml"])
-def test_a_config_from_a_later_version_gets_one_message(old, new, command, cli):
-    train("run", "steps=41")
+def test_a_config_from_a_later_version_gets_one_message(old, new, cli):
+    train("run", stop_at=2)
     config = Path("run/config.yaml")
     config.write_text(config.read_text().replace(old, new))
-    result = cli(*command.split())
-    assert result.code == 2 and "config.yaml" in result.err and "Upgrade rltrain" in result.err
+    for command in ("resume run", "eval run", "export run", "-cn run/config.yaml"):
+        result = cli(*command.split())
+        assert result.code == 2, command
+        assert "config.yaml" in result.err and "Upgrade rltrain" in result.err, command
 
 
 @pytest.mark.parametrize(("kind", "command"), [("policy", "eval"), ("checkpoint", "resume")])
