@@ -86,7 +86,7 @@ def test_no_script_is_without_a_test():
     others = {"setup", "test", "train", "wheel-check"}  # These install, and CI starts with them.
     tests = "".join(file.read_text() for file in (ROOT / "tests").rglob("test_*.py"))
     names = {file.name for file in SCRIPTS.iterdir() if file.is_file() and not file.suffix}
-    assert [name for name in names - others if name not in tests] == []
+    assert [name for name in names - others if f'{name}"' not in tests] == []
 
 
 def test_arm_check_writes_arm_code(script):

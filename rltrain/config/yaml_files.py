@@ -6,6 +6,7 @@ A file may come from anyone, so one that is too large to handle is refused befor
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -158,6 +159,7 @@ def read(file: Path) -> str:
     return text
 
 
+@lru_cache  # A command reads one config.yaml many times, and the parser is slow.
 def _check_size(text: str, file: Path) -> None:
     """Goes through the parser's events, so that no alias is expanded and nothing recurses."""
     anchored: dict[str | None, _Size] = {}
@@ -188,6 +190,7 @@ def _check_size(text: str, file: Path) -> None:
             )
 
 
+@lru_cache
 def refuse_traps(text: str, file: Path) -> None:
     """Raises for a typed value that YAML would read otherwise than it looks."""
     in_braces = [False]  # This has an entry for each collection that is open.
