@@ -47,6 +47,8 @@ TINY = [
 ]
 DEFAULTS = ["preset=auto", "backend=auto"]  # These take a tiny run back to what users run.
 SMALL_XQC = ["algo.critic_width=12", "algo.atoms=21", "hparams.updates_per_step=1"]
+BRIEF = ["steps=42", "graphs=false"]  # Recording an update takes longer than making two.
+FEW_UPDATES = ["hparams.update_every=8", "graphs=false"]  # These suit tests of what is collected.
 AT_ONCE = ["hparams.warmup_steps=1"]
 LEARN = [
     "network.hidden=[32,32]",
@@ -299,6 +301,15 @@ def _run_and_exit(arguments, output, prepare):
         traceback.print_exc()
     finally:
         os._exit(code)
+
+
+def without_figures():
+    """Leaves a report's figures empty, since drawing takes longer than a tiny sweep."""
+    return mock.patch.multiple(
+        "rltrain.report.plots.Curves",
+        for_a_screen=lambda *_: b"",
+        for_a_paper=lambda *_: dict.fromkeys(("pdf", "svg"), b""),
+    )
 
 
 def wait_for(condition, process=None):

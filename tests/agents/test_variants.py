@@ -8,7 +8,18 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import LEARN, ROOT, checkpoint, curves, filled_learner, outcome, tiny, train
+from helpers import (
+    BRIEF,
+    FEW_UPDATES,
+    LEARN,
+    ROOT,
+    checkpoint,
+    curves,
+    filled_learner,
+    outcome,
+    tiny,
+    train,
+)
 from toy_networks import Gaussian
 
 import rltrain
@@ -40,7 +51,7 @@ def test_it_is_compiled_by_default_resumes_bit_for_bit_and_exports(cli, variant)
 
 
 def test_the_banner_calls_a_variant_by_its_class(cli):
-    assert "Training TQC on" in cli(*tiny(*TQC, "steps=42")).out
+    assert "Training TQC on" in cli(*tiny(*TQC, *BRIEF)).out
 
 
 def test_tqc_descends_the_quantile_huber_loss():
@@ -73,8 +84,8 @@ def test_init_from_takes_a_variants_tensors_and_says_truly_whether_it_took_the_c
     train("second", THROTTLE, *LAGRANGIAN, "init_from=first", "algo.multiplier_lr=0.0")
     first, second = (checkpoint(f)["learner"]["own"]["multiplier"] for f in ("first", "second"))
     assert second == first > 0
-    train("sac", "algo=sac")
-    assert "with new critics" in train("tqc", *TQC[:2], "init_from=sac")["said"]
+    train("sac", "algo=sac", *BRIEF)
+    assert "with new critics" in train("tqc", *TQC[:2], "init_from=sac", *BRIEF)["said"]
 
 
 def test_the_updates_number_is_a_tensor_that_a_recording_follows():
@@ -85,7 +96,7 @@ def test_the_updates_number_is_a_tensor_that_a_recording_follows():
 @pytest.mark.parametrize("env", [[THROTTLE], ["env=lab_envs:throttles", "env.num_envs=2"]])
 def test_kept_info_is_summed_as_the_rewards_are(env):
     keys = ["env.keep_info=[cost,clock/t]", "hparams.n_step=2", "hparams.gamma=0.5"]
-    train("run", *env, *keys, "hparams.smoothness=1")
+    train("run", *env, *keys, "hparams.smoothness=1", *FEW_UPDATES)
     rows = checkpoint("run")["replay"]["store"]["rows"].numpy()
     t = (10 * rows[:, 0] + 1).round()
     action, reward, cost, clock = rows[:, [1, 2, -2, -1]].T
@@ -114,7 +125,7 @@ def test_hidden_parts_go_with_a_history_a_resume_and_a_later_start(cli, more):
     train("whole", *chosen)
     train("broken", *chosen, stop_at=66)
     assert cli("resume", "broken").code == 0 and outcome("broken") == outcome("whole")
-    train("later", *chosen, "init_from=whole")
+    train("later", *chosen, "init_from=whole", *BRIEF)
     assert curves("later")["eval/return"][0][1] == curves("whole")["eval/return"][-1][1]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import LEARN, checkpoint, curves, outcome, settings, tiny, train
+from helpers import FEW_UPDATES, LEARN, checkpoint, curves, outcome, settings, tiny, train
 from replay.test_writers import check_counter_row
 
 import rltrain
@@ -22,7 +22,7 @@ WHOLE = [*MODES, "env=batched_envs:LikeManiSkill", *UNDECLARED]
 ISAAC = "env=batched_envs:LikeIsaac"
 FOUR = "env.num_envs=4"
 AIMS = ("env=batched_envs:Aims", FOUR, "env.max_episode_steps=10")
-UNTRAINED = "hparams.warmup_steps=116"  # These tests look at the data, so a few updates will do.
+UNTRAINED = ("hparams.warmup_steps=116", "graphs=false")  # Tests of the data need few updates.
 
 
 def stored(folder="run"):
@@ -36,7 +36,7 @@ def steps_by_episode(rows):
 @pytest.mark.parametrize("n", [1, 3])
 @pytest.mark.parametrize("form", [*WHOLE, "env=batched_envs:by_keywords"])
 def test_every_transition_is_stored_once_and_none_spans_a_reset(form, n):
-    steps = train("run", *form.split(), FOUR, UNTRAINED, f"hparams.n_step={n}")["steps"]
+    steps = train("run", *form.split(), FOUR, *UNTRAINED, f"hparams.n_step={n}")["steps"]
     assert steps - 4 * (n - 1) <= len(stored()) <= steps
     for row in stored().tolist():
         check_counter_row(row, n, 0.99)
@@ -58,7 +58,7 @@ def test_a_step_whose_last_observation_is_hidden_is_dropped_unless_it_terminates
 
 def test_an_info_entry_counts_only_for_the_copies_that_have_it():
     statistics = "env.wrappers=[gymnasium.wrappers.vector.RecordEpisodeStatistics]"
-    train("run", "env=batched_envs:synced", FOUR, statistics, "log.every=120")
+    train("run", "env=batched_envs:synced", FOUR, statistics, "log.every=120", *FEW_UPDATES)
     assert curves("run")["info/episode/r"] == curves("run")["train/return"]
 
 
@@ -69,14 +69,14 @@ def test_final_infos_may_be_a_dict_for_each_copy():
 
 
 def test_processes_do_not_share_the_episodes_of_a_batch_that_ignores_its_seeds():
-    train("run", *AIMS, "env.kwargs.is_seeded=false", "steps=44")
+    train("run", *AIMS, "env.kwargs.is_seeded=false", "steps=44", "graphs=false")
     rows = rltrain.evaluate("run", "episodes=12 jobs=2")
     assert len({row["return"] for row in rows}) == len(rows) == 12
 
 
 @pytest.mark.parametrize("form", [*MODES, ISAAC, f"{ISAAC} env.kwargs.is_alone=true"])
 def test_a_batch_resumes_exactly(form, tmp_path):
-    common = (*form.split(), FOUR, "hparams.n_step=3", "env.history=2", "noise=pink")
+    common = (*form.split(), FOUR, "hparams.n_step=3", "env.history=2", "noise=pink", *FEW_UPDATES)
     train("whole", *common)
     for stop_at in (30, 77, None):  # It stops in the warm-up, and again after it.
         warnings = train("parts", *common, stop_at=stop_at)["warnings"]
@@ -93,7 +93,7 @@ def test_a_batch_that_does_not_repeat_keeps_what_it_learnt_and_says_so():
 
 @pytest.mark.parametrize("form", [*MODES, ISAAC])
 def test_evaluation_plays_each_copys_first_episode_and_so_favours_no_short_ones(form):
-    train("run", *form.split(), FOUR, "steps=44")
+    train("run", *form.split(), FOUR, "steps=44", "graphs=false")
     batched = rltrain.evaluate("run", "episodes=10 baseline=controllers:idle")
     single = batched[:10]
     if form != ISAAC:
@@ -104,7 +104,7 @@ def test_evaluation_plays_each_copys_first_episode_and_so_favours_no_short_ones(
 
 
 def test_a_stateful_baseline_has_a_state_for_each_copy():
-    train("run", *AIMS, "steps=44", "eval.baseline=controllers:Alternating")
+    train("run", *AIMS, "steps=44", "graphs=false", "eval.baseline=controllers:Alternating")
     rows = rltrain.evaluate("run", "episodes=4 baseline=controllers:Alternating")
     assert [row["action_change"] for row in rows if row["controller"] == "baseline"] == [1] * 4
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    FEW_UPDATES,
     checkpoint,
     curves,
     faulty,
@@ -19,7 +20,9 @@ from helpers import (
     tiny,
     toy,
     train,
+    unbroken,
     weights,
+    without_figures,
 )
 
 from rltrain.envs import isolation
@@ -27,6 +30,7 @@ from rltrain.support.errors import BadInput
 
 HER = ("replay=her", "steps=300", "hparams.warmup_steps=280")
 LONG_HER = ("replay=her", "steps=1500", "hparams.warmup_steps=1498", "eval.every=1500")
+LONG_HER += ("graphs=false",)
 
 
 def test_a_registered_id_has_the_episodes_of_gym_make():
@@ -49,7 +53,7 @@ def test_the_global_generators_are_seeded_kept_apart_and_given_back():
     expected = random.random(), np.random.random()
     random.seed(5)
     np.random.seed(5)
-    common = (faulty("GlobalRandom"), "env.num_envs=2")
+    common = (faulty("GlobalRandom"), "env.num_envs=2", *FEW_UPDATES)
     assert not train("plain", *common)["warnings"]
     assert (random.random(), np.random.random()) == expected
     train("often", *common, "eval.every=14")
@@ -65,8 +69,7 @@ def test_what_a_simulator_sets_for_the_process_stays_with_it(tmp_path):
     before = isolation.read()
     train("meddled", faulty("Meddling"))
     assert isolation.read() == before
-    train("plain", faulty("Line"))
-    assert outcome(tmp_path / "meddled") == outcome(tmp_path / "plain")
+    assert outcome(tmp_path / "meddled") == unbroken(faulty("Line"))
 
 
 def test_a_callers_modes_change_nothing_and_are_given_back(tmp_path):
@@ -77,10 +80,10 @@ def test_a_callers_modes_change_nothing_and_are_given_back(tmp_path):
             assert torch.zeros(1).dtype == torch.float64 and not torch.is_grad_enabled()
     finally:
         torch.set_default_dtype(torch.float32)
-    train("plain", faulty("Line"))
-    assert outcome(tmp_path / "called") == outcome(tmp_path / "plain")
+    assert outcome(tmp_path / "called") == unbroken(faulty("Line"))
 
 
+@without_figures()
 def test_a_simulator_may_change_directory(cli, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     arguments = (faulty("Flaky"), f"env.kwargs.chdir={tmp_path / 'elsewhere'}")
@@ -97,7 +100,7 @@ def test_a_simulator_may_change_directory(cli, tmp_path):
     ],
 )
 def test_what_cannot_be_put_right_gets_one_warning(overrides, says):
-    (warning,) = train("run", *overrides)["warnings"]
+    (warning,) = train("run", *overrides, *FEW_UPDATES)["warnings"]
     assert says in warning
 
 
@@ -139,7 +142,7 @@ def test_an_environment_that_ends_itself_late_is_scored_on_its_whole_episode():
     ],
 )
 def test_sound_environments_get_no_warning(overrides):
-    result = train("run", *overrides)
+    result = train("run", *overrides, *FEW_UPDATES)
     assert result["status"] == "finished" and not result["warnings"]
 
 
@@ -151,7 +154,7 @@ def test_a_spawned_worker_knows_an_id_that_the_caller_registered(monkeypatch):
 
 def test_relabelling_leaves_the_live_episode_alone(tmp_path, monkeypatch):
     monkeypatch.setattr("rltrain.replay.n_step.Hindsight.LONGEST", 20)
-    common = (faulty("GoalMoves"), "replay=her")
+    common = (faulty("GoalMoves"), "replay=her", *FEW_UPDATES)
     train("whole", *common)
     train("parts", *common, stop_at=75)
     assert not train("parts", *common)["warnings"]
@@ -168,7 +171,7 @@ def test_a_relabelled_step_ends_where_a_real_one_would(name, edge):
 
 
 def test_no_transition_spans_a_reset_that_the_environment_made():
-    train("run", faulty("ResetsItself"))
+    train("run", faulty("ResetsItself"), *FEW_UPDATES)
     rows = checkpoint("run")["replay"]["store"]["rows"]
     assert (rows[:, 3] == rows[:, 0] + 1).all()
 
@@ -180,7 +183,7 @@ def test_bounds_that_change_at_the_first_reset_are_refused():
 
 @pytest.mark.parametrize(("rule", "rate"), [("last", 0), ("any", 1)])
 def test_success_counts_at_the_last_step_or_at_any(rule, rate):
-    train("run", faulty("BriefSuccess"), f"env.success={rule}")
+    train("run", faulty("BriefSuccess"), f"env.success={rule}", *FEW_UPDATES)
     logged = curves("run")
     assert logged["eval/success_rate"][-1][1] == logged["train/success_rate"][-1][1] == rate
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import tiny, toy, train
+from helpers import BRIEF, tiny, toy, train, without_figures
 from report.test_report import TD3, made_up_runs, table
 
 import rltrain
@@ -15,13 +15,14 @@ from rltrain.report.statistics import aggregates
 from rltrain.runs import evaluations
 
 
+@without_figures()
 def test_settings_carry_the_names_that_the_user_gave(cli):
     Path("conf/experiment").mkdir(parents=True)
     Path("conf/experiment/bold.yaml").write_text("# @package _global_\nnoise: {sigma: 0.5}")
-    cli(*tiny("steps=42"), "--config-dir", "conf", "+experiment=bold", "out=runs/bold")
-    train("runs/own", "algo._target_=own_agents.Scaled", "steps=42")
+    cli(*tiny(*BRIEF), "--config-dir", "conf", "+experiment=bold", "out=runs/bold")
+    train("runs/own", "algo._target_=own_agents.Scaled", *BRIEF)
     for tau in (0.1, 0.2):
-        train(f"runs/{tau}", f"hparams.tau={tau}", "steps=42")
+        train(f"runs/{tau}", f"hparams.tau={tau}", *BRIEF)
     cli("report", "runs", "labels={scaled:Ours}")
     assert {row["setting"] for row in table()} == {
         "bold",
@@ -31,9 +32,10 @@ def test_settings_carry_the_names_that_the_user_gave(cli):
     }
 
 
+@without_figures()
 def test_a_sweep_is_scored_on_episodes_that_differ_from_seed_to_seed(cli):
     for seed in (0, 1):
-        train(f"runs/{seed}", f"seed={seed}", "steps=42")
+        train(f"runs/{seed}", f"seed={seed}", *BRIEF)
     assert "on fresh episodes" in cli("eval", "runs", "episodes=7").out
     played = [rltrain.evaluate(f"runs/{s}", {"episodes": 7, "seed": 1000 + 7 * s}) for s in (0, 1)]
     expected = np.mean([row["return"] for rows in played for row in rows])
@@ -44,6 +46,7 @@ def test_a_sweep_is_scored_on_episodes_that_differ_from_seed_to_seed(cli):
     assert "is for one run" in cli("eval", "runs", "video=true").err
 
 
+@without_figures()
 def test_an_interval_covers_the_chance_in_starts_that_all_seeds_share(cli):
     made_up_runs("a", [5] * 5, "eval.episodes=10")
     for file in Path("runs").glob("*/eval.csv"):

@@ -7,7 +7,19 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import ROOT, faulty, is_gone, outcome, start, summary, tiny, toy, train, wait_for
+from helpers import (
+    faulty,
+    is_gone,
+    outcome,
+    start,
+    summary,
+    tiny,
+    toy,
+    train,
+    wait_for,
+    weights,
+    without_figures,
+)
 
 from rltrain.config.compose import Composer
 from rltrain.runs.folder import RunFolder
@@ -18,6 +30,13 @@ from rltrain.sweep.mailbox import Mailbox
 
 # Ray asks a public address for its own IP, so it only ever starts where there is just loopback.
 ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+
+@pytest.fixture(autouse=True)
+def _without_figures():
+    """The sweep on Ray starts a new interpreter, so it does draw them."""
+    with without_figures():
+        yield
 
 
 def statuses(out):
@@ -66,7 +85,9 @@ def test_an_interrupted_sweep_resumes_and_takes_new_values(tmp_path, cli):
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
-def test_ctrl_c_does_not_wait_for_the_launcher_to_pass_every_job_that_is_left(tmp_path, jobs):
+def test_ctrl_c_does_not_wait_for_the_launcher_to_pass_every_job_that_is_left(
+    tmp_path, jobs, monkeypatch
+):
     (tmp_path / "gate").touch()
     gated = (toy("Gated"), f"env.kwargs.gate={tmp_path / 'gate'}")
     Path("counter.py").write_text(
@@ -77,7 +98,8 @@ def test_ctrl_c_does_not_wait_for_the_launcher_to_pass_every_job_that_is_left(tm
     )
     counted = "+hydra.callbacks.counter._target_=counter.Counter"
     arguments = tiny(*gated, "seed=range(200)", f"jobs={jobs}", counted, "out=sweep")
-    process = start("-m", *arguments, prefix=["env", f"PYTHONPATH={ROOT}:{ROOT}/tests:{tmp_path}"])
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    process = start("-m", *arguments)
     wait_for(lambda: len(list(tmp_path.glob("waiting-*"))) == jobs, process)
     family = processes.descendants(process.pid)
     process.send_signal(signal.SIGINT)
@@ -224,6 +246,9 @@ def test_ray_workers_import_the_users_module(tmp_path, monkeypatch):
     arguments = tiny("env=local_module:toy/Aim-v0", "seed=0,1", *ray, "out=sweep")
     output = start("-m", *arguments, prefix=ISOLATED).communicate()[0]
     assert statuses("sweep") == {"seed-0": "finished", "seed-1": "finished"}, output
+    assert Path("sweep/report.png").stat().st_size > 0
+    train("alone", "seed=1")
+    assert weights("sweep/seed-1") == weights("alone")
 
 
 def test_a_lost_job_fails_alone(tmp_path, monkeypatch):

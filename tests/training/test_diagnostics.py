@@ -3,24 +3,25 @@
 from pathlib import Path
 
 import pytest
-from helpers import LEARN, PIXELS, tiny, toy, train
+from helpers import BRIEF, LEARN, PIXELS, tiny, toy, train
 
 from rltrain.support.errors import BadInput
 from rltrain.training import diagnostics
 
 
 @pytest.mark.parametrize(
-    ("overrides", "text"),
+    ("overrides", "texts"),
     [
-        ((toy("Kelvin"),), "observation[0] reaches"),
-        ((toy("Kelvin"),), "critic is diverging"),
-        ((toy("Reach"),), "replay=her"),
-        (("hparams.actor_lr=5", "steps=400", "log.every=100"), "stuck at their bounds"),
+        ((toy("Kelvin"),), ["observation[0] reaches", "critic is diverging"]),
+        ((toy("Reach"),), ["replay=her"]),
+        (("hparams.actor_lr=5", "steps=400", "log.every=100"), ["stuck at their bounds"]),
     ],
 )
-def test_each_warning_is_given_once(overrides, text, monkeypatch):
+def test_each_warning_is_given_once(overrides, texts, monkeypatch):
     monkeypatch.setattr(diagnostics, "STUCK_STEPS", 100)
-    assert sum(text in warning for warning in train("run", *overrides)["warnings"]) == 1
+    warnings = train("run", *overrides)["warnings"]
+    for text in texts:
+        assert sum(text in warning for warning in warnings) == 1, text
 
 
 @pytest.mark.parametrize(
@@ -41,8 +42,8 @@ def test_a_run_that_would_learn_nothing_is_refused_and_its_policy_is_not_exporte
 def test_a_warm_start_without_updates_is_not_called_untrained(cli):
     train("early", stop_at=30)
     assert "early has made no updates" in cli(*tiny("init_from=early")).err
-    train("trained", "steps=42")
-    idle = cli(*tiny("init_from=trained", "hparams.update_every=500", "steps=42"))
+    train("trained", *BRIEF)
+    idle = cli(*tiny("init_from=trained", "hparams.update_every=500", *BRIEF))
     assert idle.code == 1 and "its policy is still that of trained" in idle.err
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 from helpers import (
+    FEW_UPDATES,
     Forked,
     curves,
     faulty,
@@ -40,7 +41,7 @@ from rltrain.support.errors import BadInput, RunFailed
 from rltrain.training.run import Run
 
 FLAKY = (faulty("Flaky"), "env.kwargs.packet=true", "hparams.n_step=3", "eval.episodes=1")
-FLAKY += ("eval.every=200",)
+FLAKY += ("eval.every=200", *FEW_UPDATES)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +84,7 @@ def test_a_failure_in_relabelling_is_saved_too(tmp_path):
 )
 def test_failed_episodes_are_skipped_and_counted(more, tmp_path):
     common = (faulty("Flaky"), "env.kwargs.nan_share=0.7", "env.on_error=skip_episode")
-    common += ("steps=240", "eval.episodes=4", *more)
+    common += ("steps=240", "eval.episodes=4", *FEW_UPDATES, *more)
     whole = train("whole", *common)
     assert whole["skipped_episodes"] == curves("whole")["train/skipped_episodes"][-1][1] > 0
     assert whole["skipped_evaluation_episodes"] > 0 and "the reward is nan" in whole["warnings"][0]
@@ -93,7 +94,7 @@ def test_failed_episodes_are_skipped_and_counted(more, tmp_path):
 
 
 def test_a_dead_process_is_replaced_and_too_many_failures_stop_the_run(monkeypatch):
-    common = (faulty("Flaky"), "env.on_error=skip_episode", "eval.episodes=0")
+    common = (faulty("Flaky"), "env.on_error=skip_episode", "eval.episodes=0", *FEW_UPDATES)
     monkeypatch.setenv("FAULT", "vanish")
     assert train("run", *common, "env.subprocess=true")["skipped_episodes"] == 1
     monkeypatch.delenv("FAULT")

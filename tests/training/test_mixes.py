@@ -57,7 +57,7 @@ def test_a_mix_resumes_exactly_and_exports(index, log, cli):
         mix = mix.replace("preset=auto", "hparams.reward_scale=auto hparams.lr_schedule=cosine")
     Path("log.csv").write_text(log)
     online = () if "td3_bc" in mix else ("hparams.buffer_size=90", "hparams.warmup_steps=6")
-    overrides = (toy("Reach"), *online, "steps=80", "eval.episodes=1", *mix.split())
+    overrides = (toy("Reach"), *online, "steps=56", "eval.episodes=1", *mix.split())
     assert not [text for text in train("whole", *overrides)["warnings"] if "slower" in text], mix
     for stop_at in (34, None):
         train("broken", *overrides, stop_at=stop_at)

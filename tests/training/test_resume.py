@@ -2,17 +2,18 @@
 
 import json
 import os
+import posix
 import resource
+import runpy
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
 import pytest
 from helpers import (
     DEFAULTS,
+    FEW_UPDATES,
     ROOT,
     Forked,
     checkpoint,
@@ -59,11 +60,11 @@ def test_after_a_crash_nothing_doubles_back(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("replay", ["replay=uniform", "replay=lap"])
 def test_extending_a_finished_run_equals_a_longer_one(cli, tmp_path, replay):
-    common = (replay, "hparams.warmup_steps=950", "eval.every=500", "log.every=250")
-    train("long", "steps=1100", *common)
+    common = (replay, "hparams.warmup_steps=990", "eval.every=500", "log.every=250")
+    train("long", "steps=1020", *common)
     train("short", "steps=1000", *common)
-    result = cli("resume", "short", "steps=1.1e3")
-    assert "steps: 1000 -> 1100" in result.out
+    result = cli("resume", "short", "steps=1.02e3")
+    assert "steps: 1000 -> 1020" in result.out
     assert outcome(tmp_path / "short") == outcome(tmp_path / "long")
 
 
@@ -104,8 +105,8 @@ def test_overrides_take_effect(cli):
 
 
 def test_settings_that_would_train_nothing_are_refused(cli):
-    train("done")
-    train("good", "stop_at_return=-99")
+    train("done", *FEW_UPDATES)
+    train("good", "stop_at_return=-99", *FEW_UPDATES)
     assert "more steps=" in cli("resume", "done", "hparams.actor_lr=0.1").err
     assert "stop_at_return=null" in cli("resume", "good", "steps=200").err
     assert "step 120" in cli("resume", "good", "stop_at_return=null").out
@@ -117,7 +118,7 @@ def test_settings_that_would_train_nothing_are_refused(cli):
 def test_a_failing_last_evaluation_loses_no_training(remedy, rows, monkeypatch, cli):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr("rltrain.training.loop.evaluate", lambda *_: 1 / 0)
-        train("run", "eval.every=500")
+        train("run", "eval.every=500", *FEW_UPDATES)
     trained = weights("run")
     assert "would train nothing" in cli("resume", "run", "hparams.actor_lr=0.1").err
     assert "Finished at step 120" in cli("resume", "run", remedy).out
@@ -131,29 +132,27 @@ def test_a_slow_run_is_saved_by_the_clock_and_a_restart_is_announced(
 ):
     monkeypatch.setattr("rltrain.training.timetable.LONGEST_UNSAVED", seconds)
     with mock.patch("rltrain.training.session.Ending._save_despite"):  # as if it had been killed
-        cli(*tiny(toy("Faulty"), "env.kwargs.fault=reward", "env.kwargs.at=60", "out=run"))
+        cli(
+            *tiny(
+                toy("Faulty"),
+                "env.kwargs.fault=reward",
+                "env.kwargs.at=60",
+                *FEW_UPDATES,
+                "out=run",
+            )
+        )
     result = cli("resume", "run", "env.kwargs.fault=null")
     assert result.code == 0 and says in result.out + result.err
 
 
-@pytest.mark.parametrize(
-    "override",
-    [
-        "network.hidden=[8]",
-        "seed=3",
-        "algo=ddpg",
-        "env=Pendulum-v1",
-        "hparams.gamma=0.5",
-        "steps=10",
-        "out=x",
-    ],
-)
-def test_overrides_that_cannot_apply_are_refused_by_name(cli, override):
+def test_overrides_that_cannot_apply_are_refused_by_name(cli):
     train("run", stop_at=60)
     before = files("run")
-    result = cli("resume", "run", override)
-    assert result.code == 2 and override.partition("=")[0] in result.err
-    assert files("run") == before
+    overrides = "network.hidden=[8] seed=3 algo=ddpg env=Pendulum-v1 hparams.gamma=0.5 steps=10"
+    for override in [*overrides.split(), "out=x"]:
+        result = cli("resume", "run", override)
+        assert result.code == 2 and override.partition("=")[0] in result.err, override
+        assert files("run") == before, override
 
 
 def test_repeating_a_finished_command_does_nothing_and_other_settings_are_refused(cli, tmp_path):
@@ -198,7 +197,7 @@ def test_a_second_ctrl_c_leaves_at_once():
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path, cli):
-    overrides = ("steps=3000", "hparams.warmup_steps=2950", "eval.episodes=0", "log.every=1000")
+    overrides = ("steps=3000", "hparams.warmup_steps=2990", "eval.episodes=0", "log.every=1000")
     train("run", *overrides, stop_at=100)
     limit = (tmp_path / "run/checkpoint.safetensors").stat().st_size + 5000
     process = Forked(
@@ -216,8 +215,8 @@ def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path, cli):
     assert weights("run") == weights("whole")
 
 
-def test_killing_a_run_at_random_moments_changes_nothing():
+def test_killing_a_run_at_random_moments_changes_nothing(tmp_path, monkeypatch):
     pytest.importorskip("mujoco")
-    command = [sys.executable, ROOT / "scripts/kill-check", "--kills", "2"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+    monkeypatch.setattr("os.fsync", posix.fsync)  # A save must last long enough to be seen.
+    script = runpy.run_path(str(ROOT / "scripts/kill-check"))
+    assert script["main"](tmp_path, kills=2) == 0

@@ -12,13 +12,13 @@ from helpers import PIXELS, ROOT, outcome, toy, train
 from rltrain.config.parse import keys
 from rltrain.config.schema import Settings
 
-SHORT = ("steps=60", "graphs=false", "eval.episodes=1")  # Compiling takes longer than 20 updates.
-TD7 = "algo=td7 algo.embedding=8 algo.target_every=10 algo.checkpoint_after=15 steps=90"
+SHORT = ("steps=52", "graphs=false", "eval.episodes=1")  # Compiling takes longer than 12 updates.
+TD7 = "algo=td7 algo.embedding=8 algo.target_every=10"
 LOG = "algo=td3_bc data.path=log.csv data.time=none steps=5"
 
 # Each of these changes the trained weights of the run that it stands under.
 CHANGE_TRAINING = {
-    "": """algo=ddpg algo.critics=1 algo.policy_delay=3 algo.target_noise=0.4 seed=1 steps=61
+    "": """algo=ddpg algo.critics=1 algo.policy_delay=3 algo.target_noise=0.4 seed=1 steps=53
         algo.target_noise_clip=0.01 env.kwargs={scale:2} env.max_episode_steps=7 env.num_envs=2
         env.wrappers=[gymnasium.wrappers.TimeAwareObservation] env.action_low=-0.5 precision=bf16
         env.action_high=0.5 network.hidden=[16,17] network.activation=elu network.layer_norm=true
@@ -45,9 +45,11 @@ CHANGE_TRAINING = {
         algo.strides=[2] algo.trunk=5 algo.padding=0 algo.noise_clip=0.01
         env.frames=2 hparams.smoothness=1 hparams.n_step=1 noise.sigma=0.01""",
     TD7: """algo.embedding=9 algo.encoder_lr=0.01 algo.critic_activation=relu algo.target_every=7
-        algo.policy_checkpoints=false algo.checkpoint_episodes=1 hparams.critic_lr=0.01
+        hparams.critic_lr=0.01
         hparams.reward_scale=3 hparams.smoothness=1 hparams.lr_schedule=cosine
         hparams.max_grad_norm=0.001 network.critic_layer_norm=true""",
+    f"{TD7} algo.checkpoint_after=15 steps=90": """algo.policy_checkpoints=false
+        algo.checkpoint_episodes=1""",
     LOG: """data.observation=other data.action=other data.reward=other data.episode=stint
         data.terminated=mark data.truncated=mark data.time=moment data.next_observation=other""",
 }

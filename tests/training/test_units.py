@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import (
     DEFAULTS,
+    FEW_UPDATES,
     LEARN,
     SHAPED,
     checkpoint,
@@ -28,6 +29,7 @@ from rltrain.training.learner import Learner
 from rltrain.training.reward_scale import LARGEST, TYPICAL
 
 AUTO = "hparams.reward_scale=auto"
+TD7 = "algo=td7 algo.target_every=20 algo.embedding=16 hparams.tau=1"
 
 
 def score(**units):
@@ -65,11 +67,16 @@ def test_learning_is_blind_to_units(units):
     assert score(**units) == pytest.approx(plain_score(), abs=0.25)
 
 
-@pytest.mark.parametrize("scale", ["auto", "0.2"])
 @pytest.mark.parametrize(
-    "algo", ["algo=td3", "algo=td7 algo.target_every=20 algo.embedding=16 hparams.tau=1"]
+    ("scale", "algo", "name", "q"),
+    [
+        ("auto", "algo=td3", "Salary", 5),
+        ("auto", "algo=td3", "OneShot", 1),
+        ("auto", TD7, "Salary", 5),
+        ("0.2", "algo=td3", "Salary", 5),
+        ("0.2", TD7, "OneShot", 1),
+    ],
 )
-@pytest.mark.parametrize(("name", "q"), [("Salary", 5), ("OneShot", 1)])
 def test_logged_values_keep_the_tasks_units(scale, algo, name, q):
     train(
         "run",
@@ -190,7 +197,7 @@ def test_clipping_and_the_rates_share_equal_torchs(fused):
 
 
 def test_the_penalty_sees_the_very_next_observation_of_an_n_step_row():
-    train("run", toy("Counter"), "hparams.n_step=4", "hparams.smoothness=1")
+    train("run", toy("Counter"), "hparams.n_step=4", "hparams.smoothness=1", *FEW_UPDATES)
     rows = checkpoint("run")["replay"]["store"]["rows"]
     assert torch.equal(rows[:, -2:], rows[:, :2] + torch.tensor([0, 1]))
 
