@@ -303,15 +303,6 @@ def _run_and_exit(arguments, output, prepare):
         os._exit(code)
 
 
-def without_figures():
-    """Leaves a report's figures empty, since drawing takes longer than a tiny sweep."""
-    return mock.patch.multiple(
-        "rltrain.report.plots.Curves",
-        for_a_screen=lambda *_: b"",
-        for_a_paper=lambda *_: dict.fromkeys(("pdf", "svg"), b""),
-    )
-
-
 def wait_for(condition, process=None):
     deadline = time.monotonic() + 200  # only so that a broken test ends
     while not (result := condition()):

@@ -168,7 +168,7 @@ def files_of(module: str, folders: Sequence[Path]) -> list[Path]:
     Nothing is imported to find them. The list is empty if there is no such module.
     """
     top = module.partition(".")[0]
-    callers = _callers_modules().get(top)
+    callers = _callers_module(top)
     if callers and not _is_shadowed(top, callers, folders):
         spec = getattr(callers, "__spec__", None)
     else:
@@ -249,18 +249,17 @@ def _file(spec: ModuleSpec | None) -> Path | None:
     return Path(folders[0]).resolve() if folders else None
 
 
-def _callers_modules() -> dict[str, ModuleType]:
-    """Returns the modules that were not loaded here."""
-    modules = sys.modules.copy()
-    for name in _under(_state.loaded, modules):
-        del modules[name]
-    return modules | _state.set_aside
+def _callers_module(top: str) -> ModuleType | None:
+    """Returns the top-level module of this name that was not loaded here, if there is one."""
+    if top in _state.set_aside:
+        return _state.set_aside[top]
+    return None if top in _state.loaded else sys.modules.get(top)
 
 
 def _callers_folder(top: str) -> list[Path]:
     """Returns the folder, if any, from which the calling program has imported a file of its own."""
     known = _state.places.callers
-    file = _file(getattr(_callers_modules().get(top), "__spec__", None))
+    file = _file(getattr(_callers_module(top), "__spec__", None))
     if not (file and is_own(file)):
         return [Path(known[top])] if top in known else []
     root = root_of(top, file)

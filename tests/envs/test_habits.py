@@ -22,8 +22,8 @@ from helpers import (
     train,
     unbroken,
     weights,
-    without_figures,
 )
+from shortcuts import without_drawing
 
 from rltrain.envs import isolation
 from rltrain.support.errors import BadInput
@@ -83,7 +83,7 @@ def test_a_callers_modes_change_nothing_and_are_given_back(tmp_path):
     assert outcome(tmp_path / "called") == unbroken(faulty("Line"))
 
 
-@without_figures()
+@without_drawing
 def test_a_simulator_may_change_directory(cli, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     arguments = (faulty("Flaky"), f"env.kwargs.chdir={tmp_path / 'elsewhere'}")

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import BRIEF, curves, settings, train, without_figures
+from helpers import BRIEF, curves, settings, train
 from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
+from shortcuts import without_drawing
 
 from rltrain.config.commands import ReportCommand
 from rltrain.config.overrides import command_settings
@@ -99,7 +100,7 @@ def test_a_report_gives_its_verdict_its_table_and_its_picture(cli, td3, ddpg, ve
     assert Path("runs/report.png").read_bytes().startswith(b"\x89PNG")
 
 
-@without_figures()
+@without_drawing
 def test_environments_are_never_pooled(cli):
     for name, task in (("a", "env.kwargs.scale=1"), ("b", "env.kwargs.scale=100")):
         made_up_runs(name, [len(task), len(task)], task)
@@ -111,7 +112,7 @@ def test_environments_are_never_pooled(cli):
     ]
 
 
-@without_figures()
+@without_drawing
 def test_no_run_is_dropped_in_silence_or_counted_twice(cli):
     made_up_runs("good", [1, 3])
     made_up_runs("twin", [50], "threads=2")
@@ -254,7 +255,7 @@ def test_a_report_replaces_its_own_files_until_they_are_edited(cli):
         file.write_bytes(original)
 
 
-@without_figures()
+@without_drawing
 def test_a_sweeps_report_goes_elsewhere_if_a_users_file_is_in_the_way(capsys):
     made_up_runs("a", [1, 2])
     Path("runs/report.html").write_text("mine")

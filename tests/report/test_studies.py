@@ -7,15 +7,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import BRIEF, tiny, toy, train, without_figures
+from helpers import BRIEF, tiny, toy, train
 from report.test_report import TD3, made_up_runs, table
+from shortcuts import without_drawing
 
 import rltrain
 from rltrain.report.statistics import aggregates
 from rltrain.runs import evaluations
 
 
-@without_figures()
+@without_drawing
 def test_settings_carry_the_names_that_the_user_gave(cli):
     Path("conf/experiment").mkdir(parents=True)
     Path("conf/experiment/bold.yaml").write_text("# @package _global_\nnoise: {sigma: 0.5}")
@@ -32,7 +33,7 @@ def test_settings_carry_the_names_that_the_user_gave(cli):
     }
 
 
-@without_figures()
+@without_drawing
 def test_a_sweep_is_scored_on_episodes_that_differ_from_seed_to_seed(cli):
     for seed in (0, 1):
         train(f"runs/{seed}", f"seed={seed}", *BRIEF)
@@ -46,7 +47,7 @@ def test_a_sweep_is_scored_on_episodes_that_differ_from_seed_to_seed(cli):
     assert "is for one run" in cli("eval", "runs", "video=true").err
 
 
-@without_figures()
+@without_drawing
 def test_an_interval_covers_the_chance_in_starts_that_all_seeds_share(cli):
     made_up_runs("a", [5] * 5, "eval.episodes=10")
     for file in Path("runs").glob("*/eval.csv"):

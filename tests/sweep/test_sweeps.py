@@ -18,8 +18,8 @@ from helpers import (
     train,
     wait_for,
     weights,
-    without_figures,
 )
+from shortcuts import without_drawing
 
 from rltrain.config.compose import Composer
 from rltrain.runs.folder import RunFolder
@@ -35,7 +35,7 @@ ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"
 @pytest.fixture(autouse=True)
 def _without_figures():
     """The sweep on Ray starts a new interpreter, so it does draw them."""
-    with without_figures():
+    with without_drawing:
         yield
 
 
@@ -171,6 +171,7 @@ def test_a_sweep_with_the_default_preset_warns_once_and_is_repeated_and_extended
     assert RunFolder(Path("sweep/seed-0")).read_config()["hparams"]["gamma"] == 0.95
 
 
+@pytest.mark.fresh_interpreters
 def test_a_sweep_writes_only_in_its_folder_whatever_its_name(cli):
     out = r"it's ${odd}, \${too}"
     assert cli("-m", *tiny("steps=50", f"out={out}")).code == 0
