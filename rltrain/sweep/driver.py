@@ -153,6 +153,18 @@ class Dispatcher:
 
 
 @contextmanager
+def watching(watch: Callable[[], None], over: threading.Event) -> Iterator[None]:
+    """Runs `watch` in a thread meanwhile. At the end it sets `over`, and waits for the thread."""
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+
+
+@contextmanager
 def _cut_short_after_a_stop(mailbox: Mailbox) -> Iterator[None]:
     """Gives the launcher a Ctrl-C of its own, once the runs that were live have been saved.
 
@@ -170,14 +182,8 @@ def _cut_short_after_a_stop(mailbox: Mailbox) -> Iterator[None]:
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
-    thread = threading.Thread(target=watch, daemon=True)
-    with suppress(KeyboardInterrupt):
-        thread.start()
-        try:
-            yield
-        finally:
-            over.set()
-            thread.join()
+    with suppress(KeyboardInterrupt), watching(watch, over):
+        yield
 
 
 def outlast(launch: Callable[[], None], folder: str, mailbox: Mailbox) -> None:

@@ -17,7 +17,7 @@ from rltrain.config.interpolation import resolve
 from rltrain.config.stored import dotted
 from rltrain.runs.folder import RunFolder
 from rltrain.support.errors import BadInput
-from rltrain.sweep.driver import Dispatcher
+from rltrain.sweep.driver import Dispatcher, watching
 from rltrain.sweep.job import mark_failed
 from rltrain.sweep.mailbox import Order
 from rltrain.sweep.store import open_storage
@@ -161,13 +161,8 @@ class Tuner:
             while not over.wait(PRUNING_SECONDS):
                 report()
 
-        thread = threading.Thread(target=watch, daemon=True)
-        thread.start()
-        try:
+        with watching(watch, over):
             yield
-        finally:
-            over.set()
-            thread.join()
         report()  # Later trials are measured against the whole curves.
 
 
