@@ -67,6 +67,7 @@ hparams:
   tau: 0.005
   batch_size: 256
   buffer_size: 1_000_000
+  recency: 0.0
   actor_lr: 3e-4
   critic_lr: 3e-4
   actor_weight_decay: 0.0
@@ -76,10 +77,12 @@ hparams:
   update_every: 1
   updates_per_step: 1
   n_step: 1
+  min_q: always
   reward_scale: 1.0
   lr_schedule: constant
   final_lr_share: 0.0
   max_grad_norm: null
+  tanh_penalty: 0.0
   smoothness: 0.0
   cloning: auto
 

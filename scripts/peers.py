@@ -1,4 +1,4 @@
-"""The other trainers, set up for scripts/benchmark and scripts/preset-check."""
+"""The other trainers, set up for scripts/benchmark."""
 
 import subprocess
 import time

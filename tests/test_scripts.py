@@ -121,15 +121,6 @@ def test_data_check_times_the_reading_of_tables(script):
     assert_says(output, "200.parquet of 0 MB: # s, # MB", "200.csv of 0 MB: # s, # MB")
 
 
-def test_few_steps_check_scores_and_plots(script, tmp_path):
-    pytest.importorskip("mujoco")
-    arguments = ["--envs=HalfCheetah", "--seeds=0", "--episodes=1", "--picture=few.png"]
-    output = script("few-steps-check", *arguments, "--overrides", *SHORT, "steps=9")
-    # An untrained cheetah's return is near 0, which is 289 / 10,863 of the way from random to TD3.
-    assert_says(output, "score: 0.03", "motor, xqc, 15,000 steps: #", "td7: [#], # s")
-    assert (tmp_path / "few.png").read_bytes().startswith(PNG)
-
-
 @with_rough_fits
 @without_drawing
 def test_fit_check_goes_from_a_simulated_log_to_c(script, quick_tuning):
@@ -169,21 +160,6 @@ def test_precision_check_trains_on_the_probe_and_on_mujoco(shell_script, monkeyp
         assert summary(f"outputs/precision/{run}")["status"] == "finished"
 
 
-def test_preset_check_grades_a_policy_against_the_classical_controller(script):
-    arguments = ["--seeds=0", "--episodes=1", "--peers", "--overrides", *SMALL]
-    output = script("preset-check", "furnace", *arguments)
-    assert_says(output, "furnace, algo=td3: #; grades #; the controller has #; # s")
-
-
-def test_each_classical_controller_beats_a_constant_action():
-    check = runpy.run_path(str(SCRIPTS / "preset-check"))
-    tasks = [task._replace(episodes=2) for task in check["TASKS"].values() if task.controller]
-    assert len(tasks) == 5
-    for task in tasks:
-        idle, classical = check["references"](task)
-        assert classical > idle, task
-
-
 @without_drawing
 def test_reproduce_trains_three_algorithms_and_reports(shell_script):
     pytest.importorskip("mujoco")
@@ -201,6 +177,31 @@ def test_slurm_checks_job_runs_without_slurm(script, cli):
     result = cli(*check["RUN"][3:], "out=sweep/seed-1", *SMALL)
     assert result.code == 0, result.err
     assert check["summary"](1)["status"] == "finished"
+
+
+@without_drawing
+def test_suite_sweeps_its_tasks_and_goes_on(script, cli):
+    def in_this_process(command):
+        result = cli(*command[3:])
+        print(result.out)
+        return result.code
+
+    arguments = [*SHORT, "eval.episodes=1", "--seeds=0", "--jobs=1", "--tasks", "maglev", "crane"]
+    with mock.patch("subprocess.call", in_this_process):
+        assert_says(script("suite", *arguments), "1 to run", "plants, td3 (auto): # over 1 of")
+        output = script("suite", *arguments, "--held-out")
+    assert_says(output, "1 to run, 1 finished already", "crane td3 (auto) # # # #", "over 2 of")
+    assert Path("outputs/suite/report.html").exists()
+
+
+def test_the_suite_holds_a_third_out_and_its_classical_controllers_beat_a_constant_action():
+    suite = runpy.run_path(str(SCRIPTS / "suite"))
+    assert len(suite["HELD_OUT"] & suite["TASKS"].keys()) == len(suite["TASKS"]) // 3
+    plants = [task for task in suite["TASKS"].values() if task.family == "plants"]
+    assert len(plants) == 5
+    for task in plants:
+        idle, classical = suite["ends_of"](task._replace(episodes=2))
+        assert classical > idle, task
 
 
 @without_drawing

@@ -14,6 +14,7 @@ algo:
 
 network:
   hidden: [128, 128, 128]
+  activation: relu
   layer_norm: false
   critic_layer_norm: false
   normalize_obs: true
@@ -22,13 +23,14 @@ hparams:
   gamma: auto
   tau: 0.01
   batch_size: auto
-  buffer_size: 1_000_000
+  recency: auto
   actor_lr: auto
   critic_lr: auto
   warmup_steps: auto
   update_every: auto
   updates_per_step: 2
-  n_step: 1  # With 3, Hopper and Ant learn far less.
+  n_step: auto
+  min_q: auto
   reward_scale: auto
   lr_schedule: linear
 

@@ -18,6 +18,9 @@ hparams:
   final_lr_share: 0.1  # The rates end at 3e-5.
   warmup_steps: 5_000
   update_every: 1
+  n_step: 1
+  recency: 0
+  min_q: always
 
 log:
   preset: paper

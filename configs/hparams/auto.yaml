@@ -4,10 +4,13 @@ hparams:
   gamma: auto
   n_step: auto
   warmup_steps: auto
-  buffer_size: auto
+  recency: auto
+  min_q: auto
+  tanh_penalty: auto
   reward_scale: auto
   batch_size: auto
   update_every: auto
+  updates_per_step: auto
   tau: 0.02
   actor_lr: auto
   critic_lr: auto

@@ -1,5 +1,5 @@
-# Chosen by preset=auto: pink noise and repeated random actions, which both fade out.
-name: holding
+# Chosen by preset=auto: wide pink noise that fades out.
+name: pink
 sigma: auto
 final_sigma: 0.02
 decay_steps: auto

@@ -121,6 +121,8 @@ class Agent(nn.Module, ABC):
         self.obs_size = spec.obs_size
         self.action_size = spec.action_size
         self.update_number = like.new_ones((), dtype=torch.int64)
+        if hparams.min_q == "after_termination":
+            self.has_terminated = nn.Buffer(like.new_zeros(()))
         self.logged: Metrics = {}
         self.build(spec, like)
         self.built_in_attributes = frozenset([*vars(self), "built_in_attributes"])
@@ -174,6 +176,21 @@ class Agent(nn.Module, ABC):
 
     def set_noise(self, sigma: float) -> None:
         """Tells the agent how large the exploration noise is now. Only DrQ-v2 uses that."""
+
+    def note_terminations(self, batch: Batch) -> None:
+        """Tells `combine` whether this batch, or an earlier one, had a termination."""
+        if self.hparams.min_q == "after_termination":
+            self.has_terminated.clamp_(min=(batch.discount == 0).to(self.like).amax())
+
+    def combine(self, values: Tensor) -> Tensor:
+        """Makes one value of the critics' [critics, batch], as `hparams.min_q` says.
+
+        The minimum keeps a policy that can fall from trusting one critic's error. Where nothing
+        terminates, it only slows learning, so SimbaV2 drops it there too.
+        """
+        if self.hparams.min_q == "always":
+            return values.amin(dim=0)
+        return values.mean(dim=0).lerp(values.amin(dim=0), self.has_terminated)
 
     def penalties(self, batch: Batch) -> Tensor | float:
         """Returns what `hparams.smoothness` and `hparams.cloning` add to the actor's loss."""

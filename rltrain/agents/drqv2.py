@@ -192,11 +192,11 @@ class DrQv2(Agent):
 
     def td_target(self, batch: Batch) -> Tensor:
         features = self.encoder(batch.next_obs, self.generator)
-        next_value = self.target_critics(features, self.noisy_action(features)).amin(dim=0)
+        next_value = self.combine(self.target_critics(features, self.noisy_action(features)))
         return batch.reward + batch.discount * next_value
 
     def actor_loss(self, features: Features) -> Tensor:
-        return -self.critics(features, self.noisy_action(features)).amin(dim=0).mean()
+        return -self.combine(self.critics(features, self.noisy_action(features))).mean()
 
     def noisy_action(self, features: Features) -> Tensor:
         action = self.actor(features)

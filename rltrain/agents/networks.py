@@ -1,6 +1,7 @@
 """The actor and the critics: perceptrons, or the user's own classes, which are checked first."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from itertools import pairwise
 from typing import Any
@@ -73,6 +74,18 @@ class Actor(nn.Module):
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.mlp(obs).tanh()
+
+
+@contextmanager
+def inputs_of_tanh(actor: nn.Module) -> Iterator[list[Tensor]]:
+    """Collects an `Actor`'s outputs before its tanh, so that a penalty needs no second pass."""
+    found: list[Tensor] = []
+    with ExitStack() as stack:
+        if isinstance(actor, Actor):
+            stack.enter_context(
+                actor.mlp.register_forward_hook(lambda *call: found.append(call[2]))
+            )
+        yield found
 
 
 class Critic(nn.Module):

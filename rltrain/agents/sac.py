@@ -132,14 +132,14 @@ class SAC(Agent):
 
     def td_target(self, batch: Batch) -> Tensor:
         next_action, log_prob = self.sample(batch.next_obs)
-        next_value = self.target_critics(batch.next_obs, next_action).amin(dim=0)
+        next_value = self.combine(self.target_critics(batch.next_obs, next_action))
         return batch.reward + batch.discount * (next_value - self.alpha * log_prob)
 
     def critic_loss(self, batch: Batch, td_error: Tensor) -> Tensor:
         return self.error_loss(td_error).mean(dim=1).sum()
 
     def actor_loss(self, batch: SampledBatch) -> Tensor:
-        value = self.critics(batch.obs, batch.sampled).amin(dim=0)
+        value = self.combine(self.critics(batch.obs, batch.sampled))
         return (self.alpha * batch.log_prob - value).mean()
 
     def value(self, obs: Tensor, action: Tensor) -> Tensor:

@@ -7,13 +7,17 @@
 
 The actor and the targets move only at every `policy_delay`-th update. DDPG (Lillicrap et al., 2016)
 is the same with one critic, no delay and no noise.
+
+preset=auto changes two things. The target takes the critics' mean until an episode has terminated
+(`hparams.min_q`). And with actor(s) = tanh(u), the actor's loss gains `hparams.tanh_penalty` times
+mean u^2, since an actor whose tanh has saturated gets no gradient to leave its bound.
 """
 
 import torch
 from torch import Tensor, nn
 
 from rltrain.agents.base import ActorClass, Agent, Footprint, Metrics, NetworkSpec, Phase, smooth
-from rltrain.agents.networks import make_actor
+from rltrain.agents.networks import inputs_of_tanh, make_actor
 from rltrain.config.schema import TD3BCAlgo, TD3Family
 from rltrain.replay.transitions import Batch
 
@@ -44,9 +48,12 @@ class TD3(Agent):
         metrics = {"loss/critic": critic_loss.detach(), "q/mean": q.detach().mean()}
 
         if phase.actor:
-            with self.critic_optimizer.frozen():
+            with self.critic_optimizer.frozen(), inputs_of_tanh(self.actor) as unbounded:
                 actor_loss = self.actor_loss(batch)
-            self.actor_optimizer.minimize(actor_loss + self.penalties(batch))
+            loss = actor_loss + self.penalties(batch)
+            if self.hparams.tanh_penalty:
+                loss = loss + self.hparams.tanh_penalty * (unbounded[0] * unbounded[0]).mean()
+            self.actor_optimizer.minimize(loss)
             metrics["loss/actor"] = actor_loss.detach()
 
         if phase.targets:
@@ -56,7 +63,7 @@ class TD3(Agent):
 
     def td_target(self, batch: Batch) -> Tensor:
         next_action = smooth(self.target_actor(batch.next_obs), self.algo, self.generator)
-        next_value = self.target_critics(batch.next_obs, next_action).amin(dim=0)
+        next_value = self.combine(self.target_critics(batch.next_obs, next_action))
         return batch.reward + batch.discount * next_value  # The discount is 0 at a termination.
 
     def critic_loss(self, batch: Batch, td_error: Tensor) -> Tensor:

@@ -181,7 +181,8 @@ class TD7(Agent):
         encoder = self.target_encoder.network
         zs = encoder.zs(batch.next_obs)
         action = smooth(self.target_actor(batch.next_obs, zs), self.algo, self.generator)
-        value = self.target_critics(batch.next_obs, action, encoder.zsa(zs, action), zs).amin(dim=0)
+        values = self.target_critics(batch.next_obs, action, encoder.zsa(zs, action), zs)
+        value = self.combine(values)
         return batch.reward + batch.discount * value.clamp(*self.value_range)
 
     def critic_loss(self, batch: EmbeddedBatch, td_error: Tensor) -> Tensor:

@@ -171,14 +171,18 @@ class XQC(SAC):
     def target_distribution(self, batch: Batch, next_probs: Tensor, log_prob: Tensor) -> Tensor:
         """Shifts the lower critic's distribution, and projects it back onto the atoms."""
         means = self.mean_of(next_probs)
-        is_lowest = (means == means.amin(dim=0)).to(means.dtype)
-        probs = (next_probs * (is_lowest / is_lowest.sum(dim=0))[..., None]).sum(dim=0)
+        # The lowest critic counts or, where `combine` takes their mean, each does.
+        counts = (means == means.amin(dim=0)).to(means.dtype)
+        if self.hparams.min_q == "after_termination":
+            counts = counts.clamp(min=1 - self.has_terminated)
+        probs = (next_probs * (counts / counts.sum(dim=0))[..., None]).sum(dim=0)
         next_values = self.atoms - self.alpha * log_prob[:, None]
         shifted = batch.reward[:, None] + batch.discount[:, None] * next_values
-        # Each shifted atom is shared between its two neighbours, as [atoms, batch, shifted atoms].
+        # Each shifted atom is shared between its two neighbours, as [batch * shifted atoms, atoms].
         spacing = 2 * LARGEST_VALUE / (len(self.atoms) - 1)
-        gaps = shifted.clamp(-LARGEST_VALUE, LARGEST_VALUE) - self.atoms[:, None, None]
-        return ((1 - gaps.abs() / spacing).clamp(min=0) * probs).sum(dim=2).T.contiguous()
+        gaps = shifted.clamp(-LARGEST_VALUE, LARGEST_VALUE).view(-1, 1) - self.atoms
+        shares = (1 - gaps.abs() * (1 / spacing)).clamp(min=0) * probs.view(-1, 1)
+        return shares.view(*probs.shape, -1).sum(dim=1)
 
     def mean_of(self, probs: Tensor) -> Tensor:
         return (probs * self.atoms).sum(dim=-1)

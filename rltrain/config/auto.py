@@ -21,9 +21,10 @@ from rltrain.support.files import user_path
 
 SHORTEST = 100  # Shorter episodes count as this long, so gamma is at least 0.95.
 LONGEST = 500  # Longer episodes count as this long, so gamma is at most the usual 0.99.
-SMALLEST_BUFFER = 10_000  # A short run keeps this many steps, since its transitions are scarce.
-LARGEST_BUFFER = 1_000_000  # This is the size in the TD3 author's code.
 MANY_ENVS = 16  # From this many environments in one process on, a step costs little.
+# These learn more from two small updates than from one large one, at nearly the same cost.
+TWO_UPDATES = ("td3", "ddpg", "sac", "xqc")
+MACHINES_SIGMA = 0.3  # The noise that suits a simulator would move a real machine too far.
 FEWEST_UPDATES = 10_000  # A large vector environment still gets this many, if its steps allow.
 
 
@@ -38,7 +39,8 @@ def derive(values: dict[str, Any]) -> Settings:
     automatic = automatic_keys(values)
     for name in automatic:
         section, key = name.split(".")
-        values[section][key] = 1  # A valid stand-in lets the other keys be checked first.
+        # A valid stand-in lets the other keys be checked first.
+        values[section][key] = "always" if key == "min_q" else 1
     settings = parse(Settings, values)
     source = _warm_start_source(settings)
     if source:
@@ -73,6 +75,13 @@ def settled(settings: Settings, gamma: float) -> Settings:
     return with_value(settings, "hparams.gamma", gamma)
 
 
+def for_machine(settings: Settings) -> Settings:
+    """Narrows an automatic noise, once the environment has turned out to be a real machine."""
+    if not (settings.noise and "noise.sigma" in (settings.auto or ())):
+        return settings
+    return with_value(settings, "noise.sigma", min(settings.noise.sigma, MACHINES_SIGMA))
+
+
 def with_camera(settings: Settings) -> Settings:
     """Chooses a camera for dm_control, whose default one stands still and loses the agent."""
     env = settings.env
@@ -95,6 +104,18 @@ def can_hide_past_actions(settings: Settings) -> bool:
     """Returns whether data.past_actions may be false. If so, `auto` waits for the log."""
     has_history = settings.env.history > 0 and settings.network.normalize_obs
     return ALGORITHMS[settings.algo.name].offline and has_history and not settings.init_from
+
+
+def takes_tanh_penalty(settings: Settings) -> bool:
+    """Returns whether the actor is TD3's or DDPG's own, whose output before the tanh is known."""
+    return settings.algo.name in ("td3", "ddpg") and not settings.network.actor
+
+
+def takes_recency(settings: Settings) -> bool:
+    """Returns whether the run draws its own transitions, from vectors and without priorities."""
+    algorithm = ALGORITHMS[settings.algo.name]
+    has_buffer = not (algorithm.offline or algorithm.unrolls or algorithm.sees_pictures)
+    return has_buffer and settings.replay.name != "lap"
 
 
 def _warm_start_source(settings: Settings) -> dict[str, Any] | None:
@@ -125,9 +146,15 @@ def _update_every(settings: Settings) -> int:
     return max(min(settings.env.num_envs // 4, settings.steps // FEWEST_UPDATES), 1)
 
 
+def _updates_per_step(settings: Settings) -> int:
+    return 2 if settings.algo.name in TWO_UPDATES and not _has_many_envs(settings) else 1
+
+
 def _batch_size(settings: Settings) -> int:
     """Makes rare updates larger, so that most transitions are still seen several times."""
-    if not _has_many_envs(settings) or settings.hparams.update_every < 16:
+    if not _has_many_envs(settings):
+        return 64 if settings.hparams.updates_per_step > 1 else 128
+    if settings.hparams.update_every < 16:
         return 128
     return 256 if settings.hparams.update_every < 128 else 512
 
@@ -157,15 +184,10 @@ def _cloning(settings: Settings) -> float:
     return 0.5 if stored.critics_carry_over(source, asdict(settings)) else 10.0
 
 
-def _buffer_size(settings: Settings) -> int:
-    """Keeps the last third of a long run, all of a short one, and 250 steps per environment.
-
-    Older transitions are far from where the policy now goes, and their n-step returns are those
-    of a worse policy, so they only blur the critic.
-    """
-    per_step = 1 + settings.replay.goals if settings.replay.name == "her" else 1
-    steps = max(settings.steps // 3, SMALLEST_BUFFER)
-    return max(min(steps * per_step, LARGEST_BUFFER), 250 * settings.env.num_envs)
+def _min_q(settings: Settings) -> str:
+    """Keeps the minimum where a log is learnt from, since play never corrects its errors there."""
+    is_online = settings.algo.name in ("td3", "sac", "xqc") and not settings.data.path
+    return "after_termination" if is_online and settings.algo.critics > 1 else "always"
 
 
 def _critic_lr(settings: Settings) -> float:
@@ -188,15 +210,18 @@ RULES: dict[str, Callable[[Settings], Any]] = {
     "hparams.gamma": _gamma,
     "hparams.n_step": lambda settings: 1 if settings.replay.name == "her" else 3,
     "hparams.update_every": _update_every,
+    "hparams.updates_per_step": _updates_per_step,
     "hparams.batch_size": _batch_size,
     "hparams.warmup_steps": _warmup_steps,
     "hparams.critic_warmup": _critic_warmup,
     "hparams.cloning": _cloning,
-    "hparams.buffer_size": _buffer_size,
+    "hparams.recency": lambda settings: 2.0 if takes_recency(settings) else 0.0,
+    "hparams.min_q": _min_q,
+    "hparams.tanh_penalty": lambda settings: 3e-3 if takes_tanh_penalty(settings) else 0.0,
     # High rates and strong noise help a new policy, but they wreck one that is good already.
     "hparams.actor_lr": lambda settings: 1e-4 if settings.init_from else 1e-3,
     "hparams.critic_lr": _critic_lr,
-    "noise.sigma": lambda settings: 0.1 if settings.init_from else 0.3,
+    "noise.sigma": lambda settings: 0.1 if settings.init_from else 0.6,
     # That scale counts Q from a baseline. TD3+BC divides by the smaller Q, so the log pulls less.
     "algo.alpha": lambda settings: 0.1 if settings.hparams.reward_scale == "auto" else 2.5,
     "noise.decay_steps": lambda settings: max(settings.steps - settings.hparams.warmup_steps, 1),

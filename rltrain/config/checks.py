@@ -202,6 +202,12 @@ def _learner_conflicts(settings: Settings) -> Iterator[str]:
         yield f"With a log or pictures, hparams.n_step may be {LONGEST_N_STEP:,} at most. Lower it."
     if n_step > 1 and settings.replay.name == "her":
         yield "replay=her relabels single steps, so it cannot use hparams.n_step. Set it to 1."
+    if settings.hparams.recency and not auto.takes_recency(settings):
+        yield "hparams.recency is for a run's own replay, without LAP or pictures. Set it to 0."
+    if settings.hparams.tanh_penalty and not auto.takes_tanh_penalty(settings):
+        yield "hparams.tanh_penalty is for the built-in actor of algo=td3 or ddpg. Set it to 0."
+    if settings.hparams.min_q != "always" and getattr(settings.algo, "critics", 0) < 2:
+        yield "hparams.min_q chooses between several critics. Set it to always."
     if settings.backend == "native" and not settings.graphs:
         yield "backend=native compiles the recording that graphs=false turns off. Use backend=auto."
     if settings.precision == "bf16" and settings.network.actor and settings.network.critic:

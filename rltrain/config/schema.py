@@ -55,7 +55,7 @@ def _is_device(name: str) -> bool:
 @dataclass(frozen=True)
 class AnyAlgo:
     critics: Count = fixed()
-    """The number of critics. The target is the smallest of their values."""
+    """The number of critics. `hparams.min_q` says how the target combines them."""
     _target_: str | None = fixed(earlier=None)
     """[Your own agent](own-algorithm.md)."""
     kwargs: dict[str, Any] = adjustable(earlier={})
@@ -260,6 +260,9 @@ class Hparams:
     """The transitions in an update; with `algo=apg`, the closed-loop simulations."""
     buffer_size: Count = fixed()
     """The most transitions that replay holds; no more are allocated than the run fills."""
+    recency: NonNegative = fixed(earlier=0.0)
+    """A transition is drawn in proportion to its rank, from the oldest, to this power. 0 is
+    uniform."""
     actor_lr: Positive = adjustable()
     """Adam's learning rate for the actor."""
     critic_lr: Positive = adjustable()
@@ -278,6 +281,9 @@ class Hparams:
     """Updates in each round."""
     n_step: Count = fixed()
     """Rewards summed before bootstrapping; 1,000 at most with a log or pictures."""
+    min_q: Literal["always", "after_termination"] = fixed(earlier="always")
+    """When the smallest of the critics' values counts. With `after_termination`, their mean counts
+    until an episode has terminated."""
     reward_scale: Positive | Literal["auto"] = fixed(earlier=1.0)
     """A factor on rewards inside the learner, or [`auto`](choosing.md#presets)."""
     lr_schedule: Literal["constant", "linear", "cosine"] = adjustable(earlier="constant")
@@ -286,6 +292,8 @@ class Hparams:
     """The share of each rate that is left at the end of that schedule."""
     max_grad_norm: Positive | None = adjustable(earlier=None)
     """Shrinks each optimiser's gradient to this length at most."""
+    tanh_penalty: NonNegative = adjustable(earlier=0.0)
+    """The weight, in TD3's or DDPG's actor loss, of the mean squared output before the tanh."""
     smoothness: NonNegative = fixed(earlier=0.0)
     """The weight, in the actor's loss, of the mean squared change of its action between successive
     observations. Actions count in [-1, 1], and Q with the reward scale."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rltrain.config.schema import AnyReplay, Hparams
 from rltrain.replay.frames import FrameStore
-from rltrain.replay.samplers import LAP, Uniform
+from rltrain.replay.samplers import LAP, Recent, Uniform
 from rltrain.replay.transitions import Batch, KeptInfo, Transitions
 from rltrain.support.arrays import Array, beside
 
@@ -35,6 +35,7 @@ class Replay:
         store: "Store | FrameStore",
         generator: torch.Generator,
         device: torch.device,
+        recency: float = 0.0,
     ) -> None:
         self.store = store
         self.capacity = store.capacity
@@ -43,6 +44,8 @@ class Replay:
         self.sampler: Uniform
         if settings.name == "lap":
             self.sampler = LAP(generator, device, self.capacity, settings.alpha)
+        elif recency:
+            self.sampler = Recent(generator, device, recency)
         else:
             self.sampler = Uniform(generator, device)
         self.error_loss = self.sampler.error_loss  # the critic's loss that suits the sampler
@@ -243,10 +246,12 @@ class Mixed(Replay):
         device: torch.device,
         logged: Store,
         share: float,
+        recency: float = 0.0,
     ) -> None:
         self.logged = logged
         self.logged_batch_size = round(share * batch_size)
-        super().__init__(settings, batch_size - self.logged_batch_size, store, generator, device)
+        own_size = batch_size - self.logged_batch_size
+        super().__init__(settings, own_size, store, generator, device, recency)
         self.logged_sampler = Uniform(generator, device)
         self.logged_sampler.added(range(len(logged)), len(logged))
 

@@ -1,6 +1,10 @@
 """The samplers, which choose the transitions of each batch.
 
 `Uniform` gives every transition the same chance, and its critics minimise the squared TD error d.
+`Recent` favours the transitions of the newest policies, but forgets none:
+
+    P(i) is proportional to i^recency       with i = 1 for the oldest transition
+
 `LAP` is loss-adjusted prioritised replay (Fujimoto, Meger and Precup, 2020):
 
     priority_i = max(|d_i|, 1)^alpha        with the largest |d_i| among the critics
@@ -8,7 +12,7 @@
     loss(d)    = d^2 / 2 if |d| < 1, and otherwise |d|
 
 The Huber loss does not weight a large error a second time, so no importance weights are needed.
-Both samplers use fixed shapes and read nothing on the host, as a compiled graph requires.
+The samplers use fixed shapes and read nothing on the host, as a compiled graph requires.
 """
 
 import math
@@ -63,6 +67,33 @@ class Uniform:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.size.copy_(state["size"])
+
+
+class Recent(Uniform):
+    """Draws a transition more often the newer it is."""
+
+    def __init__(self, generator: torch.Generator, device: torch.device, recency: float) -> None:
+        super().__init__(generator, device)
+        self.recency = recency
+        self.oldest = torch.zeros_like(self.size)  # This index moves once the buffer is full.
+
+    def added(self, rows: range, size: int) -> None:
+        super().added(rows, size)
+        if rows.stop > size:
+            self.oldest.fill_(rows.stop % size)
+
+    def sample(self, count: int) -> Tensor:
+        draws = torch.rand(count, generator=self.generator, device=self.size.device)
+        # This inverts the cumulative distribution, which is (rank / size)^(recency + 1).
+        ranks = (draws.pow(1 / (self.recency + 1)) * self.size).long()
+        return ranks.clamp_(max=self.size - 1).add_(self.oldest).remainder_(self.size)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"oldest": self.oldest}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.oldest.copy_(state["oldest"])
 
 
 class LAP(Uniform):

@@ -99,6 +99,8 @@ class Wiring:
             self.envs = open_environments(settings, stack, display.warn, warned)
             self.faults |= self.envs.warnings
         self.settings = _with_gamma(settings, self.envs)
+        if self.envs and self.envs.is_machine and self.is_new:
+            self.settings = auto.for_machine(self.settings)
         self.log = None
         if settings.data.path:
             observations = self.envs.training.observations if self.envs else None
@@ -284,12 +286,10 @@ def make_replay(
     store = Store(
         size, spec.obs_size, spec.action_size, device, keeps_successor(hparams), env.keep_info
     )
+    parts = settings.replay, hparams.batch_size, store, generator, device
     if logged:
-        share = settings.data.share
-        return Mixed(
-            settings.replay, hparams.batch_size, store, generator, device, logged.store, share
-        )
-    return Replay(settings.replay, hparams.batch_size, store, generator, device)
+        return Mixed(*parts, logged.store, settings.data.share, hparams.recency)
+    return Replay(*parts, hparams.recency)
 
 
 def make_learner(

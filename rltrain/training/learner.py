@@ -141,6 +141,7 @@ class Learner:
         """Makes one gradient step. This is the function that is compiled."""
         batch, indices = self.replay.sample()
         batch = self._in_agents_units(batch)
+        self.agent.note_terminations(batch)
         metrics, td_error = self.agent.update(batch, phase)
         self.agent.update_extras(batch)
         if self.reward_scale:

@@ -29,7 +29,19 @@ def descend(optimizer, loss):
     optimizer.step()
 
 
-class Reference:
+class Pessimism:
+    has_terminated = False
+
+    def takes_mean(self, discount):
+        self.has_terminated |= bool((discount == 0).any())
+        return self.h.min_q == "after_termination" and not self.has_terminated
+
+    def combined(self, values, discount):
+        values = join(*values)
+        return (values.mean(1) if self.takes_mean(discount) else values.min(1)[0])[:, None]
+
+
+class Reference(Pessimism):
     def __init__(self, agent, settings):
         self.algo = settings.algo
         self.h = settings.hparams
@@ -73,16 +85,17 @@ class TD3(Reference):
     def update(self, obs, action, reward, next_obs, discount, successor):
         with torch.no_grad():
             after = join(next_obs, self.smooth(self.target_actor(next_obs)))
-            value = join(*(critic(after) for critic in self.target_critics)).min(1, keepdim=True)[0]
+            value = self.combined([critic(after) for critic in self.target_critics], discount)
         target = reward[:, None] + discount[:, None] * value
         loss = self.train_critics([critic(join(obs, action)) for critic in self.critics], target)
         if self.updates % self.algo.policy_delay == 0:
             roughness = nn.functional.mse_loss(self.actor(obs), self.actor(successor))
             size = self.critics[0](join(obs, action)).abs().mean().item()
             gap = self.h.cloning * size * nn.functional.mse_loss(self.actor(obs), action)
+            saturation = self.h.tanh_penalty * self.actor[0](obs).square().mean()
             descend(
                 self.actor_optimizer,
-                self.h.smoothness * roughness + gap + self.actor_loss(obs, action),
+                self.h.smoothness * roughness + gap + saturation + self.actor_loss(obs, action),
             )
             live = [*self.actor.parameters(), *self.critics.parameters()]
             slow = [*self.target_actor.parameters(), *self.target_critics.parameters()]
@@ -119,12 +132,12 @@ class SAC(Reference):
         alpha = self.log_alpha.exp().item()
         with torch.no_grad():
             after, log_prob = self.sample(next_obs)
-            value = torch.minimum(*(q(join(next_obs, after)) for q in self.target_critics))
+            value = self.combined([q(join(next_obs, after)) for q in self.target_critics], discount)
         target = reward[:, None] + discount[:, None] * (value - alpha * log_prob)
         loss = self.train_critics([critic(join(obs, action)) for critic in self.critics], target)
         if self.updates % self.algo.policy_delay == 0:
             chosen, log_prob = self.sample(obs)
-            value = torch.minimum(*(critic(join(obs, chosen)) for critic in self.critics))
+            value = self.combined([critic(join(obs, chosen)) for critic in self.critics], discount)
             descend(self.actor_optimizer, (alpha * log_prob - value).mean())
             wanted = self.algo.target_entropy or -action.shape[1]
             descend(self.alpha_optimizer, -(self.log_alpha * (log_prob.detach() + wanted)).mean())
@@ -135,7 +148,7 @@ class SAC(Reference):
         return loss
 
 
-class XQC:
+class XQC(Pessimism):
     """torch's own batch norm, and the projection as the loop in Bellemare et al. (2017)."""
 
     def __init__(self, agent, settings):
@@ -186,6 +199,8 @@ class XQC:
             probs = [critic(both)[rows:].softmax(1) for critic in self.target_critics.train()]
             for i in range(rows):
                 lower = min((p[i] for p in probs), key=lambda p: p @ self.atoms)
+                if self.takes_mean(discount):
+                    lower = (probs[0][i] + probs[1][i]) / 2
                 values = reward[i] + discount[i] * (self.atoms - alpha * log_prob[i])
                 targets.append(self.projected(lower, values))
         logits = [critic(both)[:rows] for critic in self.critics.train()]
@@ -197,7 +212,8 @@ class XQC:
             self.actor.train()
             chosen, log_prob = self.sample(obs)
             values = [q(join(obs, chosen)).softmax(1) @ self.atoms for q in self.critics.eval()]
-            descend(self.actor_optimizer, (alpha * log_prob[:, 0] - torch.minimum(*values)).mean())
+            value = self.combined([q[:, None] for q in values], discount)
+            descend(self.actor_optimizer, (alpha * log_prob - value).mean())
             self.to_unit_length(self.actor[:-1])
             wanted = -action.shape[1] / 2
             descend(self.alpha_optimizer, -(self.log_alpha * (log_prob.detach() + wanted)).mean())

@@ -24,6 +24,8 @@ VARIANTS = [
     ("network.layer_norm=true", "network.activation=silu", "network.hidden=[7,9,5]", "replay=lap"),
     ("hparams.actor_weight_decay=0.1", "hparams.critic_weight_decay=0.3", "hparams.tau=0.4"),
     ("hparams.smoothness=0.7", "hparams.cloning=2"),
+    ("hparams.tanh_penalty=0.7", "hparams.smoothness=0.3", "hparams.min_q=after_termination"),
+    ("algo=sac", "hparams.min_q=after_termination"),
     ("algo=td3_bc", "data.path=log.csv", "algo.alpha=1.5"),
     ("algo=sac",),
     ("algo=sac", "algo.policy_delay=3"),
@@ -35,6 +37,11 @@ VARIANTS = [
 
 def fields_of(batch):
     return batch.obs, batch.action, batch.reward, batch.next_obs, batch.discount, batch.successor
+
+
+def discounts(chance, update):
+    """Only the fifth to the eighth batch have terminations."""
+    return 0.9 * ((chance > -0.5) | (update not in range(5, 9))).double()
 
 
 def same(ours, theirs):
@@ -62,7 +69,8 @@ def test_updates_equal_the_reference(variant):
     for update in range(1, 14):
         shapes = [(5, 4), (5, 3), (5,), (5, 4), (5,)]
         *fields, chance = (torch.randn(s, dtype=torch.float64, generator=rng) for s in shapes)
-        batch = Batch(*fields, discount=0.9 * (chance > -0.5).double(), successor=fields[0] + 0.3)
+        batch = Batch(*fields, discount=discounts(chance, update), successor=fields[0] + 0.3)
+        agent.note_terminations(batch)
         metrics, _ = agent.update(batch, agent.phase(update))
         same([metrics["loss/critic"]], [plain.update(*fields_of(batch)).detach()])
         for name in names:
@@ -83,7 +91,8 @@ def test_xqc_equals_the_reference_and_its_folded_actor_acts_alike():
     for update in range(1, 11):
         shapes = [(6, 4), (6, 3), (6,), (6, 4), (6,)]
         *fields, chance = (3 * torch.randn(s, dtype=torch.float64, generator=rng) for s in shapes)
-        batch = Batch(*fields, discount=0.9 * (chance > -1).double(), successor=fields[0])
+        batch = Batch(*fields, discount=discounts(chance, update), successor=fields[0])
+        agent.note_terminations(batch)
         metrics, _ = agent.update(batch, agent.phase(update))
         torch.testing.assert_close(metrics["loss/critic"], plain.update(*fields_of(batch)).detach())
     expected = plain.actor.eval()(batch.obs)[:, :3].tanh()

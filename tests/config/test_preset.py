@@ -8,6 +8,7 @@ from rltrain.config.checks import validate
 from rltrain.config.compose import Composer
 from rltrain.config.interpolation import resolve
 from rltrain.runs.folder import RunFolder
+from rltrain.support.errors import BadInput
 from rltrain.sweep import plan
 
 OWN_CLOCK = "env=toy_envs:OwnClock"
@@ -69,12 +70,12 @@ def test_it_goes_with_the_other_groups_and_the_run_stores_numbers(mix, cli):
 @pytest.mark.parametrize(
     ("words", "steps", "hidden", "says"),
     [
-        ("env=toy_envs:Aim", 100_000, [128, 128], "auto, the default"),
-        ("env=toy_envs:Aim steps=3000", 3_000, [128, 128], "auto, the default"),
+        ("env=toy_envs:Aim", 100_000, [96, 96, 96], "auto, the default"),
+        ("env=toy_envs:Aim steps=3000", 3_000, [96, 96, 96], "auto, the default"),
         ("env=toy_envs:Aim preset=paper", 1_000_000, [256, 256], "paper"),
         ("env=toy_envs:Aim network=small", 100_000, [64, 64], "auto, the default"),
         ("env=Hopper-v5", 1_000_000, [256, 256], "paper, the default for MuJoCo"),
-        ("env=Hopper-v5 preset=auto", 100_000, [128, 128], "auto"),
+        ("env=Hopper-v5 preset=auto", 100_000, [96, 96, 96], "auto"),
         ("env=Reacher-v5", 60_000, [64, 64], "none, since env/Reacher-v5.yaml"),
     ],
 )
@@ -93,8 +94,35 @@ def test_a_named_algorithm_stays_that_algorithm(algo, critics, delay):
     assert bool(chosen.target_noise) == (algo == "td3")
 
 
-def test_a_short_run_keeps_all_its_rows():
-    assert auto("steps=3000").hparams.buffer_size >= 3000
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("algo=td3", (2, 64, 2, "after_termination", True)),
+        ("algo=ddpg", (2, 64, 2, "always", True)),
+        ("algo=xqc", (2, 64, 2, "after_termination", False)),
+        ("algo=td7", (1, 128, 0, "always", False)),
+        ("env.num_envs=16", (1, 128, 2, "after_termination", True)),
+        ("data.path=log.csv", (2, 64, 2, "always", True)),
+        ("network.actor._target_=toy_networks.Actor", (2, 64, 2, "after_termination", False)),
+    ],
+)
+def test_each_agent_gets_the_parts_that_apply_to_it(words, expected):
+    h = auto(*words.split()).hparams
+    assert (h.updates_per_step, h.batch_size, h.recency, h.min_q, h.tanh_penalty > 0) == expected
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "hparams.recency=1 replay=lap",
+        "hparams.tanh_penalty=1 algo=sac",
+        "hparams.tanh_penalty=1 network.actor._target_=toy_networks.Actor",
+        "hparams.min_q=after_termination algo=ddpg",
+    ],
+)
+def test_a_part_that_cannot_apply_is_refused(words):
+    with pytest.raises(BadInput, match=words.partition("=")[0]):
+        auto(*words.split())
 
 
 @pytest.mark.parametrize(("task", "camera"), [("cheetah-run", 0), ("quadruped-walk", 2)])

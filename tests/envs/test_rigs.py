@@ -36,8 +36,18 @@ def test_showing_settings_touches_no_plant(cli):
 @pytest.mark.parametrize(("drifts_from", "holds"), [(0, False), (99, True)])
 def test_no_random_action_is_held_on_a_machine(drifts_from, holds):
     long = "env.max_episode_steps=20", "hparams.warmup_steps=110", "eval.episodes=0"
-    train("run", RIG, f"env.kwargs.drifts_from={drifts_from}", "noise=auto", *long)
+    train("run", RIG, f"env.kwargs.drifts_from={drifts_from}", "noise=holding", *long)
     assert any(a == b for a, b in pairwise(moves(calls())[:110])) == holds
+
+
+@pytest.mark.parametrize(
+    ("words", "sigma"),
+    [("", 0.3), ("noise.sigma=0.6", 0.6), ("env.kwargs.drifts_from=99", 0.6)],
+)
+def test_the_automatic_noise_is_narrower_on_a_machine(words, sigma):
+    for stop_at in (2, 4):  # The second time, the command is repeated.
+        train("run", RIG, "noise=auto", "eval.episodes=0", *words.split(), stop_at=stop_at)
+        assert checkpoint("run")["settings"]["noise"]["sigma"] == sigma
 
 
 def sent():

@@ -5,7 +5,7 @@ from helpers import empty_learner
 from scipy import stats
 
 from rltrain.replay.buffer import Store
-from rltrain.replay.samplers import LAP, Uniform
+from rltrain.replay.samplers import LAP, Recent, Uniform
 from rltrain.replay.transitions import Transitions
 
 CPU = torch.device("cpu")
@@ -43,6 +43,20 @@ def test_uniform_sampling_covers_the_filled_rows_evenly():
     sampler.added(range(7), 7)
     counts = sampler.sample(70_000).bincount()
     assert len(counts) == 7 and stats.chisquare(counts).pvalue > 0.01
+
+
+@pytest.mark.parametrize("recency", [1, 2.5])
+@pytest.mark.parametrize(("added", "ranks"), [(4, [0, 1, 2, 3]), (12, [3, 4, 0, 1, 2])])
+def test_recent_sampling_favours_the_newest_rows_also_once_the_ring_has_wrapped(
+    recency, added, ranks
+):
+    sampler = Recent(generator(), CPU, recency)
+    for row in range(added):
+        sampler.added(range(row, row + 1), min(row + 1, 5))
+    resumed = Recent(generator(), CPU, recency)
+    resumed.load_state_dict(sampler.state_dict())
+    chances = np.diff(np.linspace(0, 1, len(ranks) + 1) ** (recency + 1))[ranks]
+    assert stats.chisquare(resumed.sample(70_000).bincount(), 70_000 * chances).pvalue > 0.001
 
 
 def test_lap_samples_in_proportion_to_priority():

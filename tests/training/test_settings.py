@@ -30,6 +30,7 @@ CHANGE_TRAINING = {
         stop_at_return=-99 network.critic_layer_norm=true
         env.train_kwargs={scale:2} env.train_wrappers=[{_target_:toy_envs.Louder,by:2}]
         env.history=1 hparams.reward_scale=3 hparams.reward_scale=auto hparams.smoothness=1
+        hparams.recency=1 hparams.min_q=after_termination hparams.tanh_penalty=1
         hparams.cloning=1 hparams.critic_warmup=9 env.action_repeat=2
         hparams.lr_schedule=linear hparams.max_grad_norm=0.001 env=Pendulum-v1""",
     "noise=ou noise.final_sigma=0 noise.decay_steps=50": """noise.theta=0.5 noise.dt=0.1
@@ -38,14 +39,15 @@ CHANGE_TRAINING = {
     "replay=lap env.kwargs.scale=30": "replay.alpha=0.9 replay=uniform",
     f"{toy('Reach')} replay=her": "replay.goals=2",
     "algo=sac": """algo.initial_alpha=0.1 algo.target_entropy=0 algo.critics=1 hparams.smoothness=1
-        algo.policy_delay=2""",
+        algo.policy_delay=2 hparams.min_q=after_termination""",
     "algo=xqc steps=50": "algo.critic_width=9 algo.atoms=11 algo.critics=1 network.activation=elu",
     "algo._target_=own_agents.Scaled": "algo.kwargs={weight:3} algo._target_=null",
     f"{' '.join(PIXELS)} {toy('Dot')} steps=50": """algo.channels=3
         algo.strides=[2] algo.trunk=5 algo.padding=0 algo.noise_clip=0.01
+        hparams.min_q=after_termination
         env.frames=2 hparams.smoothness=1 hparams.n_step=1 noise.sigma=0.01""",
     TD7: """algo.embedding=9 algo.encoder_lr=0.01 algo.critic_activation=relu algo.target_every=7
-        hparams.critic_lr=0.01
+        hparams.critic_lr=0.01 hparams.min_q=after_termination
         hparams.reward_scale=3 hparams.smoothness=1 hparams.lr_schedule=cosine
         hparams.max_grad_norm=0.001 network.critic_layer_norm=true""",
     f"{TD7} algo.checkpoint_after=15 steps=90": """algo.policy_checkpoints=false

@@ -1,0 +1,5 @@
+# Pink noise and repeated random actions, which both fade out.
+name: holding
+sigma: 0.3
+final_sigma: 0.02
+decay_steps: auto
