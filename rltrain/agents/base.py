@@ -190,7 +190,7 @@ class Agent(nn.Module, ABC):
         """
         if self.hparams.min_q == "always":
             return values.amin(dim=0)
-        return values.mean(dim=0).lerp(values.amin(dim=0), self.has_terminated)
+        return torch.where(self.has_terminated > 0, values.amin(dim=0), values.mean(dim=0))
 
     def penalties(self, batch: Batch) -> Tensor | float:
         """Returns what `hparams.smoothness` and `hparams.cloning` add to the actor's loss."""

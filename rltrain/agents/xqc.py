@@ -178,11 +178,12 @@ class XQC(SAC):
         probs = (next_probs * (counts / counts.sum(dim=0))[..., None]).sum(dim=0)
         next_values = self.atoms - self.alpha * log_prob[:, None]
         shifted = batch.reward[:, None] + batch.discount[:, None] * next_values
-        # Each shifted atom is shared between its two neighbours, as [batch * shifted atoms, atoms].
+        # Each shifted atom is shared between its two neighbours, as [shifted atoms * batch, atoms].
+        # In this order, the compiler needs one pass for the shares and one for their sum.
         spacing = 2 * LARGEST_VALUE / (len(self.atoms) - 1)
-        gaps = shifted.clamp(-LARGEST_VALUE, LARGEST_VALUE).view(-1, 1) - self.atoms
-        shares = (1 - gaps.abs() * (1 / spacing)).clamp(min=0) * probs.view(-1, 1)
-        return shares.view(*probs.shape, -1).sum(dim=1)
+        gaps = shifted.clamp(-LARGEST_VALUE, LARGEST_VALUE).T.reshape(-1, 1) - self.atoms
+        shares = (1 - gaps.abs() * (1 / spacing)).clamp(min=0) * probs.T.reshape(-1, 1)
+        return shares.view(len(self.atoms), -1).sum(dim=0).view_as(probs)
 
     def mean_of(self, probs: Tensor) -> Tensor:
         return (probs * self.atoms).sum(dim=-1)
