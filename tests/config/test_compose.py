@@ -137,7 +137,7 @@ def test_a_yaml_error_names_the_file(cli, text, says):
 
 def test_cfg_job_prints_the_settings(cli):
     assert yaml.safe_load(cli("--cfg", "job", "algo=ddpg").out) == asdict(compose("algo=ddpg"))
-    assert cli("--cfg", "job", "-p", "hparams.batch_size").out == "128\n"
+    assert cli("--cfg", "job", "-p", "hparams.batch_size").out == "64\n"
 
 
 @pytest.mark.parametrize(

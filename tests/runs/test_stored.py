@@ -36,9 +36,13 @@ TO_ONNX = {
     (3, "task-equations"),
 }
 SWEPT = ("network.hidden=[4,4]", "eval.every=30", "eval.episodes=1", "steps=60")
+# The changelog gives these for repeating a command of format 3's preset=auto.
+EARLIER_AUTO = """noise=holding network.activation=relu hparams.updates_per_step=1 hparams.recency=0
+    hparams.min_q=always hparams.tanh_penalty=0 hparams.buffer_size=10000"""
 SWEEP_COMMANDS = {
     1: tiny(*SWEPT),
     3: [
+        *EARLIER_AUTO.split(),
         "env=stored_plants:Tank",
         "network.hidden=[4,4]",
         "hparams.batch_size=16",
@@ -161,6 +165,7 @@ def test_a_runs_config_goes_on_with_it_and_repeats_it_in_the_same_group(cli):
 @pytest.mark.parametrize("version", [2])
 def test_a_run_gives_a_warm_start(cli):
     same = ("env=Pendulum-v1", "env.history=2", "network.hidden=[4,4]", "preset=auto")
+    same += ("network.activation=relu",)
     assert cli(*tiny(*same, "init_from=history", "steps=41", "out=new")).code == 0
 
 

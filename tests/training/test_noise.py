@@ -69,9 +69,9 @@ def is_repeated(act, steps):
 
 
 @pytest.mark.parametrize("sigma", [0, 0.1, 0.3, None])
-def test_the_default_repeats_actions_as_often_as_sigma_says_and_most_in_warm_up(sigma):
+def test_holding_repeats_actions_as_often_as_sigma_says_and_most_in_warm_up(sigma):
     level = sigma or 0
-    source = noise("noise=auto", f"noise.sigma={level}", f"noise.final_sigma={level}", num_envs=500)
+    source = noise("noise=holding", f"noise.sigma={level}", f"noise.final_sigma={level}", num_envs=500)
     rng = np.random.default_rng(0)
 
     def act():
@@ -87,7 +87,7 @@ def test_the_default_repeats_actions_as_often_as_sigma_says_and_most_in_warm_up(
 
 
 def test_a_robot_that_falls_early_gets_no_repeats_and_an_episodes_end_ends_one():
-    source = noise("noise=auto", num_envs=50)
+    source = noise("noise=holding", num_envs=50)
     for _ in range(4):
         assert not is_repeated(source.random, 999).any()
         source.new_episodes(np.arange(50))
@@ -98,8 +98,8 @@ def test_a_robot_that_falls_early_gets_no_repeats_and_an_episodes_end_ends_one()
 
 
 def test_repeats_go_on_from_a_saved_state_and_work_on_tensors():
-    source = noise("noise=auto", num_envs=20)
-    restored = noise("noise=auto", num_envs=20)
+    source = noise("noise=holding", num_envs=20)
+    restored = noise("noise=holding", num_envs=20)
     assert is_repeated(source.random, 1200)[-1].any()
     restored.load_state_dict(copy.deepcopy(source.state_dict()))
     for _ in range(100):
