@@ -220,7 +220,7 @@ def test_a_large_batch_gets_fewer_and_larger_updates_unless_its_steps_are_dear()
         )
         return chosen.hparams.update_every, chosen.hparams.batch_size, chosen.eval.every
 
-    assert auto("steps=1e6") == auto("steps=1e6", FOUR) == (1, 128, 5000)
+    assert auto("steps=1e6") == auto("steps=1e6", FOUR) == (1, 64, 5000)
     assert auto("steps=1e6", "env.num_envs=256") == (64, 256, 320_000)
-    assert auto("steps=1e6", "env.num_envs=256", "env.subprocess=true") == (1, 128, 5000)
+    assert auto("steps=1e6", "env.num_envs=256", "env.subprocess=true") == (1, 64, 5000)
     assert auto("steps=1e5", "env.num_envs=256")[0] == 10

@@ -68,7 +68,7 @@ class Compiled:
 def test_the_c_code_acts_as_the_policy_does(cli, name, mix):
     train("run", toy(name), "hparams.actor_lr=0.003", "steps=70", *mix.split())
     assert "it matches the policy" in cli("export", "run", "to=out/plant.c").out
-    env = gym.make(f"toy/{name}-v0").unwrapped
+    env = gym.make(f"toy_envs:toy/{name}-v0").unwrapped
     policy = rltrain.load_policy("run")
     code = Compiled("out/plant.c", "plant", policy.actions.size)
     for seed in range(2):
