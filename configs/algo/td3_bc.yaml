@@ -8,6 +8,7 @@ network:
   normalize_obs: true
 hparams:
   warmup_steps: 0
+  buffer_size: 1_000_000
 noise: null
 data:
   share: 1

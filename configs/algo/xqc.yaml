@@ -23,6 +23,7 @@ hparams:
   gamma: auto
   tau: 0.01
   batch_size: auto
+  buffer_size: 1_000_000
   recency: auto
   actor_lr: auto
   critic_lr: auto

@@ -4,6 +4,7 @@ hparams:
   gamma: auto
   n_step: auto
   warmup_steps: auto
+  buffer_size: auto
   recency: auto
   min_q: auto
   tanh_penalty: auto

@@ -21,6 +21,8 @@ from rltrain.support.files import user_path
 
 SHORTEST = 100  # Shorter episodes count as this long, so gamma is at least 0.95.
 LONGEST = 500  # Longer episodes count as this long, so gamma is at most the usual 0.99.
+FEWEST_EPISODES = 100  # Replay keeps about this many, so that it spans their starts and goals.
+LARGEST_BUFFER = 1_000_000  # This is the size in the TD3 author's code.
 MANY_ENVS = 16  # From this many environments in one process on, a step costs little.
 # These learn more from two small updates than from one large one, at nearly the same cost.
 TWO_UPDATES = ("td3", "ddpg", "sac", "xqc")
@@ -71,8 +73,11 @@ def is_open(settings: Settings) -> bool:
 
 
 def settled(settings: Settings, gamma: float) -> Settings:
-    """Returns the settings with a number for the gamma that was open."""
-    return with_value(settings, "hparams.gamma", gamma)
+    """Returns the settings with a number for the gamma that was open, and what follows from it."""
+    settings = with_value(settings, "hparams.gamma", gamma)
+    if "hparams.buffer_size" not in (settings.auto or ()):
+        return settings
+    return with_value(settings, "hparams.buffer_size", _buffer_size(settings))
 
 
 def for_machine(settings: Settings) -> Settings:
@@ -184,6 +189,19 @@ def _cloning(settings: Settings) -> float:
     return 0.5 if stored.critics_carry_over(source, asdict(settings)) else 10.0
 
 
+def _buffer_size(settings: Settings) -> int:
+    """Keeps the last third of a run, but at least 100 episodes, and 250 steps per environment.
+
+    An early policy may have run far away. The errors of those transitions are so large that they
+    blur the critic where the policy now goes, however seldom they are drawn.
+    """
+    # This undoes `for_length`, since an episode's length may be known only through gamma.
+    length = LONGEST if is_open(settings) else 5 / max(1 - settings.hparams.gamma, 5 / LONGEST)
+    steps = max(settings.steps // 3, FEWEST_EPISODES * max(round(length), SHORTEST))
+    per_step = 1 + settings.replay.goals if settings.replay.name == "her" else 1
+    return max(min(steps * per_step, LARGEST_BUFFER), 250 * settings.env.num_envs)
+
+
 def _min_q(settings: Settings) -> str:
     """Keeps the minimum where a log is learnt from, since play never corrects its errors there."""
     is_online = settings.algo.name in ("td3", "sac", "xqc") and not settings.data.path
@@ -215,6 +233,7 @@ RULES: dict[str, Callable[[Settings], Any]] = {
     "hparams.warmup_steps": _warmup_steps,
     "hparams.critic_warmup": _critic_warmup,
     "hparams.cloning": _cloning,
+    "hparams.buffer_size": _buffer_size,
     "hparams.recency": lambda settings: 2.0 if takes_recency(settings) else 0.0,
     "hparams.min_q": _min_q,
     "hparams.tanh_penalty": lambda settings: 3e-3 if takes_tanh_penalty(settings) else 0.0,

@@ -95,6 +95,21 @@ def test_a_named_algorithm_stays_that_algorithm(algo, critics, delay):
 
 
 @pytest.mark.parametrize(
+    ("words", "size"),
+    [
+        ("env=Pendulum-v1 steps=3000", 20_000),
+        ("env=Pendulum-v1 steps=3e5", 100_000),
+        ("env=Pendulum-v1 hparams.gamma=1", 50_000),
+        ("env=Pendulum-v1 hparams.gamma=0.5", 10_000),
+        (f"{OWN_CLOCK} env.kwargs.length=250 hparams.gamma=auto", 25_000),
+    ],
+)
+def test_replay_keeps_a_third_of_the_run_and_at_least_100_episodes(words, size):
+    train("run", "preset=auto", "eval.episodes=0", *words.split(), stop_at=1)
+    assert RunFolder(Path("run")).read_config()["hparams"]["buffer_size"] == size
+
+
+@pytest.mark.parametrize(
     ("words", "expected"),
     [
         ("algo=td3", (2, 64, 2, "after_termination", True)),
