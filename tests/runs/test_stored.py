@@ -38,7 +38,7 @@ TO_ONNX = {
 SWEPT = ("network.hidden=[4,4]", "eval.every=30", "eval.episodes=1", "steps=60")
 # The changelog gives these for repeating a command of format 3's preset=auto.
 EARLIER_AUTO = """noise=holding network.activation=relu hparams.updates_per_step=1 hparams.recency=0
-    hparams.min_q=always hparams.tanh_penalty=0"""
+    hparams.min_q=always hparams.tanh_penalty=0 hparams.buffer_size=10000"""
 SWEEP_COMMANDS = {
     1: tiny(*SWEPT),
     3: [
