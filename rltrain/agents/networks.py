@@ -1,7 +1,7 @@
 """The actor and the critics: perceptrons, or the user's own classes, which are checked first."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import pairwise
 from typing import Any
@@ -80,11 +80,10 @@ class Actor(nn.Module):
 def inputs_of_tanh(actor: nn.Module) -> Iterator[list[Tensor]]:
     """Collects an `Actor`'s outputs before its tanh, so that a penalty needs no second pass."""
     found: list[Tensor] = []
-    with ExitStack() as stack:
-        if isinstance(actor, Actor):
-            stack.enter_context(
-                actor.mlp.register_forward_hook(lambda *call: found.append(call[2]))
-            )
+    if not isinstance(actor, Actor):  # The user's own actor hides its tanh.
+        yield found
+        return
+    with actor.mlp.register_forward_hook(lambda mlp, inputs, output: found.append(output)):
         yield found
 
 

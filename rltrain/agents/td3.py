@@ -52,7 +52,7 @@ class TD3(Agent):
                 actor_loss = self.actor_loss(batch)
             loss = actor_loss + self.penalties(batch)
             if self.hparams.tanh_penalty:
-                loss = loss + self.hparams.tanh_penalty * (unbounded[0] * unbounded[0]).mean()
+                loss = loss + self.hparams.tanh_penalty * sum((u * u).mean() for u in unbounded)
             self.actor_optimizer.minimize(loss)
             metrics["loss/actor"] = actor_loss.detach()
 

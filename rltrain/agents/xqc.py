@@ -7,6 +7,8 @@ A critic gives the probabilities p of fixed values z, the atoms, and Q = sum p z
     critic loss = the cross-entropy from the target to each critic's p at (s, a)
 
 After each step, every unit's incoming weights are scaled to length 1. The actor's loss is SAC's.
+With `hparams.min_q=after_termination`, the critics' mean p stands in for the lower one's until an
+episode has terminated.
 """
 
 import copy

@@ -1,4 +1,4 @@
-"""Chooses the values that the user has left to rltrain: above all, a number for each `auto`.
+"""Chooses the values that the user has left to rltrain: above all, one for each `auto`.
 
 A run's config.yaml holds the numbers, which never change, and lists the keys that were `auto`.
 
@@ -24,7 +24,7 @@ LONGEST = 500  # Longer episodes count as this long, so gamma is at most the usu
 FEWEST_EPISODES = 100  # Replay keeps about this many, so that it spans their starts and goals.
 LARGEST_BUFFER = 1_000_000  # This is the size in the TD3 author's code.
 MANY_ENVS = 16  # From this many environments in one process on, a step costs little.
-# These learn more from two small updates than from one large one, at nearly the same cost.
+# These learn more from two small updates than from one large one, which costs a little less.
 TWO_UPDATES = ("td3", "ddpg", "sac", "xqc")
 MACHINES_SIGMA = 0.3  # The noise that suits a simulator would move a real machine too far.
 FEWEST_UPDATES = 10_000  # A large vector environment still gets this many, if its steps allow.
@@ -209,7 +209,7 @@ def _min_q(settings: Settings) -> str:
 
 
 def _critic_lr(settings: Settings) -> float:
-    """Gives TD3 a higher rate, because the smaller of its two values rises slowly."""
+    """Gives TD3 a higher rate, because its delayed targets and the smaller value rise slowly."""
     if settings.init_from:
         return 3e-4
     return 2e-3 if settings.algo.name == "td3" else 1e-3

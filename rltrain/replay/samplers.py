@@ -1,7 +1,7 @@
 """The samplers, which choose the transitions of each batch.
 
 `Uniform` gives every transition the same chance, and its critics minimise the squared TD error d.
-`Recent` favours the transitions of the newest policies, but forgets none:
+`Recent` favours the transitions of the newest policies, and lets older ones fade:
 
     P(i) is proportional to i^recency       with i = 1 for the oldest transition
 
