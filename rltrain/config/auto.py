@@ -16,7 +16,7 @@ from rltrain.config import stored
 from rltrain.config.algorithms import ALGORITHMS
 from rltrain.config.parse import parse
 from rltrain.config.problems import problem_of
-from rltrain.config.schema import Settings
+from rltrain.config.schema import AnyAlgo, Settings
 from rltrain.support.files import user_path
 
 SHORTEST = 100  # Shorter episodes count as this long, so gamma is at least 0.95.
@@ -109,6 +109,10 @@ def can_hide_past_actions(settings: Settings) -> bool:
     """Returns whether data.past_actions may be false. If so, `auto` waits for the log."""
     has_history = settings.env.history > 0 and settings.network.normalize_obs
     return ALGORITHMS[settings.algo.name].offline and has_history and not settings.init_from
+
+
+def has_several_critics(settings: Settings) -> bool:
+    return isinstance(settings.algo, AnyAlgo) and settings.algo.critics > 1
 
 
 def takes_tanh_penalty(settings: Settings) -> bool:
@@ -205,7 +209,7 @@ def _buffer_size(settings: Settings) -> int:
 def _min_q(settings: Settings) -> str:
     """Keeps the minimum where a log is learnt from, since play never corrects its errors there."""
     is_online = settings.algo.name in ("td3", "sac", "xqc") and not settings.data.path
-    return "after_termination" if is_online and settings.algo.critics > 1 else "always"
+    return "after_termination" if is_online and has_several_critics(settings) else "always"
 
 
 def _critic_lr(settings: Settings) -> float:

@@ -206,7 +206,7 @@ def _learner_conflicts(settings: Settings) -> Iterator[str]:
         yield "hparams.recency is for a run's own replay, without LAP or pictures. Set it to 0."
     if settings.hparams.tanh_penalty and not auto.takes_tanh_penalty(settings):
         yield "hparams.tanh_penalty is for the built-in actor of algo=td3 or ddpg. Set it to 0."
-    if settings.hparams.min_q != "always" and getattr(settings.algo, "critics", 0) < 2:
+    if settings.hparams.min_q != "always" and not auto.has_several_critics(settings):
         yield "hparams.min_q chooses between several critics. Set it to always."
     if settings.backend == "native" and not settings.graphs:
         yield "backend=native compiles the recording that graphs=false turns off. Use backend=auto."

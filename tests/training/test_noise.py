@@ -71,7 +71,9 @@ def is_repeated(act, steps):
 @pytest.mark.parametrize("sigma", [0, 0.1, 0.3, None])
 def test_holding_repeats_actions_as_often_as_sigma_says_and_most_in_warm_up(sigma):
     level = sigma or 0
-    source = noise("noise=holding", f"noise.sigma={level}", f"noise.final_sigma={level}", num_envs=500)
+    source = noise(
+        "noise=holding", f"noise.sigma={level}", f"noise.final_sigma={level}", num_envs=500
+    )
     rng = np.random.default_rng(0)
 
     def act():
