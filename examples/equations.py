@@ -26,3 +26,22 @@ def two_mass(t, x, u, params):
     torque, load = u
     shaft = 10 * twist + 0.02 * (motor_speed - load_speed)
     return [(torque - shaft) / 0.01, motor_speed - load_speed, (shaft - load) / params["inertia"]]
+
+
+def pendulum(t, x, u, params):
+    """Gymnasium's Pendulum-v1, whose motor is too weak to lift it directly. 0 is upright."""
+    angle, spin = x
+    return [spin, 15 * math.sin(angle) + 3 * u[0]]
+
+
+def pendulum_out(t, x, u, params):
+    sine = math.sin(x[0])
+    cosine = math.cos(x[0])
+    return [math.atan2(sine, cosine), sine, cosine, x[1]]
+
+
+def kiln(t, x, u, params):
+    """A burner heats a kiln through a lag, and cold feed cools it, in seconds."""
+    temperature, flame = x
+    gas, feed = u
+    return [(20 + flame - 4 * feed - temperature) / 60, (2 * gas - flame) / 15]

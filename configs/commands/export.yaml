@@ -1,3 +1,4 @@
 policy: latest
 to: null
 wrappers_applied: false
+allow_failing: false

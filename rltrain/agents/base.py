@@ -89,6 +89,10 @@ class Selection(Stateful):
         """Returns the weights of the policy that is picked."""
         return self.policy.state_dict()
 
+    def verdict(self) -> dict[str, Any] | None:
+        """Returns whether that policy `passes` its task, and a `text` on it, if it has a task."""
+        return None
+
 
 class Agent(nn.Module, ABC):
     """An agent is a module, so that `state_dict()` holds every network, target and optimiser."""

@@ -7,6 +7,7 @@ from rltrain.evaluation.results import Findings
 from rltrain.evaluation.rollout import summarize
 from rltrain.runs.folder import RunFolder
 from rltrain.support import search
+from rltrain.support.errors import FailsTask
 from rltrain.support.terminal import number, say, say_wrapped, show_table
 
 
@@ -22,10 +23,10 @@ def main(arguments: list[str]) -> int:
         report(paths, to=paths[0])
         return 0
     folder, pairs = split_run("eval", arguments)
-    _, written = command.score(folder, pairs, show=_show, say=say)
+    findings, written = command.score(folder, pairs, show=_show, say=say)
     for kind, path in written.items():
         say(f"  {kind:10}{path}")
-    return 0
+    return 0 if findings.passes else FailsTask.exit_code
 
 
 def _show(findings: Findings) -> None:

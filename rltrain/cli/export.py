@@ -1,5 +1,6 @@
 """`rltrain export` writes a run's policy as ONNX or as C, and prints how to call it."""
 
+from functools import partial
 from pathlib import Path
 
 from rltrain.cli.arguments import split_run
@@ -53,6 +54,8 @@ def main(arguments: list[str]) -> int:
         refuse_without_wrappers(policy, file, "add wrappers_applied=true")
 
     deployment = deployment_of(policy)
+    check_plant = partial(trust.check_playing, folder, settings, actor, file)
+    deployment.judge(settings, options.allow_failing, check_plant)
     if to.suffix == ".c":
         _write_c(deployment, to, settings)
     else:

@@ -15,7 +15,7 @@ from rltrain.config.schema import (
 )
 
 Episodes = Annotated[int, within(1, MOST_EPISODES)]
-WhichPolicy = Literal["latest", "best", "pid"] | Whole  # A number is a kept policy's step.
+WhichPolicy = Literal["latest", "best", "pid", "lqg"] | Whole  # A number is a kept policy's step.
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class ExportCommand:
     policy: WhichPolicy
     to: str | None
     wrappers_applied: bool
+    allow_failing: bool
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ TRAINING_KEYS = (
     "env.keep_info",
     "env.spread",
 )
-BUILT_INTO_CONTROLLER = re.compile(r"env\.inputs\..+\.(rate|safe)")
+BUILT_INTO_CONTROLLER = re.compile(r"env\.(?:inputs|outputs|disturbances)\..+\.(rate|safe|sensor)")
 
 
 @dataclass(frozen=True)

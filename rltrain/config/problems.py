@@ -16,9 +16,10 @@ from rltrain.support.errors import BadInput
 
 TASK = "rltrain.control.problem:TaskProblem"
 # A policy file may hold these controllers too, which `policy=` and `baseline=` then name.
-BUILT_IN = ("pid",)
+BUILT_IN = ("pid", "lqg")
 NO_BUILT_IN = (
-    "rltrain tunes a PID only for a task file, env=FILE.yaml. Name your own as module:Class."
+    "rltrain tunes a PID and an LQG only for a task file, env=FILE.yaml. Name your own as "
+    "module:Class."
 )
 
 

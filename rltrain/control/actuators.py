@@ -12,7 +12,8 @@ a slow average of the input, so it changes the loop's gain but not the steady st
 
 The dead time is n whole samples and a fraction m. If the plant is continuous, the fraction of a
 dead time that the task declares is exact: the sample is split into spans at the moment at which
-the input changes. Any other fraction mixes two neighbouring samples, as above.
+the input changes. Any other fraction mixes two neighbouring samples, as above. Of a range of dead
+times, the shortest counts as declared, and the scenario adds the rest.
 """
 
 from typing import Any
@@ -20,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from rltrain.control.scenarios import Scenario
-from rltrain.control.task import Input, Task
+from rltrain.control.task import Input, Task, ends
 from rltrain.policy.actions import Actions
 from rltrain.support.arrays import limited
 
@@ -38,7 +39,7 @@ class Actuators:
         self.rate = np.minimum(rates / self.actions.radius, NO_RATE_LIMIT)
         self.start = self.scaled(np.array([_start(given) for given in inputs]))
         # Rounding keeps a quotient such as 0.3 / 0.1 from splitting off a span of 1e-16.
-        delays = np.round([given.delay / task.dt for given in inputs], 9)
+        delays = np.round([ends(given.delay)[0] / task.dt for given in inputs], 9)
         if is_continuous:
             fractions = delays % 1
             edges = np.unique([0, 1, *fractions])
@@ -57,6 +58,7 @@ class Actuators:
         self.operating_point = self.last
         # The next four arrays of delays and indices are [step, span, episode, input].
         delays = self.delays[:, None] + (scenario.delay + plant_delays)[:, None]
+        self.last_delays = delays[-1]
         whole, self.fraction = np.divmod(delays, 1)
         # `sent` holds s, after a lead of samples from before the episode that covers every delay.
         self.lead = int(whole.max()) + 1

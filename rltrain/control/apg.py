@@ -39,7 +39,7 @@ from rltrain.compiler.capture import Backend, CaptureFailed, Effects, capture
 from rltrain.compiler.program import Function
 from rltrain.config.schema import Hparams, Settings
 from rltrain.control import scenarios
-from rltrain.control.autotune import FIRST_SEED, pid_alone
+from rltrain.control.autotune import FIRST_SEED, base_alone
 from rltrain.control.controller import ControlLaw
 from rltrain.control.models.base import StateModel
 from rltrain.control.scenarios import Scenario
@@ -62,7 +62,7 @@ FIRST_TRUST = 0.1
 TRUST_GROWTH = 1.1
 TRUST_CUT = 0.5
 FORGIVENESS = 1.05  # A setback raises the lowest cost by this factor, in case that was luck.
-# An input that moves more than this many times as much as under the PID gets dearer to move. Model
+# An input that moves more than this many times as much as under the base gets dearer to move. Model
 # selection in training.py allows a little more, so training aims inside what will be accepted.
 MOST_MOVES = 2.3
 HIGHEST_PRICE = 1e3  # This bounds the factor on the cost of an input's moves.
@@ -153,11 +153,14 @@ class APG(nn.Module):
                 d_command = d_command * factors
                 has_exploded |= is_large
             d_readings = controller.backward(t, d_command + d_commands[t + 1])
-            d_outputs[t][:, simulation.measured] += d_readings
+            d_readings = d_readings[:, : len(simulation.measured)]
+            newer, older, fraction = simulation.sensed(t)
+            d_outputs[newer] += (1 - fraction) * d_readings
+            d_outputs[older] += fraction * d_readings
         return has_exploded
 
     def reprice(self, moves: np.ndarray) -> None:
-        """Adapts the price of each input's moves, which are given as multiples of the PID's."""
+        """Adapts the price of each input's moves, which are given as multiples of the base's."""
         factors = torch.from_numpy(moves / MOST_MOVES).clip(0.5, 2)
         self.move_prices.mul_(factors).clamp_(1, HIGHEST_PRICE)
 
@@ -168,7 +171,7 @@ def _cost_derivatives(simulation: Simulation, move_prices: Tensor) -> tuple[np.n
     outputs = torch.from_numpy(simulation.outputs).requires_grad_()
     commands = torch.from_numpy(simulation.commands).requires_grad_()
     moves = move_prices * commands.diff(dim=0)
-    costs = cost(outputs[1:], torch.from_numpy(simulation.setpoints[:-1]), moves)
+    costs = cost(outputs[1:], torch.from_numpy(simulation.targets()), commands[1:], moves)
     total = (costs * torch.from_numpy(simulation.is_played)).sum(dim=0).mean()
     d_outputs, d_commands = torch.autograd.grad(total, [outputs, commands])
     return d_outputs.numpy(), d_commands.numpy()
@@ -270,11 +273,11 @@ class CompiledLaw:
         return self.actions.centre + self.actions.radius * self.law.last_command(self.memory)
 
     def backward(self, t: int, d_command: np.ndarray) -> np.ndarray:
-        """Takes d_u[t], adds the step's d_p to the gradient, and returns d by the readings."""
+        """Takes d_u[t], adds the step's d_p to the gradient, and returns d by the observation."""
         self.memory[:], self.obs[:] = self.past[t]
         self.law.last_command(self.d_memory)[:] += d_command  # The command is a part of the memory.
         self.backwards()
-        return self.d_obs[:, : self.law.sensors]
+        return self.d_obs
 
     def shrink(self, factors: np.ndarray) -> None:
         """Scales each episode's adjoint by its entry in a column of factors."""
@@ -325,8 +328,8 @@ class Unroller:
         self.controller = CompiledLaw(law, self.policy, closed_loop.actions, episodes)
         # Moves are compared without domain randomisation, as a review compares them.
         self.nominal = scenarios.drawn(closed_loop.model, FIRST_SEED + np.arange(episodes))
-        pid_moves = closed_loop.run(pid_alone(law, closed_loop), self.nominal).moves()
-        self.pid_moves = pid_moves + 1e-9  # The PID may never move an input.
+        base_moves = closed_loop.run(base_alone(law, closed_loop), self.nominal).moves()
+        self.base_moves = base_moves + 1e-9  # The base may never move an input.
         self.backends = list(hardware.backends)
         self.updates = 0
         self.seconds_per_update = 0.0
@@ -357,7 +360,7 @@ class Unroller:
             self.metrics.append(self.agent.update(closed_loop, self.controller, scenario, rate))
             if (self.updates + 1) % REPRICE_EVERY == 0:
                 moves = closed_loop.run(self.controller, self.nominal).moves()
-                self.agent.reprice(moves / self.pid_moves)
+                self.agent.reprice(moves / self.base_moves)
         self.updates += 1
         self.seconds_per_update = time.perf_counter() - began
 

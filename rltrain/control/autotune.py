@@ -1,6 +1,7 @@
-"""Designs the control law that training starts from: a tuned PID, with room for a correction.
+"""Designs the control law that training starts from: the better of a tuned PID and a tuned LQG.
 
-pid_structure.py maps a vector v to a PID. Tuning looks for the v with the least
+pid_structure.py and lqg_design.py each map a vector v to a controller. Tuning looks for the v with
+the least
 
     J(v) = mean over the episodes of  ln(1 + the episode's mean cost)
 
@@ -11,9 +12,11 @@ have no gradients. So the search uses only J's values:
 1. Many random vectors play a few episodes each, which finds the region where the loop is stable.
 2. The best of those play all the episodes.
 3. CMA-ES (Hansen and Ostermeier, 2001) goes on from the winner, and the best vector seen is kept.
+4. If the scorer finds that controller stable, but beyond a limit or a requirement, CMA-ES goes on
+   with a penalty on the shortfall.
 
-Every vector meets the same episodes and every seed is fixed, so a task always gets the same PID.
-The PID's own episodes then set the network's authority, and the range of believable readings.
+Every vector meets the same episodes and every seed is fixed, so a task always gets the same bases.
+The better one's episodes then set the network's authority, and the range in which it may act.
 """
 
 import math
@@ -22,14 +25,22 @@ from typing import NamedTuple
 
 import numpy as np
 from cmaes import CMA
+from torch import nn
 
 from rltrain.control import scenarios, settling
-from rltrain.control.controller import ControlLaw
-from rltrain.control.pid import Pid, PidState
+from rltrain.control.base import Base
+from rltrain.control.controller import NO_BOUND, ControlLaw
+from rltrain.control.cost import NO_PERIOD
+from rltrain.control.guard import sensor_guard, with_trained_range
+from rltrain.control.lqg_design import LqgStructure
 from rltrain.control.pid_structure import StepResponses, Structure, estimator
+from rltrain.control.scorer import Scorecard, Scorer
+from rltrain.control.service import TaskPolicy
 from rltrain.control.simulation import ClosedLoop, RecordingController
+from rltrain.control.task import LQG, MARGINS, ONE_UNIT, PID, ends
 from rltrain.policy.actions import Actions
 from rltrain.policy.base import Readings
+from rltrain.policy.policy import Spaces
 from rltrain.support.errors import BadInput
 
 
@@ -46,146 +57,235 @@ class Effort(NamedTuple):
 WHERE_FAST = Effort(rounds_of_guesses=12, population=20, episodes=32, generations=40)
 WHERE_SLOW = Effort(rounds_of_guesses=4, population=10, episodes=10, generations=16)
 SMALLER_SEARCH = (
-    "{plant} plays its episodes one at a time, so the PID gets a smaller search. "
+    "{plant} plays its episodes one at a time, so the PID and the LQG get a smaller search. "
     "A plant that is written as equations gets the full one."
 )
+NO_MODEL = "No linear model of {plant} allows an LQG, so the network starts from the PID."
 MOST_COUNTED = 30
 EPISODES_OF_A_GUESS = 4  # A few episodes are enough to tell a stable loop from an unstable one.
+LQG_GUESSES = 1 / 4  # Every LQG is stable on its model, so it needs this share of the guesses.
 FIRST_STEP_SIZE = 0.7  # CMA-ES starts by varying each gain by a factor of about exp(0.7) = 2.
 FIRST_SEED = 1_000_000  # These episodes' seeds lie far from those that score a controller.
-USUAL_EPISODES = 32  # This many episodes show the usual sizes of the signals under the PID.
+AIM = 0.8  # The penalty starts at this share of a bound, so that the result lies within it.
+USUAL_EPISODES = 32  # This many episodes show the usual sizes of the signals under the base.
 # The network remembers this many samples, whatever the dead time. A few show a trend through noise,
 # and each one adds to the network's size.
 SHORTEST_MEMORY = 4
 LONGEST_MEMORY = 100
-# A reading is believed up to this many times its usual range beyond that range. A smaller margin
-# catches more faults of a sensor, but may take a real upset for one.
-BELIEVED_MARGIN = 2.0
 LEAST_VARIATION = 0.1  # Steady states must span this share of a width to show an estimate's slope.
+WHOLE_RANGE = 2.0  # No correction is larger than a scaled input's range.
+
+Costs = Callable[[np.ndarray], np.ndarray]  # It gives each vector's cost.
 
 
 def design_controller(
-    closed_loop: ClosedLoop, authority: float, length: int, warn: Callable[[str], None]
-) -> ControlLaw:
-    """Returns the law with a tuned PID, or refuses a task that no PID can hold.
+    scorer: Scorer, authority: float, length: int, warn: Callable[[str], None]
+) -> tuple[ControlLaw, dict[str, Scorecard]]:
+    """Returns the law with its tuned bases, and their scorecards by name.
 
-    `authority` is the largest correction, in standard deviations of the PID's commands. `length` is
-    the number of samples that the network remembers, where 0 lets the dead time choose.
+    `authority` is the largest correction, in standard deviations of the base's commands. `length`
+    is the number of samples that the network remembers, where 0 lets the dead time choose.
     """
-    task = closed_loop.task
-    responses = StepResponses.of(closed_loop)
+    loop = scorer.loop
+    task = loop.task
+    responses = StepResponses.of(loop)
     responses.refuse_uncontrollable(task)
-    for remark in closed_loop.model.remarks + responses.remarks(task):
+    for remark in loop.model.remarks + responses.remarks(task):
         warn(remark)
-    if not closed_loop.model.is_fast:
+    if not loop.model.is_fast:
         warn(SMALLER_SEARCH.format(plant=task.plant))
-    structure = Structure(closed_loop.simulation, responses)
-    if not length:
-        length = _memory_length(responses.early(task.steps).dead_time(), task.spread)
-    law = _untuned_law(closed_loop, structure, length)
-    vector = tune(closed_loop, structure, law)
-    law = _with_pid(law, structure.pid(vector))
-    if closed_loop.simulation.follows_scenarios:
-        if not set(task.tracked).issubset(task.measured):
-            _refit_estimate(closed_loop, structure, law)
-            law = _with_pid(law, structure.pid(vector))
-        corners = settling.corners(task, 3 * task.steps, load=0)
-        settling.refuse_out_of_reach(closed_loop.run(pid_alone(law, closed_loop), corners))
-    return _with_usual_ranges(closed_loop, law, authority)
+    structure = Structure(loop.simulation, responses)
+    law = _untuned_law(loop, structure, length or _memory_length(loop, responses))
+
+    tuner = Tuner(scorer, structure, law)
+    vector = tuner.tuned(1.0)
+    if loop.simulation.follows_scenarios and not set(task.tracked).issubset(task.measured):
+        _refit_estimate(loop, structure, tuner.law_of(vector))
+    cards = {}
+    law, cards[PID] = tuner.repaired(vector)
+    for kind, text in cards[PID].faults:
+        if kind == "out_of_reach":
+            raise BadInput(f"{task.file}: {text}. Move the setpoint, or widen an input. {ONE_UNIT}")
+
+    plant = settling.rest_of(loop, lambda _: base_policy(law, loop), needs_models=True).plant
+    try:
+        if not plant:
+            raise ValueError
+        tuner = Tuner(scorer, LqgStructure(loop.simulation, plant, structure), law)
+    except (np.linalg.LinAlgError, ValueError):
+        warn(NO_MODEL.format(plant=task.plant))
+    else:
+        law, cards[LQG] = tuner.repaired(tuner.tuned(LQG_GUESSES))
+    better = min(cards, key=lambda name: cards[name].rank)
+    law = law.alone(better)
+
+    controller = usual_episodes(loop, law)
+    simulation = loop.simulation
+    is_kept = simulation.is_played & ~simulation.has_ended()
+    deviation = WHOLE_RANGE
+    if cards[better].settles and is_kept.any():
+        observations = np.array(controller.observations)[is_kept]
+        law = with_trained_range(law, simulation, observations)
+        deviation = authority * simulation.commands[1:][is_kept].std(axis=0)
+    law = law._replace(authority=law.authority + np.minimum(deviation, WHOLE_RANGE))
+    return law.in_float32(), cards
 
 
-def tune(closed_loop: ClosedLoop, structure: Structure, law: ControlLaw) -> np.ndarray:
-    """Returns the best vector that was found. `law` gives the signals' scales and the rates."""
-    effort = WHERE_FAST if closed_loop.model.is_fast else WHERE_SLOW
-    seeds = range(FIRST_SEED, FIRST_SEED + effort.episodes)
-    scenario = scenarios.drawn(closed_loop.model, seeds, closed_loop.task.spread)
-    at_once = effort.population * effort.episodes
+class Tuner:
+    """Searches one structure's vectors. `law` gives the signals' scales and the rates."""
 
-    def costs_of(vectors: np.ndarray) -> np.ndarray:
-        """Returns each vector's J. The more vectors there are, the fewer episodes each plays."""
-        episodes = np.tile(np.arange(at_once // len(vectors)), len(vectors))
-        controller = Population(structure.pids(vectors), law, closed_loop.actions)
-        simulation = closed_loop.run(controller, scenario.take(episodes))
+    def __init__(
+        self, scorer: Scorer, structure: Structure | LqgStructure, law: ControlLaw
+    ) -> None:
+        self.scorer = scorer
+        self.loop = scorer.loop
+        self.structure = structure
+        self.law = law
+        self.effort = WHERE_FAST if self.loop.model.is_fast else WHERE_SLOW
+        seeds = range(FIRST_SEED, FIRST_SEED + self.effort.episodes)
+        self.scenario = scenarios.drawn(self.loop.model, seeds, self.loop.task.spread)
+
+    def law_of(self, vector: np.ndarray) -> ControlLaw:
+        return self.law.with_base(self.structure.base(vector)).in_float32()
+
+    def tuned(self, share_of_guesses: float) -> np.ndarray:
+        """Returns the best vector that was found."""
+        effort = self.effort
+        rng = np.random.default_rng(0)
+        count = effort.population * effort.episodes // EPISODES_OF_A_GUESS
+        rounds = math.ceil(share_of_guesses * effort.rounds_of_guesses)
+        guesses = [self.structure.guesses(count, rng) for _ in range(rounds)]
+        order = np.argsort(np.concatenate([self._costs(vectors) for vectors in guesses]))
+        finalists = np.concatenate(guesses)[order[: effort.population]]
+        generations = effort.generations + 2 * min(self.structure.size, MOST_COUNTED)
+        return self._searched(self._costs, finalists, generations)
+
+    def repaired(self, vector: np.ndarray) -> tuple[ControlLaw, Scorecard]:
+        """Returns the law and its card, after a further search if that may make it pass."""
+        law = self.law_of(vector)
+        card = self.scorer.score(lambda _: base_policy(law, self.loop))
+        if not card.settles or all(fault.kind in MARGINS for fault in card.faults):
+            return law, card
+        generations = self.effort.generations // 2
+        other = self.law_of(self._searched(self._penalised_costs, vector[None], generations))
+        other_card = self.scorer.score(lambda _: base_policy(other, self.loop))
+        return (other, other_card) if other_card.rank < card.rank else (law, card)
+
+    def _searched(self, costs_of: Costs, starts: np.ndarray, generations: int) -> np.ndarray:
+        population = self.effort.population
+        costs = costs_of(starts)
+        best = starts[costs.argmin()]
+        lowest_cost = costs.min()
+        search = CMA(best.copy(), FIRST_STEP_SIZE, seed=0, population_size=population)
+        for _ in range(generations):
+            vectors = np.array([search.ask() for _ in range(population)])
+            costs = costs_of(vectors)
+            search.tell(list(zip(vectors, costs, strict=True)))
+            if costs.min() < lowest_cost:
+                best = vectors[costs.argmin()]
+                lowest_cost = costs.min()
+        return best
+
+    def _population(self, vectors: np.ndarray) -> "Population":
+        return Population(self.structure.bases(vectors), len(vectors), self.law, self.loop.actions)
+
+    def _costs(self, vectors: np.ndarray, population: "Population | None" = None) -> np.ndarray:
+        """Returns each vector's J. Beyond a population, more vectors play fewer episodes each."""
+        effort = self.effort
+        each = min(effort.population * effort.episodes // len(vectors), effort.episodes)
+        scenario = self.scenario.take(np.tile(np.arange(each), len(vectors)))
+        simulation = self.loop.run(population or self._population(vectors), scenario)
         return simulation.ranking_costs().reshape(len(vectors), -1).mean(axis=1)
 
-    rng = np.random.default_rng(0)
-    count = at_once // EPISODES_OF_A_GUESS
-    guesses = [structure.guesses(count, rng) for _ in range(effort.rounds_of_guesses)]
-    order = np.argsort(np.concatenate([costs_of(vectors) for vectors in guesses]))
-    finalists = np.concatenate(guesses)[order[: effort.population]]
-    costs = costs_of(finalists)
-    best = finalists[costs.argmin()]
-    lowest_cost = costs.min()
-
-    search = CMA(best.copy(), FIRST_STEP_SIZE, seed=0, population_size=effort.population)
-    for _ in range(effort.generations + 2 * min(structure.size, MOST_COUNTED)):
-        vectors = np.array([search.ask() for _ in range(effort.population)])
-        costs = costs_of(vectors)
-        search.tell(list(zip(vectors, costs, strict=True)))
-        if costs.min() < lowest_cost:
-            best = vectors[costs.argmin()]
-            lowest_cost = costs.min()
-    return best
+    def _penalised_costs(self, vectors: np.ndarray) -> np.ndarray:
+        population = self._population(vectors)
+        costs = self._costs(vectors, population)
+        figures, _ = self.scorer.responses(lambda _: population, len(vectors))
+        shortfall = np.zeros(len(vectors))
+        for key in sorted(figures.keys() & self.scorer.bounds.keys()):
+            bound = abs(self.scorer.bounds[key]) + 1e-9
+            shortfall += np.log((figures[key] / (AIM * bound)).clip(1, NO_BOUND))
+        return costs + np.abs(costs) * shortfall
 
 
 class Population:
-    """Many PIDs as one controller. Each PID plays an equal block of consecutive episodes."""
+    """Many base controllers as one. Each plays an equal block of consecutive episodes."""
 
-    def __init__(self, pids: Pid, law: ControlLaw, actions: Actions) -> None:
-        self.pids = pids
-        self.law = law
+    def __init__(self, bases: Base, count: int, law: ControlLaw, actions: Actions) -> None:
+        self.law = law.with_base(bases)._replace(length=1)
+        self.count = count
         self.actions = actions
 
     def reset(self) -> None:
-        self.state: PidState | None = None
-        self.last = self.law.first
+        self.memory: np.ndarray | None = None
 
     def act(self, readings: Readings, applied: np.ndarray | None = None) -> np.ndarray:
-        pids = self.pids
-        obs = readings.flat.reshape(len(pids.kp), -1, self.law.obs_size)
-        outputs, setpoints = self.law.scaled(obs)
-        if self.state is None:
-            state = pids.start(outputs, setpoints)
-        else:
-            state = pids.sense(self.state, outputs, setpoints)
-        self.last, integral = pids.act(state, pids.wanted(state), self.last, self.law.rate)
-        self.state = state._replace(integral=integral)
-        return self.actions.centre + self.actions.radius * self.last.reshape(len(readings.flat), -1)
+        law = self.law
+        obs = readings.flat.reshape(self.count, -1, law.obs_size)
+        memory = law.start(obs) if self.memory is None else self.memory
+        self.memory = law.act(law.sense(memory, obs), 0.0)
+        commands = law.last_command(self.memory).reshape(len(readings.flat), -1)
+        return self.actions.centre + self.actions.radius * commands
 
 
-def pid_alone(law: ControlLaw, closed_loop: ClosedLoop) -> RecordingController:
-    """Returns a controller that plays the law without any correction."""
-    return RecordingController(law, lambda _: 0 * law.authority, closed_loop.actions)
+def base_policy(law: ControlLaw, loop: ClosedLoop) -> TaskPolicy:
+    """Returns the law's base controller as it would be put in service."""
+    spaces = Spaces(loop.observations, loop.actions, law.alone(law.base_name))
+    return TaskPolicy(spaces, nn.Identity(), {})
 
 
-def usual_episodes(closed_loop: ClosedLoop, law: ControlLaw) -> RecordingController:
-    """Plays the PID alone in episodes like those of training, and returns it with all it saw."""
+def base_alone(law: ControlLaw, loop: ClosedLoop) -> RecordingController:
+    """Returns a controller that plays the law without any correction, and keeps what it saw."""
+    return RecordingController(law, lambda _: 0 * law.authority, loop.actions)
+
+
+def usual_episodes(loop: ClosedLoop, law: ControlLaw) -> RecordingController:
+    """Plays the base alone in episodes like those of training, and returns it with all it saw."""
     seeds = range(FIRST_SEED, FIRST_SEED + USUAL_EPISODES)
-    controller = pid_alone(law, closed_loop)
-    closed_loop.run(controller, scenarios.drawn(closed_loop.model, seeds, closed_loop.task.spread))
+    controller = base_alone(law, loop)
+    loop.run(controller, scenarios.drawn(loop.model, seeds, loop.task.spread))
     return controller
 
 
-def _memory_length(dead_time: int, spread: float) -> int:
+def _memory_length(loop: ClosedLoop, responses: StepResponses) -> int:
     """Returns a number of samples that covers the dead time, with all that training adds to it."""
-    longest = dead_time + spread * scenarios.longest_added_delay(dead_time)
+    task = loop.task
+    dead_time = responses.early(task.steps).dead_time()
+    ranges = scenarios.delay_ranges(task)
+    # The step tests had the inputs' dead times in the middle of their ranges, and no sensor's.
+    longest = dead_time + ranges["delay"].max() / 2 + ranges["sensor_delay"].max()
+    longest += task.spread * scenarios.longest_added_delay(dead_time)
     return min(max(math.ceil(longest) + 1, SHORTEST_MEMORY), LONGEST_MEMORY)
 
 
-def _untuned_law(closed_loop: ClosedLoop, structure: Structure, length: int) -> ControlLaw:
-    """Returns a law that has the task's scales, but no gain, no authority and no guard."""
-    task = closed_loop.task
-    cost = closed_loop.simulation.cost
-    actuators = closed_loop.simulation.actuators
+def _untuned_law(loop: ClosedLoop, structure: Structure, length: int) -> ControlLaw:
+    """Returns a law that has the task's scales and its guard, but no gain and no authority."""
+    task = loop.task
+    cost = loop.simulation.cost
+    actuators = loop.simulation.actuators
     entries = task.measured + task.tracked
+    fed = len(task.feedforward)
+    middles = [np.mean(ends(given.range)) for given in task.feedforward.values()]
+    width = np.append(cost.width[entries], structure.reading_widths[structure.fed])
+    period = None
+    if cost.period is not None:
+        shares = np.where(cost.period < NO_PERIOD, cost.period / cost.width, NO_PERIOD)
+        period = np.append(shares[entries], np.full(fed, NO_PERIOD))
+    ramps = scenarios.ramps(task) / cost.width[task.tracked]
     safe = np.array([given.safe for given in task.inputs.values()], float)  # None becomes NaN.
+    centre = np.append(cost.centre[entries], middles)
     return ControlLaw(
-        pid=structure.pid(np.zeros(structure.size)),
+        pid=structure.base(np.zeros(structure.size)),
+        lqg=None,
+        base_name=PID,
         length=length,
-        centre=cost.centre[entries],
-        width=cost.width[entries],
-        lowest=np.full(len(entries), -np.inf),
-        highest=np.full(len(entries), np.inf),
+        centre=centre,
+        width=width,
+        period=period,
+        guard=sensor_guard(loop.simulation, centre, width),
+        setpoint_entries=[len(task.measured), len(entries)],
+        pairs=np.pad(np.equal.outer(task.measured, task.tracked), ((0, fed), (0, 0))).astype(float),
+        steepest=2 * ramps if ramps.any() else None,
         rate=actuators.rate,
         first=actuators.start,
         safe=actuators.scaled(safe).clip(-1, 1),
@@ -195,43 +295,16 @@ def _untuned_law(closed_loop: ClosedLoop, structure: Structure, length: int) -> 
     )
 
 
-def _with_pid(law: ControlLaw, pid: Pid) -> ControlLaw:
-    """Returns the law with that PID, in float32 as it will be stored."""
-    return ControlLaw.from_description(law._replace(pid=pid).describe())
-
-
-def _refit_estimate(closed_loop: ClosedLoop, structure: Structure, law: ControlLaw) -> None:
+def _refit_estimate(loop: ClosedLoop, structure: Structure, law: ControlLaw) -> None:
     """Fits the estimate of the unmeasured outputs to steady states, where it decides the offset."""
-    task = closed_loop.task
-    corners = settling.corners(task, 3 * task.steps, load=1)
-    simulation = closed_loop.run(pid_alone(law, closed_loop), corners)
+    task = loop.task
+    simulation = loop.run(base_alone(law, loop), settling.corners(task, 3 * task.steps, load=1))
     if simulation.diverged is not None:
         return
     cost = simulation.cost
     steady = (simulation.outputs[-task.steps :].mean(axis=0) - cost.centre) / cost.width
     middle = steady.mean(axis=0)
     if np.ptp(steady[:, task.tracked], axis=0).min() > LEAST_VARIATION:
-        structure.estimate = estimator(steady - middle, task)
-    structure.estimate_offset = middle[task.tracked] - middle[task.measured] @ structure.estimate
-
-
-def _with_usual_ranges(closed_loop: ClosedLoop, law: ControlLaw, authority: float) -> ControlLaw:
-    """Sets the believable readings and the network's authority from the PID's usual episodes."""
-    controller = usual_episodes(closed_loop, law)
-    simulation = closed_loop.simulation
-    is_stable = (
-        np.ones(USUAL_EPISODES, bool) if simulation.diverged is None else ~simulation.diverged
-    )
-    if is_stable.mean() < 0.5:
-        raise BadInput(
-            f"{closed_loop.task.file}: the plant blows up under the best PID that was found. "
-            f"{simulation.divergence} Check its signs, measure more of it, or start it nearer to "
-            "its setpoint."
-        )
-    observations = np.array(controller.observations)[:, is_stable].reshape(-1, law.obs_size)
-    low = observations.min(axis=0)
-    high = observations.max(axis=0)
-    margin = BELIEVED_MARGIN * np.maximum(high - low, law.width)
-    deviation = simulation.commands[1:, is_stable].std(axis=(0, 1))
-    law = law._replace(lowest=low - margin, highest=high + margin, authority=authority * deviation)
-    return ControlLaw.from_description(law.describe())
+        structure.estimate = estimator(steady - middle, task, task.tracked)
+    estimate = middle[task.measured] @ structure.estimate[: len(task.measured)]
+    structure.estimate_offset = middle[task.tracked] - estimate

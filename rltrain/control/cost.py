@@ -4,21 +4,23 @@ For the outputs y, the setpoints r and the inputs u, one sample costs
 
     c =   sum of weight      * |y - r| / width                   over the outputs with a setpoint
         + sum of move_weight * MOVE_COST * |u[t] - u[t - 1]| / (max - min)      over the inputs
+        + sum of price       * (u[t] - min) / (max - min)                       over the inputs
         + sum of limit_weight * (y's excess over a limit) / width         over the outputs
 
     cost = c  up to c = LINEAR_UP_TO,  and  LINEAR_UP_TO (1 + ln(c / LINEAR_UP_TO))  beyond
 
 An output's width is the range of its setpoint, where it has one. Every term is thus a share of a
 range, and the same weights suit plants in any units. The terms are absolute values, since a square
-would hardly notice a small offset or a small limit cycle.
+would hardly notice a small offset or a small limit cycle. The error of an output that has a period
+is taken the short way round.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rltrain.control.task import Output, Task
-from rltrain.support.arrays import Array, library_of
+from rltrain.support.arrays import Array, library_of, wrapped
 
 # Crossing an input's range costs as much as an error of this share for one sample. A higher cost
 # gives calmer inputs and a slower response.
@@ -27,6 +29,7 @@ LIMIT_COST = 20.0  # An excess costs this many times an error, so that passing a
 CLEARANCE = 0.01  # An excess counts from this share of the width inside the limit.
 LINEAR_UP_TO = 10.0  # The logarithm beyond this keeps one diverging episode from ruling a mean.
 NO_LIMIT = 1e6  # A missing limit lies this many widths away, since infinity times 0 would be NaN.
+NO_PERIOD = 1e30  # No signal comes near this, so wrapping by it changes nothing.
 NEGLIGIBLE = 1e-9  # A range below this share of its upper end is only rounding.
 
 
@@ -37,9 +40,11 @@ class Cost(NamedTuple):
     width: Array
     low: Array  # These two are each output's limits, scaled and moved in by the clearance.
     high: Array
+    period: Array | None  # This is in the outputs' units, and None if no output has one.
     tracked: list[int]
     weights: Array
     move_weights: Array
+    prices: Array
     limit_weight: float
 
     @classmethod
@@ -56,34 +61,46 @@ class Cost(NamedTuple):
         high = np.array([output.max for output in signals], float)
         weights = np.array([signals[i].weight for i in task.tracked])
         move_weights = MOVE_COST * np.array([given.move_weight for given in task.inputs.values()])
+        prices = np.array([given.price for given in task.inputs.values()])
+        periods = np.array([output.period or NO_PERIOD for output in signals])
         return cls(
             centre=centre,
             width=width,
             low=np.nan_to_num((low - centre) / width + CLEARANCE, nan=-NO_LIMIT),
             high=np.nan_to_num((high - centre) / width - CLEARANCE, nan=NO_LIMIT),
+            period=periods if periods.min() < NO_PERIOD else None,
             tracked=task.tracked,
             weights=weights,
             move_weights=move_weights / 2,  # A scaled input's range is 2.
+            prices=prices / 2,
             # A limit's weight grows with the others, so that none of them can outbid it.
-            limit_weight=LIMIT_COST * max(weights.sum(), move_weights.max(), 1.0),
+            limit_weight=LIMIT_COST * max(weights.sum(), move_weights.max(), prices.sum(), 1.0),
         )
 
-    def __call__(self, outputs: Array, setpoints: Array, moves: Array) -> Array:
-        """Returns each sample's cost. `moves` are the changes of the inputs, scaled to [-1, 1]."""
-        cost = self.errors(outputs, setpoints) + self.penalties(outputs, moves)
+    def __call__(self, outputs: Array, setpoints: Array, commands: Array, moves: Array) -> Array:
+        """Returns each sample's cost. The commands and their moves are scaled to [-1, 1]."""
+        cost = self.errors(outputs, setpoints) + self.penalties(outputs, commands, moves)
         beyond = library_of(cost).log(cost.clip(min=LINEAR_UP_TO) / LINEAR_UP_TO)
         return cost.clip(max=LINEAR_UP_TO) + LINEAR_UP_TO * beyond
 
     def errors(self, outputs: Array, setpoints: Array) -> Array:
         """Returns the term for the errors."""
-        shares = (outputs[..., self.tracked] - setpoints) / self.width[self.tracked]
-        return abs(shares) @ self.weights
+        return abs(self.deviations(outputs, setpoints) / self.width[self.tracked]) @ self.weights
 
-    def penalties(self, outputs: Array, moves: Array) -> Array:
-        """Returns the terms for the moves and the limits."""
+    def deviations(self, outputs: Array, setpoints: Array) -> Array:
+        """Returns y - r for each setpoint, in the plant's units."""
+        return self.shortest(outputs[..., self.tracked] - setpoints, self.tracked)
+
+    def shortest(self, differences: Array, outputs: Any = slice(None)) -> Array:
+        """Takes differences between values of these outputs the short way round."""
+        return differences if self.period is None else wrapped(differences, self.period[outputs])
+
+    def penalties(self, outputs: Array, commands: Array, moves: Array) -> Array:
+        """Returns the terms for the moves, the prices and the limits."""
         scaled = (outputs - self.centre) / self.width
         excess = (scaled - self.high).clip(min=0) + (self.low - scaled).clip(min=0)
-        return abs(moves) @ self.move_weights + self.limit_weight * excess.sum(-1)
+        use = (commands + 1) @ self.prices
+        return abs(moves) @ self.move_weights + use + self.limit_weight * excess.sum(-1)
 
 
 def _centre_and_width(

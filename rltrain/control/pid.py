@@ -31,19 +31,12 @@ Arrays may be NumPy's or torch's, and may have a first axis that holds many PIDs
 
 from typing import NamedTuple
 
+from rltrain.control.base import BaseState
 from rltrain.support.arrays import Array, library_of, limited
 
 
-class PidState(NamedTuple):
-    readings: Array  # y
-    setpoints: Array  # r
-    errors: Array  # e
-    slopes: Array  # d
-    integral: Array  # i
-
-
 class Pid(NamedTuple):
-    """The law's 14 parameters. Their names are stored in policy files."""
+    """The law's parameters, whose names are stored in policy files. It is a `Base`."""
 
     # These two give the outputs that have a setpoint. For a measured one, they pick its reading.
     estimate: Array  # [reading, setpoint]
@@ -68,45 +61,51 @@ class Pid(NamedTuple):
     guard: Array  # [reading, input]
     guard_low: Array  # [input]
     guard_high: Array  # [input]
+    # controller.py moves a ramping setpoint ahead by so many samples.
+    lead: Array  # [setpoint]
 
-    def start(self, readings: Array, setpoints: Array) -> PidState:
-        """Returns the state at the first sample."""
+    @property
+    def sizes(self) -> tuple[int, int]:
+        readings, errors = self.estimate.shape[-2:]
+        return errors, readings
+
+    def start(self, readings: Array, setpoints: Array, last: Array, is_steady: Array) -> BaseState:
         errors = self._errors(readings, setpoints)
-        return PidState(
+        return BaseState(
             readings=readings,
             setpoints=setpoints,
             errors=errors,
-            slopes=library_of(readings).zeros_like(readings),
+            filtered=library_of(readings).zeros_like(readings),
             integral=self.rest - errors @ self.kw,
         )
 
-    def sense(self, state: PidState, readings: Array, setpoints: Array) -> PidState:
-        """Returns the state at a new sample, before the PID acts."""
-        slopes = state.slopes + self.smoothing * (readings - state.readings - state.slopes)
+    def sense(self, state: BaseState, readings: Array, setpoints: Array, last: Array) -> BaseState:
+        slopes = state.filtered + self.smoothing * (readings - state.readings - state.filtered)
         integral = state.integral - (setpoints - state.setpoints) @ self.kw
-        return PidState(
+        return BaseState(
             readings=readings,
             setpoints=setpoints,
             errors=self._errors(readings, setpoints),
-            slopes=slopes,
+            filtered=slopes,
             integral=integral,
         )
 
-    def wanted(self, state: PidState) -> Array:
-        """Returns w, the command before the limiter."""
-        feedback = state.errors @ self.kp - state.readings @ self.ks - state.slopes @ self.kd
+    def wanted(self, state: BaseState, last: Array) -> Array:
+        feedback = state.errors @ self.kp - state.readings @ self.ks - state.filtered @ self.kd
         return state.integral + feedback
 
-    def act(self, state: PidState, wanted: Array, last: Array, rate: Array) -> tuple[Array, Array]:
-        """Returns the command u and the next integral. `last` is the command before."""
-        low = (last - rate).clip(min=-1)
-        high = (last + rate).clip(max=1)
-        banded = self.band * library_of(wanted).tanh(state.errors / self.band)
+    def integrated(self, state: BaseState, correction: Array, below: Array, above: Array) -> Array:
+        banded = self.band * library_of(below).tanh(state.errors / self.band)
         guarded = state.readings @ self.guard
         change = limited(banded @ self.ki, self.guard_low - guarded, self.guard_high - guarded)
         # The integral goes only as far as the actuator can follow.
-        change = limited(change, (low - wanted).clip(max=0), (high - wanted).clip(min=0))
-        return limited(wanted, low, high), state.integral + change
+        return state.integral + limited(change, below.clip(max=0), above.clip(min=0))
+
+    def tracked(self, state: BaseState, gap: Array) -> BaseState:
+        return state._replace(integral=state.integral + self.tracking * gap)
+
+    def turned(self, state: BaseState, turns: Array) -> BaseState:
+        return state
 
     def _errors(self, readings: Array, setpoints: Array) -> Array:
         return setpoints - readings @ self.estimate - self.estimate_offset

@@ -7,6 +7,8 @@ to input j, and `unit[i, j]` is the gain whose effect cancels an error soon afte
 Pairing. Bristol's relative gain array is G * pinv(G)^T, entry by entry. Inputs are assigned to the
 outputs with a setpoint so that the relative gains are positive and nearest to 1. Each input gets a
 PID on that one error, and a PD on each reading that has no loop of its own, such as a pole's angle.
+In a task without a setpoint, each input's loop is on the limited output that it moves most. A
+measured disturbance is fed forward with a lead, where F is the gain that cancels it in the end.
 
 Parametrisation. The optimiser varies a vector v, any value of which gives a sensible PID. With N
 samples in an episode, and the parameters of pid.py:
@@ -16,7 +18,8 @@ samples in an episode, and the parameters of pid.py:
     kd = kp Td,     Td = N / 60 exp(v)          smoothing = 1 / (1 + exp(-v))
     kw = kp (1 - b), b = 0.7 + 0.3 v            band = 0.3 exp(v)
     rest = 0.2 v                                guard = 0.1 exp(v) unit sign(G)
-    tracking = 1 / Ti
+    tracking = 1 / Ti                           ks = F (1 + 0.3 v)             on a disturbance
+    lead = N / 20 exp(v)                        kd = F N / 60 sinh(v)          on a disturbance
 
 Each v above is an entry of its own. exp makes a step in v a factor, so one step size suits every
 plant. sinh does the same and also passes through zero, since a step test may suggest the wrong sign
@@ -55,6 +58,7 @@ class StepResponses(NamedTuple):
     """Each output's response to each input, in widths of the output for a scaled input of 1."""
 
     curves: np.ndarray  # [sample, output, input]
+    loads: np.ndarray  # [sample, output, measured disturbance] are for a step across its range.
 
     @classmethod
     def of(cls, closed_loop: ClosedLoop) -> "StepResponses":
@@ -62,12 +66,20 @@ class StepResponses(NamedTuple):
         scenario = scenarios.steady(task, 1, task.steps)
         controller = OpenLoop(closed_loop.actions.centre)
         inputs = len(task.inputs)
+        # As a load, an input's step is neither held back by a rate limit nor seen as a move.
+        tests = [scenario._replace(load=scenario.load + step) for step in np.eye(inputs) * STEP]
+        for step in np.diag(scenarios.disturbance_widths(task))[task.fed_forward] * STEP:
+            tests.append(scenario._replace(disturbances=scenario.disturbances + step))
         runs = []
         length = task.steps
-        for step in (np.zeros(inputs), *np.eye(inputs) * STEP):
-            # As a load, the step is neither held back by a rate limit nor seen as a move.
-            simulation = closed_loop.run(controller, scenario._replace(load=scenario.load + step))
-            runs.append(simulation.outputs[1:, 0] / simulation.cost.width)
+        for test in (scenario, *tests):
+            simulation = closed_loop.run(controller, test)
+            outputs = simulation.outputs[:, 0]
+            if simulation.cost.period is not None:
+                outputs = np.cumsum(
+                    simulation.cost.shortest(np.diff(outputs, axis=0, prepend=0)), 0
+                )
+            runs.append(outputs[1:] / simulation.cost.width)
             length = min(length, int(simulation.is_played.sum()))
             if length < 2:
                 raise BadInput(
@@ -77,14 +89,15 @@ class StepResponses(NamedTuple):
                 )
         unstepped, *stepped = runs
         differences = np.stack([run - unstepped for run in stepped], axis=-1)
-        return cls(differences[:length] / STEP)
+        return cls(*np.dsplit(differences[:length] / STEP, [inputs]))
 
     def early(self, steps: int) -> "StepResponses":
         """Returns the first third of an episode, in which an unstable plant has not gone far.
 
         The part is longer where that is needed to see a few samples after the dead time.
         """
-        return StepResponses(self.curves[: max(steps // 3, self.dead_time() + 3)])
+        length = max(steps // 3, self.dead_time() + 3)
+        return StepResponses(self.curves[:length], self.loads[:length])
 
     def dead_time(self) -> int:
         """Returns the most samples that pass before an output responds to an input."""
@@ -113,7 +126,7 @@ class StepResponses(NamedTuple):
 
     def remarks(self, task: Task) -> list[str]:
         """Returns a warning if no sample catches a response between its start and its end."""
-        curves = self.curves[:, task.tracked]
+        curves = self.curves[:, task.tracked or task.measured]
         has_started = np.abs(curves) > 0
         is_unsettled = np.abs(curves - curves[-1]) > SETTLED * np.abs(curves[-1])
         if (has_started & is_unsettled).any():
@@ -140,8 +153,9 @@ class Structure:
         task = simulation.task
         cost = simulation.cost
         measured = task.measured
-        tracked = task.tracked
         inputs = len(task.inputs)
+        fed = len(task.feedforward)
+        self.cost = cost
         self.steps = task.steps
         early = responses.early(task.steps)
         gains = early.curves.mean(axis=0)
@@ -150,11 +164,19 @@ class Structure:
         sizes = np.abs(early.curves[:soon]).max(axis=0)
         units = 1 / np.maximum(sizes, WEAKEST * sizes.max(axis=1, keepdims=True) + 1e-9)
 
-        self.pairs = np.eye(len(tracked))[:, _paired(gains[tracked])]  # [setpoint, input]
+        limited = _limited_readings(cost, measured)
+        if task.tracked:
+            self.regulated = task.tracked  # These outputs have a loop each.
+            self.pairs = np.eye(len(task.tracked))[:, _paired(gains[task.tracked])]
+        else:
+            zones = [measured[k] for k in limited]
+            self.regulated = [zones[k] for k in _paired(gains[zones])]
+            self.pairs = np.eye(inputs)
+        tracked = self.regulated
         signed_units = np.where(gains < 0, -1, 1) * units
         self.loop_units = (self.pairs * signed_units[tracked]).sum(axis=0)
         samples = np.moveaxis(early.curves, 1, 2).reshape(-1, len(task.outputs))
-        self.estimate = estimator(samples, task)
+        self.estimate = estimator(samples, task, tracked)
         self.estimate_offset = np.zeros(len(tracked))
 
         # `others` indexes the readings that an input moves and that have no loop of their own.
@@ -166,9 +188,14 @@ class Structure:
         ]
         self.other_units = units[measured][self.others]
 
-        self.limits = (cost.low[measured], cost.high[measured])
-        limited = _limited_readings(cost, measured)
-        self.guard_units = self._guard_units(gains[measured], units[measured], limited)
+        widths = scenarios.disturbance_widths(task)[task.fed_forward]
+        self.reading_widths = np.append(cost.width[measured], widths)
+        self.fed = slice(len(measured), None)  # These readings are disturbances.
+        self.cancelling = np.linalg.lstsq(early.curves[-1, tracked], early.loads[-1, tracked])[0].T
+
+        self.limits = [np.pad(limit[measured], (0, fed)) for limit in (cost.low, cost.high)]
+        guard_units = self._guard_units(gains[measured], units[measured], limited)
+        self.guard_units = np.pad(guard_units, ((0, fed), (0, 0)))
         self.shapes = {  # These are the parts of v, in order.
             "kp": (1, inputs),
             "ti": (1, inputs),
@@ -176,10 +203,14 @@ class Structure:
             "weight": (1, inputs),
             "rest": (1, inputs),
             "band": (1, len(tracked)),
-            "smoothing": (1, len(measured)),
+            "smoothing": (1, len(measured) + fed),
             "ks": (len(self.others), inputs),
             "kd": (len(self.others), inputs),
             "guard": (1, inputs if limited else 0),
+            "fed": (fed, inputs),
+            "fed_lead": (fed, inputs),
+            "lead": (1, len(tracked) if scenarios.ramps(task).any() else 0),
+            "aim": (1, 0 if task.tracked else inputs),
         }
         self.size = sum(rows * columns for rows, columns in self.shapes.values())
 
@@ -203,7 +234,7 @@ class Structure:
         Half of them have no PD on the other readings.
         """
         vectors = rng.normal(0, 1, (count, self.size))
-        parts = self._parts(vectors)
+        parts = parts_of(vectors, self.shapes)
         shape = (count, 1, 1)
         sizes = rng.uniform(0.5, 6, shape)
         signs = rng.choice([1, 1, 1, -1], shape)
@@ -213,9 +244,9 @@ class Structure:
         parts["kd"] *= 2.5 * has_others
         return vectors
 
-    def pids(self, vectors: np.ndarray) -> Pid:
+    def bases(self, vectors: np.ndarray) -> Pid:
         """Returns a PID for each vector. Each array that is tuned is [vector, row, column]."""
-        v = self._parts(vectors.clip(-LARGEST_ENTRY, LARGEST_ENTRY))
+        v = parts_of(vectors.clip(-LARGEST_ENTRY, LARGEST_ENTRY), self.shapes)
         kp = self.pairs * self.loop_units * 0.1 * np.sinh(v["kp"])
         ti = (self.steps / 8 * np.exp(v["ti"])).clip(0.2, self.steps)
         td = self.steps / 60 * np.exp(v["td"])
@@ -223,6 +254,10 @@ class Structure:
         kd[:, self.others] += self.other_units * self.steps / 600 * np.sinh(v["kd"])
         ks = np.zeros(kd.shape)
         ks[:, self.others] = self.other_units * 0.1 * np.sinh(v["ks"])
+        ks[:, self.fed] = self.cancelling * (1 + 0.3 * v["fed"])
+        kd[:, self.fed] = self.cancelling * self.steps / 60 * np.sinh(v["fed_lead"])
+        lead = self.steps / 20 * np.exp(v["lead"]) if v["lead"].size else 0 * v["band"]
+        aim = aims(self.cost, self.regulated, v["aim"]) if v["aim"].size else 0 * v["band"]
 
         guard_gain = 0.1 * np.exp(v["guard"]) if v["guard"].size else np.zeros_like(ti)
         guard = self.guard_units * guard_gain
@@ -230,7 +265,7 @@ class Structure:
         is_guarding = self.guard_units.any(axis=0)
         return Pid(
             estimate=self.estimate,
-            estimate_offset=self.estimate_offset,
+            estimate_offset=self.estimate_offset - aim,
             kp=kp,
             ki=kp / ti,
             kw=kp * (0.3 - 0.3 * v["weight"]).clip(0, 1),
@@ -243,37 +278,48 @@ class Structure:
             guard=guard,
             guard_low=np.where(is_guarding, at_limits.min(axis=0), -NO_LIMIT),
             guard_high=np.where(is_guarding, at_limits.max(axis=0), NO_LIMIT),
+            lead=lead,
         )
 
-    def pid(self, vector: np.ndarray) -> Pid:
+    def base(self, vector: np.ndarray) -> Pid:
         """Returns a single PID, whose arrays have the shapes that pid.py gives."""
-        pids = self.pids(vector[None])
+        pids = self.bases(vector[None])
         matrices = ("kp", "ki", "kw", "ks", "kd", "guard")
-        vectors = ("smoothing", "band", "rest", "tracking", "guard_low", "guard_high")
+        vectors = set(Pid._fields) - {"estimate", *matrices}
         return pids._replace(
             **{name: getattr(pids, name)[0] for name in matrices},
             **{name: getattr(pids, name)[0, 0] for name in vectors},
         )
 
-    def _parts(self, vectors: np.ndarray) -> dict[str, np.ndarray]:
-        """Returns views of the vectors' parts, each as [vector, row, column]."""
-        parts = {}
-        start = 0
-        for name, (rows, columns) in self.shapes.items():
-            end = start + rows * columns
-            parts[name] = vectors[:, start:end].reshape(len(vectors), rows, columns)
-            start = end
-        return parts
+
+def parts_of(vectors: np.ndarray, shapes: dict[str, tuple[int, int]]) -> dict[str, np.ndarray]:
+    """Returns views of the vectors' parts, each as [vector, row, column]."""
+    parts = {}
+    start = 0
+    for name, (rows, columns) in shapes.items():
+        end = start + rows * columns
+        parts[name] = vectors[:, start:end].reshape(len(vectors), rows, columns)
+        start = end
+    return parts
 
 
-def estimator(samples: np.ndarray, task: Task) -> np.ndarray:
+def aims(cost: Cost, outputs: list[int], v: np.ndarray) -> np.ndarray:
+    """Returns a place within each output's limits, or within a width of its only limit."""
+    low = cost.low[outputs]
+    high = cost.high[outputs]
+    low = np.where(low > -NO_LIMIT, low, high - 1)
+    high = np.where(high < NO_LIMIT, high, low + 1)
+    return low + (high - low) / (1 + np.exp(-2 * v))
+
+
+def estimator(samples: np.ndarray, task: Task, regulated: list[int]) -> np.ndarray:
     """Returns the PID's `estimate`, by least squares over `samples` of all the outputs."""
     # The cut-off drops the directions in which the readings hardly differ from one another.
-    matrix = np.linalg.lstsq(samples[:, task.measured], samples[:, task.tracked], rcond=1e-3)[0]
-    for k, i in enumerate(task.tracked):
+    matrix = np.linalg.lstsq(samples[:, task.measured], samples[:, regulated], rcond=1e-3)[0]
+    for k, i in enumerate(regulated):
         if i in task.measured:
             matrix[:, k] = np.equal(task.measured, i)
-    return matrix
+    return np.pad(matrix, ((0, len(task.feedforward)), (0, 0)))
 
 
 def _paired(gains: np.ndarray) -> np.ndarray:

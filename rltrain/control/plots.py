@@ -10,12 +10,13 @@ from rltrain.evaluation.plots import STYLES
 from rltrain.evaluation.results import Picture
 from rltrain.support.pages import Line, Panel, plot_signals
 
+SLOWEST_SHOWN = 0.3  # The sensitivity is drawn from so many radians in a duration on.
 HELD = {"drawstyle": "steps-post"}  # Inputs and setpoints keep their value between samples.
 SETPOINT = {"color": "black", "linewidth": 1, "linestyle": "--"} | HELD
 
 
 def pictures(findings: TaskFindings) -> list[Picture]:
-    """Draws the episodes with the policy's median and highest cost, and a step test."""
+    """Draws the episodes with the policy's median and highest cost, steps, and the sensitivity."""
     task = findings.task
     episodes = {name: review.episodes for name, review in findings.reviews.items()}
 
@@ -29,16 +30,36 @@ def pictures(findings: TaskFindings) -> list[Picture]:
         picture(ranked[len(ranked) // 2], "typical.png", "A typical episode"),
         picture(ranked[-1], "worst.png", "The policy's worst episode"),
     ]
-    if findings.follows_scenarios:
-        tests = {name: review.step_tests for name, review in findings.reviews.items()}
+    tests = {name: review.tests for name, review in findings.reviews.items() if review.tests}
+    if tests and task.tracked:
         caption = "Without noise, and with the disturbances in the middle of their ranges."
-        png = _draw(task, tests, episode=0)
+        png = _draw(task, tests, episode=1)
         drawn.append(Picture("step.png", "A step of the first setpoint", caption, png))
+    if tests:
+        caption = (
+            "Halfway through, the largest disturbance steps from the middle of its range to its "
+            "end. If the task has none, the first input gets a load of 5% of its range."
+        )
+        drawn.append(Picture("load.png", "A step of the load", caption, _draw(task, tests, 0)))
+    lines = []
+    for name, review in findings.reviews.items():
+        if review.card.margins and review.card.margins.sensitivity:
+            frequencies, gains = review.card.margins.sensitivity
+            is_shown = frequencies * task.duration > SLOWEST_SHOWN
+            lines.append(Line(name, frequencies[is_shown], gains[is_shown], STYLES[name]))
+    if lines:
+        caption = (
+            "The factor by which the linearised loop changes a load at the inputs, at the worst "
+            "operating point and in the worst direction. A peak above 2 is a sign of ringing."
+        )
+        panel = Panel("Sensitivity", lines, limits=[2], is_logarithmic=True)
+        png = plot_signals([panel], "Frequency, in radians per unit of time")
+        drawn.append(Picture("sensitivity.png", "The sensitivity", caption, png))
     return drawn
 
 
 def _draw(task: Task, by_controller: dict[str, Signals], episode: int) -> bytes:
-    named: dict[str, Any] = task.outputs | task.inputs
+    named: dict[str, Any] = task.signals
     panels = []
     for place, (name, signal) in enumerate(named.items()):
         lines = []

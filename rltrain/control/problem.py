@@ -41,7 +41,7 @@ class TaskProblem(Problem):
     PARTS: ClassVar[dict[str, str]] = {
         "source": "rltrain.control.environment:TaskSource",
         "wiring": "rltrain.control.training:TaskWiring",
-        "verdict": "rltrain.control.review:TaskVerdict",
+        "verdict": "rltrain.control.verdict:TaskVerdict",
         "findings": "rltrain.control.review:TaskFindings",
     }
     UNUSED_KEYS = ()

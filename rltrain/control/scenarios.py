@@ -1,8 +1,9 @@
 """All that happens to a plant in an episode, apart from what its controller does.
 
-An episode follows from its seed alone. It draws the states' starts and the parameters from their
-ranges. Each setpoint, disturbance and load steps once, at a random time, from one drawn value to
-another. Each reading gets Gaussian noise.
+An episode follows from its seed alone. It draws the states' starts, the parameters and the dead
+times from their ranges. Each setpoint, disturbance and load steps once, at a random time, from one
+drawn value to another. A setpoint that has a `ramp` takes that way gradually in half of the
+episodes. Each reading gets Gaussian noise.
 
 Training and tuning add domain randomisation, so that the controller also suits a real plant that
 differs from its model. The task's `spread` scales it. Each input gets a point (r, a) on half a
@@ -13,7 +14,8 @@ disc, with r from 0 to `spread` and the angle a from 0 to pi:
     |load|     <= LOAD_SHARE * spread * the input's range
 
 On a disc, the worst gain and the worst delay never come together, which would make the controller
-more cautious than either needs. actuators.py applies the three.
+more cautious than either needs. An input that requires more margin gets a disc that covers it.
+actuators.py applies the three.
 """
 
 from collections.abc import Iterable
@@ -29,6 +31,7 @@ LARGEST_GAIN = 2.0  # This is the usual gain margin of 6 dB, up and down.
 DELAY_SAMPLES = 1.2  # A real controller is often a sample late, as it needs time to compute.
 DELAY_SHARE = 0.2  # A known dead time may be too short by this share.
 LOAD_SHARE = 0.05
+BEYOND_REQUIRED = 1.25  # A loop is tuned to bear this many times the margin that it must have.
 # The first share of the episodes is at the disc's centre, with the gain and delay of the model.
 # Those beyond the second share are on its rim, and the rest lie in between.
 RADIUS_QUANTILES = (0.4, 0.8)
@@ -38,6 +41,7 @@ INPUT_STRIDE = 17  # Each input reads that sequence this much further on, so tha
 # A step comes between these shares of the episode, which leaves the loop time to answer it.
 SETPOINT_STEP_TIMES = (0.3, 0.6)
 LOAD_STEP_TIMES = (0.1, 0.7)
+SLOWEST_RAMP = 0.3  # A ramp's rate is drawn from this share of `ramp` upwards.
 # An episode lasts this many time constants of the operating point's filter. The filter is slow
 # beside the loop, which thus meets the gain, but lets every setpoint stay within reach.
 ADAPTATIONS = 5
@@ -54,7 +58,9 @@ class Scenario(NamedTuple):
 
     draws: Draws
     setpoints: np.ndarray
+    slopes: np.ndarray  # A setpoint that ramps changes by this much during the step.
     noise: np.ndarray
+    sensor_delay: np.ndarray  # Each measured output is this many samples late: [episode, output].
     disturbances: np.ndarray
     load: np.ndarray  # It is added to the inputs, once they are scaled to [-1, 1].
     gain: np.ndarray  # It multiplies each input's distance from its operating point.
@@ -71,7 +77,9 @@ class Scenario(NamedTuple):
         return self._replace(
             draws=draws,
             setpoints=self.setpoints[:, episodes],
+            slopes=self.slopes[:, episodes],
             noise=self.noise[:, episodes],
+            sensor_delay=self.sensor_delay[episodes],
             disturbances=self.disturbances[:, episodes],
             load=self.load[:, episodes],
             gain=self.gain[:, episodes],
@@ -81,7 +89,8 @@ class Scenario(NamedTuple):
 
 def steady(task: Task, episodes: int, steps: int) -> Scenario:
     """Returns episodes without noise, in which everything stays in the middle of its range."""
-    middle = {key: np.tile(pair.mean(axis=0), (episodes, 1)) for key, pair in ranges(task).items()}
+    limits = ranges(task) | delay_ranges(task)
+    middle = {key: np.tile(pair.mean(axis=0), (episodes, 1)) for key, pair in limits.items()}
     shape = (steps, episodes, len(task.inputs))
     draws = Draws(
         seeds=np.zeros(episodes, int),
@@ -92,11 +101,13 @@ def steady(task: Task, episodes: int, steps: int) -> Scenario:
     return Scenario(
         draws=draws,
         setpoints=np.tile(middle["setpoints"], (steps + 1, 1, 1)),
-        noise=np.zeros((steps + 1, episodes, len(task.measured))),
+        slopes=np.zeros((steps, episodes, len(task.tracked))),
+        noise=np.zeros((steps + 1, episodes, len(task.sensors))),
+        sensor_delay=middle["sensor_delay"],
         disturbances=np.tile(middle["disturbances"], (steps, 1, 1)),
         load=np.zeros(shape),
         gain=np.ones(shape),
-        delay=np.zeros(shape),
+        delay=np.tile(middle["delay"], (steps, 1, 1)),
         adaptation=np.zeros(steps),
     )
 
@@ -132,11 +143,18 @@ def drawn(model: Model, seeds: Iterable[int], spread: float = 0.0) -> Scenario:
     largest_load = np.maximum(model.loads() / radius, 2 * LOAD_SHARE * spread)
     load = stepping(np.array([-largest_load, largest_load]), steps, LOAD_STEP_TIMES)
 
-    deviations = [output.noise or 0.0 for output in task.outputs.values() if output.measured]
+    deviations = [sensor.noise or 0.0 for sensor in task.sensors]
     noise_shape = (steps + 1, len(deviations))
     noise = np.stack([rng.standard_normal(noise_shape) for rng in generators], axis=1)
     if spread:  # Noise can hide a small limit cycle, so half of the episodes get less of it.
         noise *= np.minimum(2 * next(shares), 1)[:, None]
+
+    # The draws for dead times and ramps come last, so that they change no other draw.
+    more = len(task.inputs) + len(task.measured) + len(task.tracked)
+    shares = iter(np.array([rng.random(more) for rng in generators]).T)
+    declared = {key: uniform(pair) for key, pair in delay_ranges(task).items()}
+    ramp_shares = uniform(np.tile([[-1.0], [1.0]], len(task.tracked)))
+    setpoints, slopes = _ramped(task, setpoints, ramp_shares)
 
     draws = Draws(seeds=seeds, starts=starts, parameters=parameters, is_varied=spread > 0)
     gain, delay = _gains_and_delays(model, draws, spread)
@@ -144,11 +162,13 @@ def drawn(model: Model, seeds: Iterable[int], spread: float = 0.0) -> Scenario:
     return Scenario(
         draws=draws,
         setpoints=setpoints,
+        slopes=slopes,
         noise=noise * deviations,
+        sensor_delay=declared["sensor_delay"],
         disturbances=disturbances,
         load=load,
         gain=1 + (gain - 1) * fade,
-        delay=np.broadcast_to(delay, load.shape),
+        delay=np.broadcast_to(declared["delay"] + delay, load.shape),
         adaptation=np.full(steps, ADAPTATIONS / steps),
     )
 
@@ -170,6 +190,37 @@ def ranges(task: Task) -> dict[str, np.ndarray]:
     }
 
 
+def delay_ranges(task: Task) -> dict[str, np.ndarray]:
+    """Returns the same for a scenario's `delay` and `sensor_delay`, which count samples."""
+    inputs = np.array([ends(given.delay) for given in task.inputs.values()]).T
+    outputs = [output for output in task.outputs.values() if output.measured]
+    sensors = np.array([ends(output.delay) for output in outputs]).T
+    return {"delay": (inputs - inputs[0]) / task.dt, "sensor_delay": np.round(sensors / task.dt, 9)}
+
+
+def disturbance_widths(task: Task) -> np.ndarray:
+    """Returns each disturbance's range. One that is fixed gets its size instead, or 1."""
+    limits = ranges(task)["disturbances"]
+    widths = np.ptp(limits, axis=0)
+    return np.where(widths > 0, widths, np.maximum(np.abs(limits[0]), 1))
+
+
+def ramps(task: Task) -> np.ndarray:
+    """Returns the most that each setpoint ramps by in a sample, which is 0 without a `ramp`."""
+    outputs = list(task.outputs.values())
+    return np.array([outputs[i].ramp or 0.0 for i in task.tracked]) * task.dt
+
+
+def _ramped(task: Task, stepped: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Turns the steps into ramps wherever a share is positive. Returns setpoints and slopes."""
+    rates = ramps(task) * (shares > 0) * (SLOWEST_RAMP + (1 - SLOWEST_RAMP) * shares)
+    if not rates.any():
+        return stepped, np.zeros_like(stepped[1:])
+    reach = rates * np.cumsum(stepped != stepped[0], axis=0)
+    ramped = stepped[0] + (stepped - stepped[0]).clip(-reach, reach)
+    return np.where(rates > 0, ramped, stepped), (rates > 0) * np.diff(ramped, axis=0)
+
+
 def longest_added_delay(known_delay: Any) -> Any:
     """Returns the most that a `spread` of 1 adds to a dead time. Both are in samples."""
     return DELAY_SAMPLES + DELAY_SHARE * known_delay
@@ -185,6 +236,14 @@ def _gains_and_delays(model: Model, draws: Draws, spread: float) -> tuple[np.nda
     quantile, turn = np.moveaxis(indices[..., None] * R2_STEP % 1, -1, 0)
     radius = spread * np.interp(quantile, RADIUS_QUANTILES, (0, 1))
     angle = np.pi * turn
-    declared = np.array([given.delay for given in task.inputs.values()]) / task.dt
+    declared = np.array([ends(given.delay)[0] for given in task.inputs.values()]) / task.dt
     longest = longest_added_delay(declared + model.delays(draws))
-    return LARGEST_GAIN ** (radius * np.cos(angle)), longest * radius * np.sin(angle)
+
+    def required(*figures: str) -> np.ndarray:
+        inputs = task.inputs.values()
+        most = [max(given.require.get(figure, 0) for figure in figures) for given in inputs]
+        return BEYOND_REQUIRED * np.array(most)
+
+    largest = np.maximum(LARGEST_GAIN, required("gain_margin", "disk_margin"))
+    longest = np.maximum(longest, required("delay_margin") / task.dt)
+    return largest ** (radius * np.cos(angle)), longest * radius * np.sin(angle)

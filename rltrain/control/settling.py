@@ -1,119 +1,297 @@
-"""Tests whether a loop settles at its setpoints, when all else is held still and there is no noise.
+"""Holds a loop at its operating points, and tells whether it is stable and settles there.
 
-The setpoints and disturbances are held at the corners of their ranges, which are the hardest steady
-states to reach. Over the last half of a duration, an episode has settled if
+The operating points are the middle of the task's ranges, and their corners: those of the setpoints,
+the disturbances, the parameters and the dead times. Each is held for DURATIONS durations without
+noise, and once more after a push on the inputs. A plant that runs its own episodes plays long ones.
 
-    |mean of (output - setpoint)|  <  LARGEST_OFFSET * width       for each output with a setpoint
-    motion                         <  SETTLED_MOTION
+A signal's motion is its standard deviation about a straight line, as a share of its range. The line
+takes out a slow drift, and leaves any oscillation. Over the last tenth of the time, a loop is
 
-Its motion is the standard deviation of a scaled command about a straight line, for the input where
-that is largest. The line takes out a slow drift, and leaves any oscillation.
+    unstable   if it has diverged, its motion is over half of TOLERANCE or still grows, or its
+               linearised loop has a pole outside the unit circle
+    off        if |mean (y - r)| is over TOLERANCE, or over the offset that the task requires
 
-A mean cost over noisy episodes hardly shows a small offset or a small limit cycle. So a trained
-controller must also pass these trials as often as the PID does.
+Motion that the pushed twin shares to the letter comes from the plant, as that of a daily cycle
+does, and does not count. A point is out of reach if the loop is held off there by an input's bound
+or an output's limit, and the plant has no steady state that would do better.
 """
 
 from itertools import product
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from rltrain.control import scenarios
+from rltrain.control.cost import CLEARANCE
+from rltrain.control.identification import Identified, identify
+from rltrain.control.linearisation import Dynamics, Plant, System, linearised_policy, state_sizes
+from rltrain.control.models.base import StateModel
 from rltrain.control.scenarios import Scenario
-from rltrain.control.simulation import ClosedLoop, Simulation
-from rltrain.control.task import ONE_UNIT, Task
+from rltrain.control.service import TaskPolicy
+from rltrain.control.simulation import ClosedLoop, ControllerFor, Simulation
+from rltrain.control.task import Task
 from rltrain.policy.base import Controller
-from rltrain.support.errors import BadInput
 
-MOST_CORNERS = 16  # The corners double with each signal, so beyond four signals they are sampled.
-# This step on the scaled inputs stirs a settled loop, and is small enough to leave it near linear.
-LOAD_STEP = 0.01
-SETTLED_MOTION = LOAD_STEP / 10
-LARGEST_OFFSET = 0.001
-# Each trial changes the loop by one of these pairs of a gain and added samples of dead time. They
-# lie within the domain randomisation, so the PID was tuned to bear them.
+DURATIONS = 10
+TOLERANCE = 0.02  # Unless a task requires otherwise, this share of a range counts as settled.
+MOST_CORNERS = 32  # The corners double with each signal, so beyond five signals they are sampled.
+OWN_EPISODES = 6  # A plant that sets its own setpoints plays so many in place of the points.
+PUSH = 0.05  # The twin's scaled inputs get this load for the first tenth of a duration.
+STILL = 5e-4  # Less motion than this is none.
+GROWTH = 1.5  # Motion that has grown by this factor in the second half of the time is unstable.
+SHARED = 0.01  # Twins share their motion if that of their difference is below this share of it.
+LARGEST_POLE = 1 + 1e-5  # An integrator outside the loop has a pole at 1, give or take rounding.
+# A linear model that grows by this factor over the trial, while the loop lies still, is wrong, as
+# it is at a kink.
+REFUTED = 1e6
+SATURATED = 0.999
+NO_OFFSET = 0.001
+IDENTIFIED_FROM = 3  # The loop settles for so many durations before it is stirred.
+FEWEST_STIRRED = 200
+
+# The trials of robustness change the loop by these pairs of a gain and added samples of dead time.
+# They lie within the domain randomisation, so the base controller was tuned to bear them.
 CHANGES = ((1, 0), (0.5, 0), (1.6, 0), (1, 1))
+LOAD_STEP = 0.01  # This step on the scaled inputs stirs a loop, and leaves it near linear.
 # The operating point is found in this many time constants of its filter, before any gain acts.
 ADAPTATIONS = 10
-# A setpoint is out of reach if its error stays above this share of the width while an input stays
-# beyond SATURATED.
-UNREACHED = 0.01
-SATURATED = 0.999
 
 
-def settled_trials(closed_loop: ClosedLoop, controller: Controller) -> int:
-    """Counts the trials, under heavy loads and changes to the loop, in which the loop settles."""
-    if not closed_loop.simulation.follows_scenarios:
-        return 0
-    simulation = closed_loop.run(controller, _trials(closed_loop.task))
-    task = simulation.task
-    window, errors = _late_errors(simulation)
-    offsets = np.abs(errors.mean(axis=0))
-    has_no_offset = (offsets < LARGEST_OFFSET * simulation.cost.width[task.tracked]).all(axis=1)
-    is_still = motion(simulation, window) < SETTLED_MOTION
-    return int((has_no_offset & is_still & simulation.is_played[-1]).sum())
+class Rest(NamedTuple):
+    """How a loop has ended at each operating point. The first point is the middle one."""
+
+    points: Scenario
+    instabilities: list[str]  # Each says how the loop is unstable, or is empty.
+    offsets: np.ndarray  # [point, setpoint] is NaN for a setpoint that keeps moving.
+    excess: np.ndarray  # [point, output] is the furthest beyond a limit, on the way there too.
+    is_pinned: np.ndarray  # [point, input] says that the input stays at a bound.
+    is_out_of_reach: np.ndarray
+    loops: list[System | None]  # Each is the linearised loop, as `closed` gives it.
+    plant: Plant | None  # This is linearised at the middle setpoints, if that was asked for.
 
 
-def corners(task: Task, steps: int, load: float) -> Scenario:
+def rest_of(loop: ClosedLoop, controller_for: ControllerFor, needs_models: bool) -> Rest:
+    """Plays the trials. Without `needs_models`, a plant is identified only where that decides."""
+    task = loop.task
+    cost = loop.simulation.cost
+    points = operating_points(loop, DURATIONS * task.steps)
+    count = len(points.draws.seeds)
+    scenario = points.take(np.tile(np.arange(count), 2))
+    scenario.load[: max(task.steps // 10, 2), count:] = PUSH
+    controller = controller_for(2 * count)
+    simulation = loop.run(controller, scenario)
+    end = _End(simulation)
+    instabilities = end.instabilities()
+    offsets = end.offsets()
+    is_off = (np.abs(offsets) > NO_OFFSET * cost.width[task.tracked]).any(axis=1)
+    is_held_off = (is_off | end.is_outside()) & (end.is_pinned().any(axis=1) | end.is_at_limit())
+    excess = beyond_limits(simulation)[:, :count].max(axis=0)
+    setpoints = end.setpoints[-1]
+
+    # The next run reuses the simulation, so all that needs this one comes first.
+    dynamics = []
+    if isinstance(loop.model, StateModel):
+        sizes = state_sizes(simulation)
+        dynamics = [Dynamics(simulation, point, sizes) for point in range(count)]
+    laws: list[System | None] = []
+    if isinstance(controller, TaskPolicy) and (dynamics or needs_models):
+        laws += linearised_policy(controller, simulation.observation()[:count], len(task.measured))
+    models = [Identified(None, None, False)] * count
+    if not laws if dynamics else needs_models or is_held_off.any():
+        start = IDENTIFIED_FROM * task.steps if simulation.follows_scenarios else 0
+        stirred = operating_points(loop, start + max(task.steps, FEWEST_STIRRED))
+        models = identify(loop, controller_for, stirred, start)
+
+    is_out_of_reach = np.zeros(count, bool)
+    loops: list[System | None] = [None] * count
+    for point, (plant, law, is_accurate) in enumerate(models):
+        if is_held_off[point] and dynamics:
+            is_out_of_reach[point] = dynamics[point].steady_state() is None
+        elif is_held_off[point] and plant:
+            is_out_of_reach[point] = not plant.can_hold(cost, setpoints[point], task.steps)
+        if instabilities[point]:
+            continue
+        if dynamics:
+            plant = dynamics[point].linearised(dynamics[point].x, dynamics[point].u)
+        law = laws[point] if laws else law
+        if not (plant and law and (dynamics or is_accurate)):
+            continue
+        linear = closed(plant, law)
+        pole = np.abs(np.linalg.eigvals(linear.a)).max(initial=0)
+        if pole < LARGEST_POLE:
+            loops[point] = linear
+        elif dynamics and simulation.t * np.log(pole) < np.log(REFUTED):
+            instabilities[point] = f"its motion doubles in a time of {task.dt / np.log2(pole):.3g}"
+
+    middle = models[0].plant
+    if dynamics and needs_models:
+        found = dynamics[0].steady_state()
+        middle = dynamics[0].linearised(*found or (dynamics[0].x, dynamics[0].u))
+    return Rest(
+        points, instabilities, offsets, excess, end.is_pinned(), is_out_of_reach, loops, middle
+    )
+
+
+def closed(plant: Plant, law: System) -> System:
+    """Returns the loop from a load on the inputs to minus the commands, which is its T."""
+    b = plant.b[:, : len(plant.u0)]
+    command = np.hstack([law.d @ plant.sensed, law.c])
+    load = np.pad(b, ((0, len(law.a)), (0, 0)))
+    opened = np.block([[plant.a, np.zeros((len(b), len(law.a)))], [law.b @ plant.sensed, law.a]])
+    return System(opened + load @ command, load, -command, np.zeros((len(command), len(command))))
+
+
+class _End:
+    """The last tenth of each point's trial. Its signals are [sample, point, signal]."""
+
+    def __init__(self, simulation: Simulation) -> None:
+        self.simulation = simulation
+        self.task = simulation.task
+        self.cost = simulation.cost
+        self.lengths = simulation.is_played.sum(axis=0).reshape(2, -1).min(axis=0)
+        self.count = len(self.lengths)
+        self.window = max(int(np.median(self.lengths)) // 10, 4)
+        self.outputs = self._cut(simulation.outputs)[:, : self.count]
+        self.setpoints = self._cut(simulation.setpoints, self.lengths - 1)[:, : self.count]
+        self.commands = self._cut(simulation.commands)[:, : self.count]
+
+    def _cut(self, signals: np.ndarray, ends: np.ndarray | None = None) -> np.ndarray:
+        """Returns the window up to each point's end, for the points and then for their twins."""
+        ends = np.tile(self.lengths if ends is None else ends, 2)
+        samples = (ends + np.arange(1 - self.window, 1)[:, None]).clip(0)
+        return signals[samples, np.arange(len(ends))]
+
+    def _watched(self, ends: np.ndarray) -> np.ndarray:
+        """Returns the outputs that matter and the commands, as shares of their ranges."""
+        outputs = self._cut(self.simulation.outputs, ends)
+        changes = self.cost.shortest(outputs - outputs[0]) / self.cost.width
+        matters = [bool(output.figures) for output in self.task.outputs.values()]
+        commands = self._cut(self.simulation.commands, ends) / 2
+        return np.concatenate([changes * matters, commands], axis=2)
+
+    def instabilities(self) -> list[str]:
+        simulation = self.simulation
+        signals = self._watched(self.lengths)
+        by_signal = motion(signals).reshape(2, self.count, -1).max(axis=0)
+        late = by_signal.max(axis=1)
+        earlier = motion(self._watched(self.lengths // 2)).max(axis=1).reshape(2, -1).max(axis=0)
+        apart = motion(signals[:, self.count :] - signals[:, : self.count]).max(axis=1)
+        if simulation.follows_scenarios:
+            # Chatter from sample to sample may lock both twins into the same step.
+            chatter = np.abs(np.diff(self.commands, axis=0)).mean(axis=0).max(axis=1) / 2 > late
+            late = late * ((apart > SHARED * late) | chatter)
+        else:  # The plant's own noise and setpoints move it, so only the push's effect counts.
+            late = np.minimum(late, apart)
+        is_swinging = (late > TOLERANCE / 2) | (late > np.maximum(GROWTH * earlier, STILL))
+        is_away = (
+            self.cost.errors(self.outputs, self.setpoints)[-1] > TOLERANCE
+        ) | self.is_outside()
+        has_ended = simulation.has_ended().reshape(2, -1).any(axis=0)
+        found = []
+        for point in range(self.count):
+            name = list(self.task.signals)[by_signal[point].argmax()]
+            if has_ended[point] and (simulation.follows_scenarios or is_away[point]):
+                how = "blows up" if simulation.follows_scenarios else "ends its episode"
+                found.append(f"the plant {how} at time {self.lengths[point] * self.task.dt:.3g}")
+            elif is_swinging[point] and not has_ended[point]:
+                found.append(f"{name} keeps swinging, by {by_signal[point].max():.1%} of its range")
+            else:
+                found.append("")
+        return found
+
+    def offsets(self) -> np.ndarray:
+        earlier = self._cut(self.simulation.setpoints, self.lengths - self.window)[:, : self.count]
+        is_held = ~np.ptp(np.vstack([earlier, self.setpoints]), axis=0).astype(bool)
+        errors = self.cost.deviations(self.outputs, self.setpoints).mean(axis=0)
+        return np.where(is_held, errors, np.nan)
+
+    def is_pinned(self) -> np.ndarray:
+        return np.abs(self.commands.mean(axis=0)) > SATURATED
+
+    def is_at_limit(self) -> np.ndarray:
+        return self._beyond(TOLERANCE)
+
+    def is_outside(self) -> np.ndarray:
+        return self._beyond(-CLEARANCE - NO_OFFSET)
+
+    def _beyond(self, inside: float) -> np.ndarray:
+        y = (self.outputs[-1] - self.cost.centre) / self.cost.width
+        return ((y < self.cost.low + inside) | (y > self.cost.high - inside)).any(axis=1)
+
+
+def beyond_limits(simulation: Simulation) -> np.ndarray:
+    """Returns each output's excess over its limits, as [step, episode, output].
+
+    An episode may start beyond a limit. That counts only if the output never gets within it.
+    """
+    limits = [[output.min, output.max] for output in simulation.task.outputs.values()]
+    low, high = np.array(limits, float).T  # None becomes NaN, which fmax ignores.
+    excess = np.fmax(np.fmax(low - simulation.outputs, simulation.outputs - high), 0)
+    counts = np.minimum.accumulate(excess) == 0
+    counts[-1] = True
+    return (excess * counts)[1:] * simulation.is_played[..., None]
+
+
+def operating_points(loop: ClosedLoop, steps: int) -> Scenario:
+    """Returns a steady episode in the middle of the ranges, and then one at each corner."""
+    task = loop.task
+    if not loop.simulation.follows_scenarios:
+        scenario = scenarios.steady(task, OWN_EPISODES, steps)
+        scenario.draws.seeds[:] = range(OWN_EPISODES)
+        return scenario
+    scenario = corners(task, steps, load=1, with_middle=True)
+    variants = loop.model.variants
+    if variants == 1:
+        return scenario
+    points = np.arange(max(len(scenario.draws.seeds), variants))
+    scenario = scenario.take(points % len(scenario.draws.seeds))
+    return scenario._replace(draws=scenario.draws._replace(seeds=points, is_varied=True))
+
+
+def corners(task: Task, steps: int, load: float, with_middle: bool = False) -> Scenario:
     """Returns a steady episode for each combination of the ranges' ends.
 
     The disturbances are `load` times as far from their middles as their ends are.
     """
-    limits = scenarios.ranges(task)
-    setpoints = limits["setpoints"].shape[1]
-    signals = setpoints + len(task.disturbances) if load else setpoints
-    if 2**signals <= MOST_CORNERS:
-        signs = np.array(list(product([-1, 1], repeat=signals)))
+    limits = scenarios.ranges(task) | scenarios.delay_ranges(task)
+    keys = ("setpoints", "disturbances", "parameters", "delay", "sensor_delay")
+    reaches = [np.ptp(limits[key], axis=0) / 2 for key in keys]
+    reaches[1] *= load
+    reach = np.concatenate(reaches)
+    varied = np.count_nonzero(reach)
+    if 2**varied <= MOST_CORNERS:
+        signs = np.array(list(product([-1, 1], repeat=varied)))
     else:
-        signs = np.random.default_rng(0).choice([-1, 1], (MOST_CORNERS, signals))
+        signs = np.random.default_rng(0).choice([-1, 1], (MOST_CORNERS, varied))
+    if with_middle and varied:
+        signs = np.pad(signs, ((1, 0), (0, 0)))
+    shifts = np.zeros((len(signs), len(reach)))
+    shifts[:, reach > 0] = signs * reach[reach > 0]
     scenario = scenarios.steady(task, len(signs), steps)
-    scenario.setpoints[:] += signs[:, :setpoints] * np.ptp(limits["setpoints"], axis=0) / 2
-    if load:
-        reach = load * np.ptp(limits["disturbances"], axis=0) / 2
-        scenario.disturbances[:] += signs[:, setpoints:] * reach
+    signals = scenario._asdict() | {"parameters": scenario.draws.parameters}
+    edges = np.cumsum([len(part) for part in reaches])[:-1]
+    for key, shift in zip(keys, np.hsplit(shifts, edges), strict=True):
+        signals[key] += shift
     return scenario
 
 
-def motion(simulation: Simulation, window: slice) -> np.ndarray:
-    """Returns how far each episode's commands swing about a straight line, in that window."""
-    commands = simulation.commands[window]
-    times = np.linspace(-1, 1, len(commands))[:, None, None]
-    trend = times * (times * commands).sum(axis=0) / (times**2).sum()
-    return (commands - trend).std(axis=0).max(axis=1)
+def motion(signals: np.ndarray) -> np.ndarray:
+    """Returns how far signals of [sample, ...] swing about a straight line."""
+    times = np.linspace(-1, 1, len(signals))[:, None, None]
+    trend = times * (times * signals).sum(axis=0) / (times**2).sum()
+    return (signals - trend).std(axis=0)
 
 
-def refuse_out_of_reach(simulation: Simulation) -> None:
-    """Refuses a task if an input has long been at its bound, and an error still remains."""
-    task = simulation.task
-    window, errors = _late_errors(simulation)
-    shares: Any = errors / simulation.cost.width[task.tracked]
-    commands: Any = simulation.commands[window]
-    is_off = (shares > UNREACHED).all(axis=0) | (shares < -UNREACHED).all(axis=0)
-    is_saturated = (commands > SATURATED).all(axis=0) | (commands < -SATURATED).all(axis=0)
-    is_stuck = is_off.any(axis=1) & is_saturated.any(axis=1) & simulation.is_played[-1]
-    if not is_stuck.any():
-        return
-    episode = is_stuck.argmax()
-    k = np.abs(shares[-1, episode]).argmax()
-    j = is_saturated[episode].argmax()
-    name = list(task.outputs)[task.tracked[k]]
-    setpoint = simulation.setpoints[-1, episode, k]
-    reached = simulation.outputs[-1, episode, task.tracked[k]]
-    bound = "max" if commands[-1, episode, j] > 0 else "min"
-    raise BadInput(
-        f"{task.file}: the inputs cannot hold {name} at its setpoint {setpoint:g}. With "
-        f"{list(task.inputs)[j]} at its {bound}, it is {reached:.4g} at time "
-        f"{simulation.t * task.dt:g}. Narrow the setpoint, widen the input or lengthen the "
-        f"duration. {ONE_UNIT}"
-    )
+def robust_trials(loop: ClosedLoop, controller: Controller) -> int:
+    """Counts the trials, under heavy loads and changes to the loop, in which the loop settles.
 
-
-def _trials(task: Task) -> Scenario:
-    """Returns the corners under an overload, and then under the usual load with each change.
-
-    A trial lasts three durations. The change and a load step come after the first.
+    A mean cost over noisy episodes hardly shows a small offset or a small limit cycle, so a network
+    must pass as many of these as its base controller does.
     """
-    steps = 3 * task.steps
+    if not loop.simulation.follows_scenarios:
+        return 0
+    task = loop.task
+    steps = 3 * task.steps  # The change and a load step come after the first duration.
     usual = corners(task, steps, load=1)
     count = len(usual.draws.seeds)
     scenario = usual.take(np.tile(np.arange(count), 1 + len(CHANGES)))
@@ -122,14 +300,14 @@ def _trials(task: Task) -> Scenario:
     for k, (gain, delay) in enumerate(CHANGES, start=1):
         changed = np.s_[task.steps :, k * count : (k + 1) * count]
         scenario.gain[changed] = 1 + (gain - 1) * spread
-        scenario.delay[changed] = delay * spread
+        scenario.delay[changed] += delay * spread
     scenario.load[task.steps :, count:] = LOAD_STEP
     scenario.adaptation[: task.steps] = ADAPTATIONS / task.steps
-    return scenario
 
-
-def _late_errors(simulation: Simulation) -> tuple[slice, np.ndarray]:
-    """Returns the last half of a duration, and the errors in it as [step, episode, setpoint]."""
-    task = simulation.task
+    simulation = loop.run(controller, scenario)
+    cost = simulation.cost
     window = slice(-task.steps // 2, None)
-    return window, simulation.outputs[window][..., task.tracked] - simulation.setpoints[window]
+    errors = cost.deviations(simulation.outputs[window], simulation.setpoints[window])
+    has_no_offset = (np.abs(errors.mean(axis=0)) < NO_OFFSET * cost.width[task.tracked]).all(axis=1)
+    is_still = motion(simulation.commands[window] / 2).max(axis=1) < STILL
+    return int((has_no_offset & is_still & simulation.is_played[-1]).sum())

@@ -18,7 +18,7 @@ from rltrain.config.schema import Env
 from rltrain.control import scenarios
 from rltrain.control.actuators import Actuators
 from rltrain.control.controller import ControlLaw
-from rltrain.control.cost import Cost
+from rltrain.control.cost import NO_PERIOD, Cost
 from rltrain.control.models.base import Model
 from rltrain.control.models.gym import GymModel
 from rltrain.control.scenarios import Scenario
@@ -28,6 +28,7 @@ from rltrain.policy.actions import Actions
 from rltrain.policy.base import Controller, Readings, close_loop
 from rltrain.policy.observations import Observations
 from rltrain.support import search
+from rltrain.support.arrays import wrapped
 from rltrain.support.errors import BadInput, RltrainError, placed
 
 # An episode has diverged once an output is this many times further from its centre than its width,
@@ -37,6 +38,8 @@ DIVERGED_COST = 100.0  # Each sample costs this from then on, which is more than
 UNBOUNDED = 1e15  # Any output beyond this has diverged, and its square still fits a float32.
 TRIAL_EPISODES = 8  # The trial only has to show the signals' rough sizes.
 SMALLEST_DEVIATION = 1e-3  # This floor keeps errors that never vary from dividing by zero.
+
+ControllerFor = Callable[[int], Controller]  # It makes a controller for so many episodes at once.
 
 
 class Simulation:
@@ -59,6 +62,9 @@ class Simulation:
         self.task = model.task
         self.task.check()
         self.measured = self.task.measured
+        self.fed_forward = self.task.fed_forward
+        periods = [output.period or NO_PERIOD for output in self.task.outputs.values()]
+        self.sensor_periods = np.array(periods)[self.measured]
         self.actuators = Actuators(self.task, model.is_continuous)
         self.actions = self.actuators.actions
         # Until the outputs' sizes are known, only one that is not finite counts as diverged.
@@ -74,7 +80,7 @@ class Simulation:
         self.reach = DIVERGED_AT * np.maximum(self.cost.width, distance)
         for i, output in enumerate(self.task.outputs.values()):
             # A short trial says too little of how far an output with no declared range may go.
-            if output.setpoint is None and output.min is None and output.max is None:
+            if output.period or (output.setpoint is None and not output.has_limit):
                 self.reach[i] = max(self.reach[i], UNBOUNDED)
 
     def _cost_from_trial(self, steps: int) -> Cost:
@@ -86,7 +92,7 @@ class Simulation:
         return Cost.of(self.task, self.outputs[: steps + 1], self.setpoints[: steps + 1])
 
     def begin(self, scenario: Scenario) -> np.ndarray:
-        """Starts the episodes, and returns their observations: readings, and then setpoints."""
+        """Starts the episodes, and returns their first observations."""
         steps, episodes, inputs = scenario.load.shape
         self.scenario = scenario
         self.t = 0
@@ -95,6 +101,7 @@ class Simulation:
         self.commands[0] = self.actuators.last
         self.outputs = np.zeros((steps + 1, episodes, len(self.task.outputs)))
         self.setpoints = scenario.setpoints.copy()
+        self.has_late_sensors = bool(scenario.sensor_delay.any())
         self.is_played = np.ones((steps, episodes), bool)
         self.diverged: np.ndarray | None = None
         self.divergence = ""  # This sentence says how the first episode diverged.
@@ -138,22 +145,48 @@ class Simulation:
 
     def _observe(self, outputs: np.ndarray) -> np.ndarray:
         self.outputs[self.t] = outputs
-        readings = outputs[:, self.measured] + self.scenario.noise[self.t]
-        return np.concatenate([readings, self.setpoints[self.t]], axis=1, dtype=np.float32)
+        return self.observation()
+
+    def observation(self) -> np.ndarray:
+        """Returns what the controller is given now."""
+        readings = self.outputs[self.t][:, self.measured]
+        if self.has_late_sensors:
+            newer, older, fraction = self.sensed(self.t)
+            change = wrapped(self.outputs[older] - self.outputs[newer], self.sensor_periods)
+            readings = self.outputs[newer] + fraction * change
+        noise = self.scenario.noise[self.t]
+        parts = [readings + noise[:, : len(self.measured)], self.setpoints[self.t]]
+        if self.fed_forward:
+            disturbances = self.scenario.disturbances[min(self.t, len(self.is_played) - 1)]
+            parts.append(disturbances[:, self.fed_forward] + noise[:, len(self.measured) :])
+        return np.concatenate(parts, axis=1, dtype=np.float32)
+
+    def sensed(self, t: int) -> tuple[Any, Any, np.ndarray]:
+        """Returns the indices of the two outputs that each reading mixes, and the older's share."""
+        whole, fraction = np.divmod(self.scenario.sensor_delay, 1)
+        samples = t - whole.astype(int)
+        episodes = np.arange(len(samples))[:, None]
+        newer = (samples.clip(0), episodes, self.measured)
+        return newer, ((samples - 1).clip(0), episodes, self.measured), fraction
+
+    def targets(self, first: int = 0) -> np.ndarray:
+        """Returns what the outputs should be after each step from `first` on.
+
+        That is the setpoint which the controller knew when it acted, but a ramp moves on meanwhile.
+        """
+        return self.setpoints[first : self.t] + self.scenario.slopes[first : self.t]
 
     def costs(self, first: int = 0) -> np.ndarray:
-        """Returns the cost of each step from `first` on, as [step, episode].
+        """Returns the cost of each step from `first` on, as [step, episode]."""
+        outputs, commands, moves = self._results(first)
+        costs = self.cost(outputs, self.targets(first), commands, moves)
+        return np.where(self.is_played[first : self.t], costs, DIVERGED_COST)
 
-        An output is compared with the setpoint that the controller knew when it last acted.
-        """
-        steps = slice(first, self.t)
-        outputs, moves = self._outputs_and_moves(first)
-        costs = self.cost(outputs, self.setpoints[steps], moves)
-        return np.where(self.is_played[steps], costs, DIVERGED_COST)
-
-    def _outputs_and_moves(self, first: int) -> tuple[np.ndarray, np.ndarray]:
+    def _results(self, first: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns the outputs, the commands and their moves, for each step from `first` on."""
         after = slice(first + 1, self.t + 1)
-        return self.outputs[after], self.commands[after] - self.commands[first : self.t]
+        commands = self.commands[after]
+        return self.outputs[after], commands, commands - self.commands[first : self.t]
 
     def ranking_costs(self) -> np.ndarray:
         """Returns a cost for each episode, whose mean ranks controllers.
@@ -161,6 +194,10 @@ class Simulation:
         It is a logarithm, so that an episode that has diverged cannot drown the others.
         """
         return np.log1p(self.costs().mean(axis=0))
+
+    def has_ended(self) -> np.ndarray:
+        """Marks the episodes that have ended before their time."""
+        return ~self.is_played[-1]
 
     def moves(self) -> np.ndarray:
         """Returns the mean size of each scaled input's change from one sample to the next."""
@@ -172,7 +209,7 @@ class EpisodicSimulation(Simulation):
 
     Only the scenario's seeds, its noise and its changes to the actuators apply. A sample costs
 
-        price * (the terms of cost.py for moves and limits) - reward
+        price * (the terms of cost.py for moves, prices and limits) - reward
 
     The price is the reward that an error of a whole range loses. So moves and limits weigh as much
     against errors as they do for any other plant.
@@ -185,10 +222,12 @@ class EpisodicSimulation(Simulation):
         self.cost = self._cost_from_trial(self.task.steps)
         errors = self.cost.errors(self.outputs[1:], self.setpoints[:-1])[self.is_played]
         rewards = self.rewards[self.is_played]
-        self.price = float(rewards.std() / max(errors.std(), SMALLEST_DEVIATION))
+        deviation = max(errors.std(), SMALLEST_DEVIATION) if self.task.tracked else 1.0
+        self.price = float(rewards.std() / deviation) or 1.0
 
     def begin(self, scenario: Scenario) -> np.ndarray:
         self.rewards = np.zeros(scenario.load.shape[:2])
+        self.model.is_lengthened = len(scenario.load) > self.task.steps
         return super().begin(scenario)
 
     def step(self, actions: np.ndarray) -> np.ndarray:
@@ -205,9 +244,11 @@ class EpisodicSimulation(Simulation):
 
     def costs(self, first: int = 0) -> np.ndarray:
         steps = slice(first, self.t)
-        outputs, moves = self._outputs_and_moves(first)
-        penalties = self.price * self.cost.penalties(outputs, moves)
+        penalties = self.price * self.cost.penalties(*self._results(first))
         return (penalties - self.rewards[steps]) * self.is_played[steps]
+
+    def has_ended(self) -> np.ndarray:
+        return self.model.terminated | (False if self.diverged is None else self.diverged)
 
     def ranking_costs(self) -> np.ndarray:
         """A reward may have either sign, so this cost is a plain mean."""

@@ -3,8 +3,9 @@
 docs/task-file.md gives the meaning of each key. All values here are in the plant's own units.
 """
 
+import math
 from collections.abc import Iterator
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, field, fields
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -16,12 +17,17 @@ from rltrain.support import search
 from rltrain.support.errors import BadInput, suggest
 from rltrain.support.files import user_path
 
-PID = "pid"  # As a baseline or a policy, this names the PID that rltrain has tuned for a task.
+# As a baseline or a policy, these name the two base controllers that rltrain tunes for a task.
+PID = "pid"
+LQG = "lqg"
 # An episode outside these bounds usually means that two of the times are in different units.
 FEWEST_STEPS = 10
 MOST_STEPS = 20_000
 SHORTEST_DT = 1e-30  # A controller computes in float32, which holds little less than this.
 ONE_UNIT = "dt, duration, rate and delay must all be in the plant's unit of time."
+# `require` gives these figures a least value, and any other figure a largest one.
+MARGINS = ("gain_margin", "delay_margin", "disk_margin")
+SENSOR_KEYS = ("delay", "sensor", "period")  # Only what is measured can have these.
 IF_MISSING = {
     "dt": "Give the controller's sample time.",
     "duration": "Give the time of an episode, a few settling times long.",
@@ -30,6 +36,13 @@ IF_MISSING = {
 Signal = TypeVar("Signal")
 Pair = Annotated[list[float], Rule("[lowest, highest]", lambda r: len(r) == 2 and r[0] <= r[1])]
 Range = float | Pair  # Each episode draws a value from a pair, and a number is fixed.
+Times = (
+    NonNegative
+    | Annotated[
+        list[NonNegative], Rule("[shortest, longest]", lambda r: len(r) == 2 and r[0] <= r[1])
+    ]
+)
+Span = Annotated[list[float], Rule("[lowest, highest]", lambda r: len(r) == 2 and r[0] < r[1])]
 Entry = Annotated[  # This names a place in a Gymnasium environment's observation.
     dict[str, Any],
     Rule("{at: INDEX}", lambda d: list(d) == ["at"] and type(d["at"]) is int and d["at"] >= 0),
@@ -47,12 +60,19 @@ class Input:
     min: float | None = None
     max: float | None = None
     rate: Positive | None = None  # This is the largest change in a unit of time.
-    delay: NonNegative = 0.0
+    delay: Times = 0.0
     safe: float | None = None
     start: float | None = None
     move_weight: NonNegative = 1.0
+    price: NonNegative = 0.0
+    require: dict[str, Any] = field(default_factory=dict)
     unit: str = ""
     at: Whole | None = None
+
+    @property
+    def figures(self) -> list[str]:
+        """The names of its figures in a review."""
+        return ["moves", *["use"] * bool(self.price), *MARGINS]
 
 
 @dataclass(frozen=True)
@@ -63,8 +83,40 @@ class Output:
     noise: NonNegative | None = None
     weight: NonNegative = 1.0
     measured: bool = True
+    ramp: Positive | None = None  # The setpoint ramps by up to this much in a unit of time.
+    period: Positive | None = None
+    delay: Times = 0.0
+    sensor: Span | None = None
+    require: dict[str, Any] = field(default_factory=dict)
     unit: str = ""
     at: Whole | None = None
+
+    @property
+    def has_limit(self) -> bool:
+        return self.min is not None or self.max is not None
+
+    @property
+    def figures(self) -> list[str]:
+        """The names of its figures in a review."""
+        names = []
+        if self.setpoint is not None:
+            names += ["error", "offset", "overshoot", "settling_time"]
+        if self.ramp:
+            names.append("ramp_error")
+        if self.has_limit:
+            names.append("beyond_limit")
+        if self.has_limit and self.setpoint is None:
+            names.append("time_outside")
+        return names
+
+
+@dataclass(frozen=True)
+class Disturbance:
+    range: Range
+    measured: bool = False
+    noise: NonNegative | None = None
+    sensor: Span | None = None
+    unit: str = ""
 
 
 @dataclass(frozen=True)
@@ -86,14 +138,16 @@ class Task:
     inputs: dict[str, Input]
     outputs: dict[str, Output]
     disturbances: dict[str, Range]
+    feedforward: dict[str, Disturbance]  # These are the disturbances that are measured.
     parameters: dict[str, Range]
 
     @classmethod
     def of(cls, env: Env) -> "Task":
-        states = {
-            name: given if isinstance(given, dict) else {"start": given}
-            for name, given in env.states.items()
-        }
+        states = _with_key("start", env.states)
+        disturbances = _signals(Disturbance, _with_key("range", env.disturbances), "disturbances")
+        for name, given in disturbances.items():
+            if not given.measured and (given.noise or given.sensor):
+                raise BadInput(f"{env.id}: disturbances.{name} has a sensor. Add measured: true.")
         return cls(
             file=env.id,
             plant=str(env.plant),
@@ -105,7 +159,8 @@ class Task:
             states=_signals(State, states, "states"),
             inputs=_signals(Input, env.inputs, "inputs"),
             outputs=_signals(Output, env.outputs, "outputs"),
-            disturbances=_ranges(env.disturbances, "disturbances"),
+            disturbances={name: given.range for name, given in disturbances.items()},
+            feedforward={name: given for name, given in disturbances.items() if given.measured},
             parameters=_ranges(env.parameters, "parameters"),
         )
 
@@ -138,10 +193,27 @@ class Task:
         """The indices of the outputs that have a setpoint."""
         return [i for i, output in enumerate(self.outputs.values()) if output.setpoint is not None]
 
+    @property
+    def fed_forward(self) -> list[int]:
+        """The indices of the disturbances that the controller can read."""
+        return [k for k, name in enumerate(self.disturbances) if name in self.feedforward]
+
+    @property
+    def sensors(self) -> list[Any]:
+        """The signals that the controller reads: the outputs, and then the disturbances."""
+        outputs = [output for output in self.outputs.values() if output.measured]
+        return [*outputs, *self.feedforward.values()]
+
+    @property
+    def signals(self) -> dict[str, Any]:
+        """The outputs and then the inputs, which are the signals that a review has figures for."""
+        return self.outputs | self.inputs
+
     def observation_names(self) -> list[str]:
-        """Names what the controller is given: the measured outputs, and then the setpoints."""
+        """Names what the controller is given: measured outputs, setpoints and disturbances."""
         names = list(self.outputs)
-        return [names[i] for i in self.measured] + [f"{names[i]}_setpoint" for i in self.tracked]
+        setpoints = [f"{names[i]}_setpoint" for i in self.tracked]
+        return [*(names[i] for i in self.measured), *setpoints, *self.feedforward]
 
     def check(self) -> None:
         """Refuses the task with its first fault, if it has any."""
@@ -152,6 +224,7 @@ class Task:
             self._bad_times(),
             self._bad_inputs(),
             self._bad_outputs(),
+            self._bad_requirements(),
         )
         fault = next(faults, None)
         if fault:
@@ -176,8 +249,12 @@ class Task:
     def _missing(self) -> Iterator[str]:
         if not self.inputs:
             yield "it has no inputs. Add one, as in inputs: {power: {min: 0, max: 100}}."
-        if not self.tracked:
-            yield "no output has a setpoint. Add one, as in outputs: {level: {setpoint: [1, 2]}}."
+        has_zone = any(output.has_limit and output.measured for output in self.outputs.values())
+        if not (self.tracked or has_zone):
+            yield (
+                "no output has a setpoint, and no measured one a limit. Add either, as in "
+                "outputs: {level: {setpoint: [1, 2]}}."
+            )
         if not self.measured:
             yield "no output is measured, so there is nothing to feed back. Measure one."
         for key in self.kind.required_keys:
@@ -208,6 +285,13 @@ class Task:
                 )
             if output.weight != 1 and output.setpoint is None:
                 yield f"outputs.{name} has a weight but no setpoint. Remove the weight."
+            if output.ramp and not isinstance(output.setpoint, list | dict):
+                yield f"outputs.{name} has a ramp, so its setpoint needs a range. Give it one."
+            if output.period and output.has_limit:
+                yield f"outputs.{name} has a period, so it can have no min or max. Remove one."
+            for key in SENSOR_KEYS:
+                if getattr(output, key) and not output.measured:
+                    yield f"outputs.{name} is not measured, so it can have no {key}. Remove one."
         if follows_scenarios and any(given.at is not None for given in self.inputs.values()):
             yield "`at` is for a Gymnasium environment, whose outputs need it too."
 
@@ -222,9 +306,11 @@ class Task:
                 f"duration {self.duration:g} at dt {self.dt:g} is {self.steps:,.9g} samples, but "
                 f"must be {FEWEST_STEPS} to {MOST_STEPS:,}. {ONE_UNIT}"
             )
+        for name, given in self.signals.items():
+            if ends(given.delay)[1] > self.duration / 3:
+                section = "inputs" if name in self.inputs else "outputs"
+                yield f"{section}.{name}.delay is over a third of the duration. {ONE_UNIT}"
         for name, given in self.inputs.items():
-            if given.delay > self.duration / 3:
-                yield f"inputs.{name}.delay is over a third of the duration. {ONE_UNIT}"
             if given.rate is None or given.min is None or given.max is None:
                 continue
             if given.rate * self.duration < (given.max - given.min) / 10:
@@ -251,11 +337,34 @@ class Task:
             is_too_high = output.max is not None and high > output.max
             if is_too_low or is_too_high:
                 yield f"outputs.{name}.setpoint lies beyond that output's limit. Narrow it."
+            if output.sensor and not output.sensor[0] <= low <= high <= output.sensor[1]:
+                yield f"outputs.{name}.setpoint lies beyond that output's sensor. Narrow it."
+            if output.period and high - low > output.period:
+                yield f"outputs.{name}.setpoint spans more than its period. Use one unit for both."
+        for name, given in self.feedforward.items():
+            low, high = ends(given.range)
+            if given.sensor and not given.sensor[0] <= low <= high <= given.sensor[1]:
+                yield f"disturbances.{name}.range lies beyond its sensor. Narrow it."
+
+    def _bad_requirements(self) -> Iterator[str]:
+        for name, given in self.signals.items():
+            key = f"{'inputs' if name in self.inputs else 'outputs'}.{name}.require"
+            for figure, bound in given.require.items():
+                if figure not in given.figures:
+                    hint = suggest(str(figure), given.figures) or "Give it a setpoint or a limit."
+                    yield f"{key} names {figure}, which is no figure of that signal. {hint}"
+                elif type(bound) not in (int, float) or not 0 <= bound < math.inf:
+                    yield f"{key}.{figure} is {bound!r}. Give a number, 0 or more."
 
 
 def ends(value: Any) -> tuple[float, float]:
     """Returns the lowest and the highest value of a range. A number is both of its ends."""
     return (value[0], value[1]) if isinstance(value, list) else (value, value)
+
+
+def _with_key(key: str, section: dict[str, Any]) -> dict[str, Any]:
+    """Reads a signal that is given as a bare number or range as if that were under `key`."""
+    return {name: v if isinstance(v, dict) else {key: v} for name, v in section.items()}
 
 
 def _signals(schema: type[Signal], section: dict[str, Any], key: str) -> dict[str, Signal]:
@@ -264,7 +373,7 @@ def _signals(schema: type[Signal], section: dict[str, Any], key: str) -> dict[st
 
 def _signal(schema: Any, given: Any, key: str) -> Any:
     """Parses the keys of one signal into the dataclass `schema`."""
-    known = {field.name: field for field in fields(schema)}
+    known = {entry.name: entry for entry in fields(schema)}
     if not isinstance(given, dict | None):
         raise BadInput(f"{key} is {given!r}, but must hold keys. {suggest('', known)}")
     given = dict(given or {})
@@ -274,8 +383,8 @@ def _signal(schema: Any, given: Any, key: str) -> Any:
         if name not in known:
             hint = " A space must follow each colon." if ":" in str(name) else ""
             raise BadInput(f"Unknown key {key}.{name}. {suggest(str(name), known)}{hint}")
-    for name, field in known.items():
-        if field.default is MISSING and name not in given:
+    for name, entry in known.items():
+        if entry.default is MISSING and entry.default_factory is MISSING and name not in given:
             raise BadInput(f"{key}.{name} is missing. Give a number or a range.")
     values = {name: parse_value(known[name].type, given[name], f"{key}.{name}") for name in given}
     return schema(**values)

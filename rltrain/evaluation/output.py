@@ -32,6 +32,8 @@ RESULTS = (
     "typical.png",
     "worst.png",
     "step.png",
+    "load.png",
+    "sensitivity.png",
     "review.csv",
 )
 

@@ -82,11 +82,14 @@ class Paired(NamedTuple):
             "worse": f"The policy is worse than {name}",
             "unclear": f"These episodes cannot tell the policy from {name}",
         }
+        return f"{verdicts[self.outcome]}: {self.figures()}"
+
+    def figures(self) -> str:
         difference = number(self.difference.value)
         if self.difference.interval():
             difference += f" (95% interval {self.difference.interval()})"
         return (
-            f"{verdicts[self.outcome]}: its return is {number(self.policy)} against "
+            f"its return is {number(self.policy)} against "
             f"{number(self.baseline)}, a difference of {difference}. It wins {self.wins:,} of "
             f"{self.episodes:,} episodes ({self.wins / self.episodes:.0%})."
         )

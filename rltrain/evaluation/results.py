@@ -53,6 +53,11 @@ class Findings:
         """Whether there is more to show than the policy's mean return."""
         return bool(self.options.baseline)
 
+    @property
+    def passes(self) -> bool:
+        """Whether the policy does all that its problem requires."""
+        return True
+
     def returns(self, controller: str, point: int = 0) -> list[float]:
         return [one.episode.total for one in self._by_point[controller, point]]
 
@@ -111,6 +116,10 @@ class Findings:
     def method(self) -> str:
         """Returns what the page must explain besides its usual note on the method."""
         return ""
+
+    def listing(self) -> list[str]:
+        """Returns the lines that state the policy's control law, if it has one."""
+        return []
 
     def pictures(self) -> list[Picture]:
         from rltrain.evaluation import plots  # The import is late, since Matplotlib's is slow.

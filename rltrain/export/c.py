@@ -52,6 +52,7 @@ def export(deployment: Deployment, to: Path, settings: Settings) -> Written:
         "costs": costs,
         "seal": files.BLANK_SEAL,
         "notes": deployment.notes(),
+        "statement": deployment.statement(),
         "network": network,
         "constants": deployment.c_constants(network),
         "bounds": list(zip(*policy.actions.float32_bounds(), strict=True)),

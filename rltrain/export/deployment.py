@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from rltrain.agents.xqc import with_norms_folded
+from rltrain.config.schema import Settings
 from rltrain.export.c_network import Network
 from rltrain.policy.history import Frames, History
 from rltrain.policy.normalizer import IGNORED_STD, Normalizer
 from rltrain.policy.policy import Policy
-from rltrain.support.errors import RunFailed
+from rltrain.support.errors import BadInput, RunFailed
 
 # An export may differ from the policy by this share of the action range. Rounding in float32 stays
 # well below it.
@@ -53,6 +54,15 @@ class Deployment:
     @property
     def _history(self) -> History:
         return cast(History, self.policy.memory)
+
+    def judge(self, settings: Settings, allow_failing: bool, trust: Callable[[], None]) -> None:
+        """Refuses a policy that fails its task. `trust` must be called before any plant is run."""
+        if allow_failing:
+            raise BadInput("allow_failing is for a control task, which has a verdict. Drop it.")
+
+    def statement(self) -> list[str]:
+        """Returns the lines that state a control law in full."""
+        return []
 
     def notes(self, most_entries: int | None = None) -> list[str]:
         """Returns what whoever deploys the policy must know, for the terminal and the C header.

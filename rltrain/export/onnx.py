@@ -59,17 +59,20 @@ def _convert(deployment: Deployment) -> bytes:
     assert program is not None
     for node in program.model.graph:
         node.metadata_props.clear()  # These hold stack traces, with the paths of this machine.
-    program.model.metadata_props.update(_metadata(deployment.policy))
+    program.model.metadata_props.update(_metadata(deployment))
     return program.model_proto.SerializeToString()
 
 
-def _metadata(policy: Policy) -> dict[str, str]:
+def _metadata(deployment: Deployment) -> dict[str, str]:
+    policy = deployment.policy
     assert policy.usage is not None
     facts = {
         "observations": policy.observations.describe(),
         **policy.usage._asdict(),
         "constant_entries": policy.constant_entries(),
     }
+    if deployment.statement():
+        facts["law"] = deployment.statement()
     return {"checksum": files.BLANK_SEAL} | {key: json.dumps(fact) for key, fact in facts.items()}
 
 

@@ -93,6 +93,7 @@ class Policy:
         self.step = 0  # Training had made this many steps.
         self.places: np.ndarray | None = None  # It reads these entries of a larger observation.
         self.usage: Usage | None = None  # An old file that has left its run's folder lacks this.
+        self.verdict: dict[str, Any] | None = None  # Only a task's policy has been judged.
         self.reset()
 
     @staticmethod
@@ -221,6 +222,7 @@ class Policy:
             "settings": self.settings,
             "history": self.memory.length,
             "loop": None,
+            "verdict": self.verdict,
             "picture": self.picture._asdict() if self.picture else None,
             "usage": self.usage._asdict() if self.usage else None,
             "observations": self.observations.describe(),

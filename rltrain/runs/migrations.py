@@ -18,7 +18,7 @@ from rltrain.config.schema import Settings
 from rltrain.config.stored import Content
 from rltrain.support.arrays import derive
 
-FORMATS = {"summary": 1, "policy": 3, "checkpoint": 3}
+FORMATS = {"summary": 2, "policy": 4, "checkpoint": 4}
 # Format 1 did not say whether TD3 or DDPG had trained a policy. They have the same actor, and
 # none of these values shapes it.
 _PLAIN_ALGO = {
@@ -200,9 +200,60 @@ def _column(steps: list[Any], index: int) -> np.ndarray | None:
     return _stacked([None if step is None else step[index] for step in steps])
 
 
+def _policy_3_to_4(old: Content, file: Path) -> Content:
+    """A policy holds its verdict, and a control law may have an LQG and has a wider guard."""
+    loop = old["loop"] and _control_law_3_to_4(dict(old["loop"]))
+    return old | {"verdict": None, "loop": loop}
+
+
+def _control_law_3_to_4(law: Content) -> Content:
+    """The readings that were believed are now those on which the network may act.
+
+    The guard follows control/guard.py, as far as the law's own scales tell the task's ranges.
+    """
+    centre = law["centre"]
+    width = law["width"]
+    low = law.pop("lowest")
+    high = law.pop("highest")
+    sensors, setpoints = law["pid"]["estimate"].shape
+    is_sensor = np.arange(len(centre)) < sensors
+    span_low = np.minimum(centre - width / 2, 0)
+    span_high = np.maximum(centre + width / 2, 0)
+    reach = np.where(is_sensor, 10 * (span_high - span_low), 1e30)
+    # The old bounds lay two ranges beyond the usual setpoints, which themselves were in the range.
+    usual = np.where(is_sensor, 0, 2 * np.maximum((high - low) / 5, width))
+    guard = {
+        "lowest": np.minimum(span_low - reach, low),
+        "highest": np.maximum(span_high + reach, high),
+        "jump": np.minimum(width, 4999.5) * is_sensor,
+        "code": np.where(is_sensor | (span_low > -9999), -9999, 1e30),
+        "trained_low": np.minimum(low + usual, centre - 0.5001 * width),
+        "trained_high": np.maximum(high - usual, centre + 0.5001 * width),
+    }
+    return law | {
+        "pid": law["pid"] | {"lead": np.zeros(setpoints)},
+        "lqg": None,
+        "base_name": "pid",
+        "period": None,
+        "guard": guard,
+        "setpoint_entries": [sensors, sensors + setpoints],
+        "pairs": np.zeros((sensors, setpoints)),
+        "steepest": None,
+    }
+
+
+def _checkpoint_3_to_4(state: Content, file: Path) -> Content:
+    policies = state["results"]["policies"]
+    policies |= {which: _policy_3_to_4(policy, file) for which, policy in policies.items()}
+    return state
+
+
 MIGRATIONS: dict[tuple[str, int], Callable[[Content, Path], Content]] = {
     ("policy", 1): _policy_1_to_2,
     ("policy", 2): _policy_2_to_3,
+    ("policy", 3): _policy_3_to_4,
+    ("summary", 1): lambda summary, _: summary | {"verdict": None},
     ("checkpoint", 1): _checkpoint_1_to_2,
     ("checkpoint", 2): _checkpoint_2_to_3,
+    ("checkpoint", 3): _checkpoint_3_to_4,
 }

@@ -24,7 +24,7 @@ from rltrain.support.files import user_path
 from rltrain.support.imports import locate
 
 # This class opens a policy file that holds a control law, under the key "loop".
-WITH_CONTROL_LAW = "rltrain.control.controller:TaskPolicy"
+WITH_CONTROL_LAW = "rltrain.control.service:TaskPolicy"
 
 
 def load_policy(
@@ -111,6 +111,7 @@ def _open(file: Path, actor_class: Callable[[Network], ActorClass | None]) -> Po
     spaces = Spaces(observations, actions, kind.load_memory(state), picture)
     policy = blank_policy(spaces, algo, network, actor, kind)
     policy.usage = Usage(**state["usage"]) if state["usage"] else None
+    policy.verdict = state["verdict"]
     try:
         policy.load_state_dict(state)
     except RuntimeError as error:

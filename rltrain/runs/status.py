@@ -7,10 +7,12 @@ from typing import Any, Protocol
 
 from rltrain.config.algorithms import ALGORITHMS, UNUSED_BY_APG, preset_name
 from rltrain.config.names import method_name
+from rltrain.config.problems import BUILT_IN
 from rltrain.config.schema import TASK_SECTIONS, Settings
 from rltrain.runs import provenance
 from rltrain.runs.folder import RunFolder, Summary
 from rltrain.runs.provenance import git, versions
+from rltrain.support.errors import FailsTask
 from rltrain.support.terminal import Terminal, command, number, say
 
 SHOW_SECONDS = 0.25  # The display is refreshed this often, which looks live and costs little.
@@ -152,12 +154,13 @@ def conclude(summary: Summary, needs_python: bool = False) -> int:
             say(command("rltrain", "resume", folder))
         return 128 + summary["signal"]
     baseline = summary.get("baseline")
-    eval_options = []
-    if baseline:
-        say(f"{_final_line(summary)}.\n{baseline['verdict']}\nNext:")
-        eval_options += [f"baseline={baseline['name']}", "trace=true"]
-    else:
-        say(f"{_final_line(summary)}. Next:")
+    verdict = summary.get("verdict")
+    findings = [verdict["text"]] if verdict else []
+    # A task's verdict has weighed its built-in controllers already, and on more episodes.
+    if baseline and not (verdict and baseline["name"] in BUILT_IN):
+        findings.append(baseline["verdict"])
+    say(("\n" if findings else " ").join([f"{_final_line(summary)}.", *findings, "Next:"]))
+    eval_options = [f"baseline={baseline['name']}", "trace=true"] if baseline else []
     if summary.get("action_gap") is not None:  # The run had no environment.
         eval_options.append("env=module:Class")
     say(command("tensorboard", "--logdir", folder))
@@ -165,8 +168,16 @@ def conclude(summary: Summary, needs_python: bool = False) -> int:
         say(f"  rltrain.evaluate({folder!r}, env=...)")
     else:
         say(command("rltrain", "eval", folder, *eval_options))
+    if fails_task(summary):
+        return FailsTask.exit_code
     say(command("rltrain", "export", folder))
     return 0
+
+
+def fails_task(summary: Summary) -> bool:
+    """Tells whether the run has finished with a controller that does not pass its task."""
+    verdict = summary.get("verdict")
+    return summary.get("status") == "finished" and bool(verdict and not verdict["passes"])
 
 
 def _final_line(summary: Summary) -> str:

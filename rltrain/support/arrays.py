@@ -46,6 +46,11 @@ def limited(x: Array, low: Array, high: Array) -> Array:
     return library.minimum(library.maximum(x, low), high)
 
 
+def wrapped(x: Array, period: Array) -> Array:
+    """Adds the whole periods that bring `x` within half a period of zero."""
+    return x - period * library_of(x).round(x / period)
+
+
 def converted(record: Any, convert: Any) -> Any:
     """Returns a NamedTuple with each array converted, also in the NamedTuples that it holds."""
     if hasattr(record, "_fields"):

@@ -29,6 +29,12 @@ class RunFailed(RltrainError):
     """A run that had started cannot go on."""
 
 
+class FailsTask(RltrainError):
+    """A controller does not do what its task asks."""
+
+    exit_code = 3
+
+
 class Stopped(BaseException):
     """A signal other than Ctrl-C's has come. Like an interrupt, this passes `except Exception`."""
 

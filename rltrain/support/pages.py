@@ -45,6 +45,7 @@ class Panel(NamedTuple):
     title: str
     lines: Sequence[Line]
     limits: Sequence[float] = ()
+    is_logarithmic: bool = False
 
 
 def plot_signals(panels: Sequence[Panel], xlabel: str, columns: int = 1) -> bytes:
@@ -61,6 +62,8 @@ def plot_signals(panels: Sequence[Panel], xlabel: str, columns: int = 1) -> byte
                 legend[line.label] = axes.plot(line.times, line.values, **style)[0]
             for limit in panel.limits:
                 legend["limit"] = axes.axhline(limit, **LIMIT_STYLE)
+            if panel.is_logarithmic:
+                axes.loglog()
             axes.set_title(panel.title, loc="left", fontsize=10)
             is_lowest = place + columns >= len(panels)
             axes.tick_params(labelbottom=is_lowest)

@@ -146,6 +146,7 @@ class Run:
             weights[name] = weights[name][: self.policy.memory.size]
         self.policy.load_state_dict({"step": self.steps, "weights": weights})
         self.policy.usage = self._usage()
+        self.policy.verdict = self.schedule.selection.verdict()
 
     def _usage(self) -> Usage:
         if not self.envs:
@@ -195,6 +196,7 @@ class Run:
             "eval_return": self.results.last_return,
             "best_eval_return": self.results.best_return,
             "baseline": self.baseline.beside(self.results.last_returns) if self.baseline else None,
+            "verdict": self.policy.verdict,
             "action_gap": self.results.action_gap,
             "train_return": self.monitor.recent_return,
             "steps_per_second": self.clock.speed(),

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from task_plants import LAG, PI, bench, write
 
-from rltrain.control.review import examine
+from rltrain.control.scorer import Scorer
 from rltrain.evaluation.baseline import NamedController
 
 
 def figures_of_pi(loop, kp, ki):
     named = NamedController("task_plants:PI", "baseline", None, {"kp": kp, "ki": ki})
-    return examine(loop, partial(named.controlling, loop), range(2)).figures
+    return Scorer(loop).score(partial(named.controlling, loop), in_full=True).figures
 
 
 @pytest.mark.parametrize(("kp", "ki", "delay"), [(1.0, 0.12, 2), (2.0, 0.15, 1)])

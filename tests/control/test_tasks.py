@@ -19,7 +19,7 @@ from rltrain.config.compose import Composer
 from rltrain.control import scenarios, settling
 from rltrain.control.apg import APG
 from rltrain.control.autotune import WHERE_FAST, Effort
-from rltrain.control.controller import ACTION, PHASE, STATUS, TAKING_OVER
+from rltrain.control.service import ACTION, PHASE, STATUS, TAKING_OVER
 from rltrain.sweep import plan
 from rltrain.training import session
 from rltrain.training.run import Run
@@ -48,7 +48,7 @@ def signal(section, **keys):
 @pytest.fixture
 def few_trials(monkeypatch):
     """In a short run, the usual trials of model selection would take longer than the training."""
-    monkeypatch.setattr("rltrain.control.training.TRIALS", 6)
+    monkeypatch.setattr("rltrain.control.selection.TRIALS", 6)
 
 
 @pytest.fixture(scope="module")

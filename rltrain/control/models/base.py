@@ -42,6 +42,7 @@ class Model(ABC):
 
     is_fast = True  # Hundreds of episodes take little longer than one.
     is_continuous = True  # It can be stepped by a part of a sample.
+    variants = 1  # A fitted model has several, which episodes with `is_varied` take by their seed.
     fault = ""  # A model that knows why it last gave NaN says so here.
 
     def __init__(self, task: Task) -> None:
@@ -101,7 +102,7 @@ class StateModel(Model):
 
     def step(self, time: float, spans: Sequence[float], drives: np.ndarray) -> np.ndarray:
         self.past.append((time, self.x, drives))
-        self.x, outputs = self._sample(time, spans, self.x, drives, self.constants)
+        self.x, outputs = self.sample(time, spans, self.x, drives, self.constants)
         return outputs
 
     def abandon(self, episodes: np.ndarray) -> None:
@@ -121,12 +122,12 @@ class StateModel(Model):
         x = np.concatenate(past_x)
         drives = np.concatenate(past_drives, axis=1)
         constants = np.tile(self.constants, (len(past), 1))
-        nominal = np.hstack(self._sample(time, spans, x, drives, constants))
+        nominal = np.hstack(self.sample(time, spans, x, drives, constants))
 
         def difference(argument: np.ndarray, column: int, nudge: float) -> np.ndarray:
             before = argument[:, column].copy()
             argument[:, column] += nudge
-            nudged = np.hstack(self._sample(time, spans, x, drives, constants))
+            nudged = np.hstack(self.sample(time, spans, x, drives, constants))
             argument[:, column] = before
             return (nudged - nominal) / nudge
 
@@ -145,7 +146,7 @@ class StateModel(Model):
         found = found.reshape(len(past), episodes, *found.shape[1:])
         return np.broadcast_to(found, (len(self.past), *found.shape[1:]))
 
-    def _sample(
+    def sample(
         self, time: Any, spans: Sequence[float], x: np.ndarray, drives: Any, constants: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns the states and the outputs after one sample."""

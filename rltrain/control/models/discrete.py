@@ -35,7 +35,7 @@ def refuse_other_dt(task: Task, period: float) -> None:
 
 def has_whole_delays(task: Task, period: float) -> bool:
     """Tells whether each input changes between two of the plant's steps, and never within one."""
-    return all(_is_multiple(given.delay, period) for given in task.inputs.values())
+    return all(_is_multiple(ends(given.delay)[0], period) for given in task.inputs.values())
 
 
 def sampled(plant: StateModel, period: float) -> StateModel:
@@ -122,12 +122,12 @@ def _with_shorter_delays(task: Task, period: float, is_direct: np.ndarray) -> Ta
     inputs = dict(task.inputs)
     for place in np.flatnonzero(is_direct[: len(inputs)]):
         name = list(inputs)[place]
-        periods = round(inputs[name].delay / period, 6)
-        if periods < 1:
+        periods = [round(delay / period, 6) for delay in ends(inputs[name].delay)]
+        if periods[0] < 1:
             raise BadInput(
                 f"{task.plant} has feedthrough from {name}: an output depends on the command that "
                 f"is computed from it, which is an algebraic loop. Set inputs.{name}.delay to "
                 f"{period:g} or more, or discretise a plant without feedthrough by zero-order hold."
             )
-        inputs[name] = replace(inputs[name], delay=(periods - 1) * period)
+        inputs[name] = replace(inputs[name], delay=[(count - 1) * period for count in periods])
     return replace(task, inputs=inputs)

@@ -15,6 +15,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
+from cProfile import Profile
 from types import CodeType, FrameType
 from typing import Any
 
@@ -166,7 +167,9 @@ class BatchFunction:
         try:
             yield
         finally:
-            sys.setprofile(profiler)
+            sys.setprofile(profiler if callable(profiler) else None)
+            if isinstance(profiler, Profile):  # cProfile can only be put back by its own method.
+                profiler.enable()
 
     def _place_of(self, error: Exception) -> str:
         """Returns where in the user's code the error arose, as the words " at FILE, line N"."""

@@ -8,6 +8,7 @@ instance of it is built for each episode that is played at the same time.
 import random
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from numbers import Real
 from typing import Any
 
@@ -27,6 +28,7 @@ from rltrain.support.errors import BadInput
 # If nothing gives an episode's length, a trial episode must reach its time limit within this many
 # steps. The bound keeps an environment that has no limit from being stepped for ever.
 LONGEST_TRIAL = 2_000
+LONGEST_RUN = 20  # A lengthened episode may last so many durations.
 A_MACHINE = (
     "does not repeat itself for one seed, as if it were a real machine. A task is tuned on "
     "thousands of episodes, so nothing was moved. Seed the simulator in reset(), or log the "
@@ -39,13 +41,14 @@ class GymModel(Model):
 
     is_fast = False
     is_continuous = False
+    is_lengthened = False  # The next episodes go on beyond the time limit, if the plant allows.
 
     def __init__(self, task: Task, settings: Env, training: bool) -> None:
         super().__init__(task)
         self.spec = load(task.plant)
         self.training = training
         self.settings = replace(settings, id=task.plant, num_envs=1)
-        self.envs: list[Any] = []
+        self.built: dict[bool, list[Any]] = {False: [], True: []}
         env = self._add_env()
         try:
             if is_batch(env):
@@ -62,6 +65,10 @@ class GymModel(Model):
             self.close()
             raise
 
+    @property
+    def envs(self) -> list[Any]:
+        return self.built[self.is_lengthened]
+
     def begin(self, draws: Draws, drive: np.ndarray) -> np.ndarray:
         while len(self.envs) < len(drive):
             self._add_env()
@@ -77,7 +84,14 @@ class GymModel(Model):
         self.rewards = np.zeros(len(actions))
         for i in np.flatnonzero(self.is_running).tolist():
             action = self._shaped(actions[i])
-            obs, reward, terminated, truncated, self.info = self.envs[i].step(action)
+            try:
+                obs, reward, terminated, truncated, self.info = self.envs[i].step(action)
+            except Exception:
+                # A plant need not work beyond its time limit, where a table of setpoints may end.
+                if round(time / self.task.dt) < self.task.steps:
+                    raise
+                self.truncated[i] = True
+                continue
             self.obs[i] = self.observations.flatten(obs)
             self.rewards[i] = as_reward(reward)
             self.terminated[i] = terminated
@@ -92,11 +106,14 @@ class GymModel(Model):
         self.truncated = self.truncated | episodes
 
     def close(self) -> None:
-        for env in self.envs:
+        for env in chain(*self.built.values()):
             env.close()
 
     def _add_env(self) -> Any:
-        self.envs.append(Source(self.settings).make(self.spec, self.training, 1, {}))
+        settings = self.settings
+        if self.is_lengthened:
+            settings = replace(settings, max_episode_steps=LONGEST_RUN * self.task.steps)
+        self.envs.append(Source(settings).make(self.spec, self.training, 1, {}))
         return self.envs[-1]
 
     def _reset(self, env: Any, seed: int) -> np.ndarray:

@@ -94,6 +94,15 @@ def _gelu_backward(grad: Value, x: Value) -> Value:
     return grad * (_normal_cdf(x) + x * exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)))
 
 
+def _round(x: Value) -> Value:
+    """From 2^23 on a float32 has no fraction, so adding that rounds to the nearest even number."""
+    if x.kind != FLOAT:
+        raise TypeError
+    size = maths.absolute(x)
+    rounded = size + 2.0**23 - 2.0**23
+    return where(size < 2.0**23, where(x < 0, -rounded, rounded), x)
+
+
 def _sign(x: Value) -> Value:
     return (x > 0) - (x < 0)
 
@@ -126,6 +135,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "exp": exp,
     "log": maths.log,
     "abs": maths.absolute,
+    "round": _round,
     "sgn": _sign,
     "sign": _sign,
     # Choices.

@@ -1,0 +1,124 @@
+"""Model selection for a task: it keeps the best controller that training has tried.
+
+The first controller tried is the base itself. So training that goes wrong, by a gradient that
+explodes or a critic that errs, costs only time.
+
+A controller that passes is better than one that only settles, and that is better than the rest.
+Among equals the lower cost under domain randomisation wins, if the scorer also finds it cheaper
+than the base. A network must not give up what a base that settles has: it leaves no more offset,
+still settles after a step and follows a ramp, bears as many trials of robustness, and moves the
+inputs at most MOST_MOVES times as much.
+"""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from rltrain.agents.base import Selection
+from rltrain.config.algorithms import ALGORITHMS
+from rltrain.config.schema import Settings
+from rltrain.control import scenarios, settling, verdict
+from rltrain.control.scorer import Scorecard, Scorer
+from rltrain.control.service import TaskPolicy
+from rltrain.replay.transitions import Steps
+
+TRIALS = 10  # A run tries its policy this often. Each trial costs as much as a few updates.
+MOST_MOVES = 2.75
+LEAST_GAIN = 0.005  # A network that saves less than this share of the base's cost is not kept.
+RAMP_ERROR = 0.005  # A ramp that is trailed by less than this share of the width is followed.
+
+
+class ModelSelection(Selection):
+    def __init__(
+        self,
+        settings: Settings,
+        policy: nn.Module,
+        candidate: TaskPolicy,
+        scorer: Scorer,
+        cards: dict[str, Scorecard],
+    ) -> None:
+        """`candidate` is a policy on the CPU to try weights in. `cards` may hold the bases'."""
+        super().__init__(policy)
+        self.last_step = settings.steps
+        self.explores = not ALGORITHMS[settings.algo.name].unrolls
+        self.candidate = candidate
+        self.scorer = scorer
+        self.loop = scorer.loop
+        law = candidate.law
+        self.randomised = scenarios.drawn(self.loop.model, scorer.seeds, self.loop.task.spread)
+        self.cards = cards or {
+            name: self._card(candidate.built_in(name)) for name in law.base_names
+        }
+        self.base = self.cards[law.base_name]
+        base = candidate.built_in(law.base_name)
+        self.base_trials = settling.robust_trials(self.loop, base) if self.base.settles else 0
+        # The correction is still zero, so what is kept is the base.
+        self.kept = self._snapshot()
+        self.kept_merit = self._merit(base)
+        self.kept_card = self.base
+
+    def observe(self, steps: Steps | None, before: int, total: int, earned: int) -> int:
+        if total * TRIALS // self.last_step > before * TRIALS // self.last_step:
+            self._try(self._snapshot())
+        return earned
+
+    def weights(self) -> dict[str, Tensor]:
+        return self.kept
+
+    def verdict(self) -> dict[str, Any]:
+        cards = self.cards | {verdict.POLICY: self.kept_card}
+        return verdict.stored(self.loop.task, cards, self.explores)
+
+    def _try(self, weights: dict[str, Tensor]) -> None:
+        """The cheap tests come first."""
+        if not all(tensor.isfinite().all() for tensor in weights.values()):
+            return
+        candidate = self.candidate
+        candidate.network.load_state_dict(weights)
+        merit = self._merit(candidate)
+        if merit >= self.kept_merit and not self.kept_card.faults:
+            return
+        if self.base_trials and settling.robust_trials(self.loop, candidate) < self.base_trials:
+            return
+        card = self._card(candidate)
+        base_cost = self.base.costs.mean()
+        is_cheaper = card.costs.mean() < base_cost - LEAST_GAIN * abs(base_cost)
+        is_better = (card.rank[:2], merit) < (self.kept_card.rank[:2], self.kept_merit)
+        is_worth_it = is_cheaper or card.rank[:2] < self.base.rank[:2]
+        if is_better and is_worth_it and (not self.base.settles or self._keeps_up(card)):
+            self.kept = weights
+            self.kept_merit = merit
+            self.kept_card = card
+
+    def _keeps_up(self, card: Scorecard) -> bool:
+        task = self.loop.task
+        widths = dict(zip(task.outputs, self.scorer.cost.width, strict=True))
+        for (name, figure), of_base in self.base.figures.items():
+            most = {
+                "offset": max(of_base, settling.NO_OFFSET * widths.get(name, 0)),
+                "ramp_error": max(of_base, RAMP_ERROR * widths.get(name, 0)),
+                "settling_time": max(of_base, task.duration),
+                "moves": MOST_MOVES * of_base,
+            }
+            if card.figures.get((name, figure), 0) > most.get(figure, np.inf):
+                return False
+        return True
+
+    def _merit(self, policy: TaskPolicy) -> float:
+        return float(self.loop.run(policy, self.randomised).ranking_costs().mean())
+
+    def _card(self, policy: TaskPolicy) -> Scorecard:
+        return self.scorer.score(lambda _: policy)
+
+    def _snapshot(self) -> dict[str, Tensor]:
+        return {name: tensor.clone() for name, tensor in self.policy.state_dict().items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"kept": self.kept, "merit": self.kept_merit}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.kept = {name: tensor.clone() for name, tensor in state["kept"].items()}
+        self.kept_merit = state["merit"]
+        self.candidate.network.load_state_dict(self.kept)
+        self.kept_card = self._card(self.candidate)
