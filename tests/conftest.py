@@ -66,11 +66,14 @@ def _with_one_onnx_registry():
 
 @pytest.fixture(scope="module")
 def quick_tuning():
-    """Tunes a task's PID with little effort. Yields the usual effort."""
-    usual = autotune.WHERE_FAST
-    little = autotune.Effort(2, 8, 6, 0)
-    with mock.patch.multiple(autotune, WHERE_FAST=little, WHERE_SLOW=little):
-        yield usual
+    """Tunes a task's bases with little effort, and tries its network seldom."""
+    little = autotune.Effort(1, 8, 6, 0)
+    with (
+        mock.patch.multiple(autotune, WHERE_FAST=little, WHERE_SLOW=little, MOST_COUNTED=4),
+        mock.patch("rltrain.control.selection.TRIALS", 2),
+        mock.patch.multiple("rltrain.control.scorer", FAST_EPISODES=16, SLOW_EPISODES=6),
+    ):
+        yield
 
 
 class Result(NamedTuple):

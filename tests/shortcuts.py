@@ -15,3 +15,10 @@ with_rough_fits = mock.patch.multiple(
     QUICK_ITERATIONS=3,
     ITERATIONS=8,
 )
+
+
+# Model selection keeps every network that it tries, so that one is there to be tested.
+keeping_the_network = mock.patch(
+    "rltrain.control.selection.ModelSelection._try",
+    lambda selection, weights: setattr(selection, "kept", weights),
+)

@@ -33,6 +33,8 @@ LAG = {  # This is the rest of a task for the forms of 2 / (5 s + 1) below.
 }
 SCIPY_LAG = signal.lti([2], [5, 1])
 SCIPY_STEPS = signal.dlti([2 - 2 * math.exp(-0.1)], [1, -math.exp(-0.1)], dt=0.5)
+RESONANT = signal.lti([1.5, 0.2, 25], [1, 0.2, 25, 0])  # 1 / s + 0.5 s / (s^2 + 0.2 s + 25)
+SATELLITE = signal.StateSpace([[0, 10], [-10, 0]], np.eye(2), [[1, 10], [-10, 1]], np.zeros((2, 2)))
 QUICK = ["steps=20", "hparams.batch_size=16", "eval.every=10", "eval.episodes=4"]
 
 
@@ -62,6 +64,25 @@ def heater(t, x, u, params):
 
 def lag(t, x, u, params):
     return [(2 * u[0] - x[0]) / 5]
+
+
+def daily(t, x, u, params):
+    return [(2 * u[0] + math.sin(t / 3) - x[0]) / 5]
+
+
+def boat(t, x, u, params):
+    """A current turns it, and its engine warms a room."""
+    _, turn, room = x
+    rudder, heat, current = u
+    return [turn, (rudder + current - turn) / 2, (heat - room) / 3]
+
+
+def compass(t, x, u, params):
+    return [x[0] % 360, x[2]]
+
+
+def unit_feedback(obs):
+    return obs[2:] - obs[:2]
 
 
 def doubled(t, x, u, params):

@@ -210,4 +210,8 @@ def test_task_check_reviews_an_example(script, quick_tuning):
     output = script(
         "task-check", "motor", "--seeds=0", "--overrides", "env.duration=1", *SMALL_TASK
     )
-    assert_says(output, "seed 0: cost #, # of the PID's; offset #%")
+    assert_says(output, "seed 0: policy #", "lqg #", "offset #%")
+
+
+def test_margin_check_compares_a_random_loop(script):
+    assert_says(script("margin-check", "--loops=1"), "worst error: gain #%, delay #%, disk #%")

@@ -7,7 +7,7 @@ rltrain trains controllers on Gymnasium environments with continuous actions.
 
   rltrain algo=td3 env=Pendulum-v1                train
   rltrain env=motor:Motor                         train on your own class, with no tuning
-  rltrain env=heater.yaml                         train on a control task, from a tuned PID
+  rltrain env=heater.yaml                         train on a control task, from a tuned PID or LQG
   rltrain fit log.csv inputs=valve outputs=temp   make a task's plant from a log
   rltrain -m algo=ddpg,td3 seed=0,1,2 jobs=2      sweep, and compare the results
   rltrain -m tune=td3 env=Pendulum-v1 jobs=2      tune with Optuna
@@ -42,7 +42,8 @@ Options
   --config-name FILE      start from this file, such as a run's config.yaml
 
 Each command has its own --help. Repeating a command with the same out= continues it.
-Exit codes: 0 done, 1 the run failed, 2 bad input, 128+N stopped by signal N."""
+Exit codes: 0 done, 1 the run failed, 2 bad input, 3 the controller fails its task,
+128+N stopped by signal N."""
 
 RESUME = """\
 rltrain resume RUN [key=value ...]
@@ -70,7 +71,8 @@ Scores a saved policy without noise. It imports the run's environment module.
   rltrain eval RUN policy=best video=true         also writes RUN/best.mp4
 
 Episode i is reset with seed + i. eval.max_steps caps episodes that have no time limit.
-A control task is compared with its tuned PID, baseline=pid, and to=FOLDER adds review.csv."""
+A control task is compared with its tuned PID, or with baseline=lqg, and to=FOLDER adds review.csv.
+The exit code is 3 if the controller fails its task."""
 
 EXPORT = """\
 rltrain export RUN [policy=latest|best|STEP] [to=FILE]
@@ -80,7 +82,8 @@ wrote. ONNX needs the export extra, and C needs nothing.
 
   rltrain export RUN                              writes RUN/policy.onnx
   rltrain export RUN policy=best to=motor.c       writes motor.c and motor.h
-  rltrain export RUN policy=pid to=pid.c          a control task's tuned PID alone
+  rltrain export RUN policy=pid to=pid.c          a control task's tuned PID alone, or its lqg
+  rltrain export RUN allow_failing=true           also a controller that fails its task
 
 Wrappers are not exported. If they change observations or actions, apply them yourself and add
 wrappers_applied=true."""

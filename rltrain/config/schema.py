@@ -198,7 +198,7 @@ class Env:
     environment](batches.md)."""
     subprocess: bool = operational()
     """Step each environment in a process of its own."""
-    # control/task.py reads a control task's keys. Its PID is tuned for them, so they cannot change.
+    # control/task.py reads a control task's keys. Its bases are tuned for them, so none can change.
     plant: str | None = fixed(earlier=None)
     """A [task file's](task-file.md) key, as are `env.output`, `env.dt`, `env.duration`,
     `env.max_step`, `env.states`, `env.inputs`, `env.outputs`, `env.disturbances`,
@@ -393,7 +393,7 @@ class Eval:
     video: bool = operational()
     """A GIF in TensorBoard at each evaluation (`video` extra)."""
     baseline: str | None = operational(earlier=None)
-    """[A controller](commands.md#eval) to score beside the run; a task has `pid`."""
+    """[A controller](commands.md#eval) to score beside the run; a task has `pid` and `lqg`."""
 
 
 @dataclass(frozen=True)

@@ -244,8 +244,12 @@ class ControlLaw(NamedTuple):
     @classmethod
     def from_description(cls, values: dict[str, Any]) -> "ControlLaw":
         lqg = Lqg(**values["lqg"]) if values["lqg"] else None
-        parts = {"pid": Pid(**values["pid"]), "lqg": lqg, "guard": Guard(**values["guard"])}
-        return cls(**values | parts).in_float32()
+        parts: dict[str, Any] = {
+            "pid": Pid(**values["pid"]),
+            "lqg": lqg,
+            "guard": Guard(**values["guard"]),
+        }
+        return cls(**values)._replace(**parts).in_float32()
 
     def in_float32(self) -> "ControlLaw":
         """Returns the law in the precision in which training, Python, ONNX and C all run it."""
@@ -276,6 +280,7 @@ class ControlLaw(NamedTuple):
 
     def _led(self, setpoints: Array, ramp: Array) -> tuple[Array, Array]:
         """Returns the setpoints with their lead, and the memory's new part for the ramp."""
+        assert self.steepest is not None
         count = setpoints.shape[-1]
         change = setpoints - ramp[..., :count]
         if self.period is not None:

@@ -45,7 +45,7 @@ def sensor_guard(simulation: Simulation, centre: np.ndarray, width: np.ndarray) 
             jump = min(width[entry], -FAULT_CODE / 2)
             rows.append([min(span) - reach, max(span) + reach, jump, FAULT_CODE])
     anywhere = np.full(len(rows), NO_BOUND)
-    return Guard(*np.clip(rows, -NO_BOUND, NO_BOUND).T, -anywhere, anywhere)
+    return Guard._make([*np.clip(rows, -NO_BOUND, NO_BOUND).T, -anywhere, anywhere])
 
 
 def with_trained_range(law: ControlLaw, simulation: Simulation, usual: np.ndarray) -> ControlLaw:

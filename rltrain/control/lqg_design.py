@@ -44,7 +44,7 @@ MEASURED_DRIFT = 30.0  # A measured disturbance counts as so many times faster, 
 UNREGULATED_WEIGHT = 0.03
 # The integral's time constant is at most this share of a duration. An episode's cost hardly shows a
 # slow tail, so the tuning would leave one.
-SLOWEST_WASHOUT = 0.1
+SLOWEST_WASHOUT = 0.5
 
 
 class LqgStructure:
@@ -139,7 +139,7 @@ class LqgStructure:
         rest = outputs @ np.linalg.inv(np.eye(len(self.held)) - self.held + self.moved @ gain)
         unexplained = self.estimate.T @ (np.eye(len(noise)) - self.sensing @ kalman)
         inverse = np.linalg.pinv(rest @ self.moved)
-        pace = 1 / (1 + SLOWEST_WASHOUT * self.task.steps / (1 + weights["washout"] ** 0.5))
+        pace = 1 / (1 + SLOWEST_WASHOUT * self.task.steps / (1 + 10 * np.exp(v["washout"][0])))
         steady = np.linalg.solve(
             np.eye(len(kalman)) - remaining @ self.model,
             np.hstack([kalman, remaining @ self.drive]),

@@ -67,12 +67,12 @@ class Margins(NamedTuple):
     sensitivity: tuple[np.ndarray, np.ndarray] | None
 
 
-def margins(loop: ClosedLoop, controller_for: ControllerFor, rest: Rest) -> Margins:
-    """A margin beyond the end of its scale is given as that end."""
+def margins(loop: ClosedLoop, rest: Rest, controller_for: ControllerFor | None) -> Margins:
+    """Without a controller, they are the linear model's alone. Each is at most its scale's end."""
     task = loop.task
     longest = task.steps / 4
     is_free = ~rest.is_pinned & ~rest.is_out_of_reach[:, None]
-    if any(rest.instabilities) or not is_free.any():
+    if any(rest.instabilities) or rest.is_stuck.any() or not is_free.any():
         nothing = np.full(len(task.inputs), np.nan)
         return Margins(nothing, nothing, np.nan, None)
 
@@ -100,7 +100,9 @@ def margins(loop: ClosedLoop, controller_for: ControllerFor, rest: Rest) -> Marg
     is_tried = ((points == positions.argmin(axis=0)) | ~is_linear[points]) & is_free[..., None]
     trials = np.argwhere(is_tried)
     has_model = is_linear[trials[:, 0]]
-    positions[is_tried] = _confirmed(loop, controller_for, trials, positions[is_tried], has_model)
+    if controller_for:
+        linear = positions[is_tried]
+        positions[is_tried] = _confirmed(loop, controller_for, trials, linear, has_model)
     worst = np.where(is_free.any(axis=0)[:, None], positions.min(axis=0), np.nan)
     factors, delays = _factors_and_delays(worst, longest)
     gain = factors[:, [MORE_GAIN, LESS_GAIN]].min(axis=1)
@@ -227,15 +229,15 @@ def _is_unstable(
     scenario.adaptation[: 2 * window] = min(ADAPTATIONS / window, 1)
     simulation = loop.run(controller_for(grid.size), scenario)
 
-    early = motion(simulation.commands[-2 * window : -window]).max(axis=1).reshape(grid.shape)
-    late = motion(simulation.commands[-window:]).max(axis=1).reshape(grid.shape)
+    windows = np.split(simulation.commands[-3 * window :], 3)
+    first, early, late = (motion(part).max(axis=1).reshape(grid.shape) for part in windows)
     errors = simulation.cost.errors(simulation.outputs[-window:], simulation.setpoints[-window:])
     error = errors.mean(axis=0).reshape(grid.shape)
     length = simulation.is_played.sum(axis=0).reshape(grid.shape)
     kept = KEPT_MOTION[trials[:, 2:]]
     has_model = has_model[:, None]
     background = ABOVE_NOMINAL * late[:, :1]
-    grows = late > np.where(has_model, OVERRULING, kept) * early
+    grows = late > np.where(has_model, OVERRULING * np.maximum(first, early), kept * early)
     lasts = late > np.where(has_model, kept, kept / 2) * early
     is_unstable = grows & (late > background + NOISE_FLOOR)
     is_unstable |= lasts & (late > background + LARGE_MOTION)

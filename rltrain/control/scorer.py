@@ -23,7 +23,7 @@ import numpy as np
 from rltrain.control import scenarios, settling
 from rltrain.control.margins import Margins, margins
 from rltrain.control.scenarios import Scenario
-from rltrain.control.settling import TOLERANCE, Rest
+from rltrain.control.settling import NO_OFFSET, TOLERANCE, Rest
 from rltrain.control.simulation import ClosedLoop, ControllerFor, Simulation
 from rltrain.control.task import MARGINS
 from rltrain.support.terminal import number
@@ -52,6 +52,7 @@ class Scorecard(NamedTuple):
     costs: np.ndarray  # Each episode has this total cost.
     faults: list[Fault]
     limits: list[str]  # Each names an operating point that no controller could hold.
+    has_offset: bool  # An offset of over 0.1% may be allowed, but none is better.
     rest: Rest
     margins: Margins | None
 
@@ -62,9 +63,13 @@ class Scorecard(NamedTuple):
         )
 
     @property
-    def rank(self) -> tuple[bool, bool, float]:
-        """The better of two controllers has the lower rank."""
-        return not self.settles, bool(self.faults), float(self.costs.mean())
+    def grade(self) -> tuple[bool, bool, bool]:
+        """The better of two controllers has the lower grade, whatever they cost."""
+        return not self.settles, bool(self.faults), self.settles and self.has_offset
+
+    @property
+    def rank(self) -> tuple[Any, float]:
+        return self.grade, float(self.costs.mean())
 
 
 class Scorer:
@@ -102,16 +107,20 @@ class Scorer:
                 offsets = offsets[~np.isnan(offsets)]
                 if offsets.size:
                     figures[name, "offset"] = self._combined(offsets)
-        found = margins(self.loop, controller_for, rest) if needs_margins else None
+        found = margins(self.loop, rest, controller_for) if needs_margins else None
         for j, name in enumerate(task.inputs if found else ()):
             assert found
             values = (found.gain[j], found.delay[j], found.disk)
             figures |= {(name, key): float(x) for key, x in zip(MARGINS, values, strict=True)}
         order = [(name, key) for name, signal in task.signals.items() for key in signal.figures]
         figures = {key: figures[key] for key in order if key in figures}
-        limits = [self._point(rest.points, i) for i in np.flatnonzero(rest.is_out_of_reach)]
+        limits = [
+            self._point(rest.points, i) for i in np.flatnonzero(rest.is_out_of_reach).tolist()
+        ]
         faults = list(self._faults(figures, rest, diverged))
-        return Scorecard(figures, costs[0], faults, limits, rest, found)
+        is_off = np.abs(rest.offsets[within_reach]) > NO_OFFSET * self.cost.width[task.tracked]
+        has_offset = self.loop.simulation.follows_scenarios and bool(is_off.any())
+        return Scorecard(figures, costs[0], faults, limits, has_offset, rest, found)
 
     def responses(self, controller_for: ControllerFor, count: int) -> tuple[Figures, np.ndarray]:
         """Returns the figures of the episodes and the step tests, and each episode's cost.

@@ -3,11 +3,11 @@
 The first controller tried is the base itself. So training that goes wrong, by a gradient that
 explodes or a critic that errs, costs only time.
 
-A controller that passes is better than one that only settles, and that is better than the rest.
+A controller that passes without an offset is best, and one that does not even settle is worst.
 Among equals the lower cost under domain randomisation wins, if the scorer also finds it cheaper
 than the base. A network must not give up what a base that settles has: it leaves no more offset,
-still settles after a step and follows a ramp, bears as many trials of robustness, and moves the
-inputs at most MOST_MOVES times as much.
+still settles after a step and follows a ramp, bears as many trials of robustness, keeps its margins,
+and moves the inputs at most MOST_MOVES times as much.
 """
 
 from typing import Any
@@ -19,6 +19,7 @@ from rltrain.agents.base import Selection
 from rltrain.config.algorithms import ALGORITHMS
 from rltrain.config.schema import Settings
 from rltrain.control import scenarios, settling, verdict
+from rltrain.control.margins import margins
 from rltrain.control.scorer import Scorecard, Scorer
 from rltrain.control.service import TaskPolicy
 from rltrain.replay.transitions import Steps
@@ -26,6 +27,10 @@ from rltrain.replay.transitions import Steps
 TRIALS = 10  # A run tries its policy this often. Each trial costs as much as a few updates.
 MOST_MOVES = 2.75
 LEAST_GAIN = 0.005  # A network that saves less than this share of the base's cost is not kept.
+# A network keeps this share of its base's linear margins, the gain's in decibels, unless it has
+# this gain margin and a sample of delay margin.
+KEPT_MARGIN = 0.7
+ENOUGH_GAIN = 1.5
 RAMP_ERROR = 0.005  # A ramp that is trailed by less than this share of the width is followed.
 
 
@@ -84,8 +89,8 @@ class ModelSelection(Selection):
         card = self._card(candidate)
         base_cost = self.base.costs.mean()
         is_cheaper = card.costs.mean() < base_cost - LEAST_GAIN * abs(base_cost)
-        is_better = (card.rank[:2], merit) < (self.kept_card.rank[:2], self.kept_merit)
-        is_worth_it = is_cheaper or card.rank[:2] < self.base.rank[:2]
+        is_better = (card.grade, merit) < (self.kept_card.grade, self.kept_merit)
+        is_worth_it = is_cheaper or card.grade < self.base.grade
         if is_better and is_worth_it and (not self.base.settles or self._keeps_up(card)):
             self.kept = weights
             self.kept_merit = merit
@@ -94,16 +99,20 @@ class ModelSelection(Selection):
     def _keeps_up(self, card: Scorecard) -> bool:
         task = self.loop.task
         widths = dict(zip(task.outputs, self.scorer.cost.width, strict=True))
-        for (name, figure), of_base in self.base.figures.items():
+        for (name, figure), value in self.base.figures.items():
             most = {
-                "offset": max(of_base, settling.NO_OFFSET * widths.get(name, 0)),
-                "ramp_error": max(of_base, RAMP_ERROR * widths.get(name, 0)),
-                "settling_time": max(of_base, task.duration),
-                "moves": MOST_MOVES * of_base,
+                "offset": max(value, settling.NO_OFFSET * widths.get(name, 0)),
+                "ramp_error": max(value, RAMP_ERROR * widths.get(name, 0)),
+                "settling_time": max(value, task.duration),
+                "moves": MOST_MOVES * value,
             }
             if card.figures.get((name, figure), 0) > most.get(figure, np.inf):
                 return False
-        return True
+        found = margins(self.loop, card.rest, None)
+        of_base = margins(self.loop, self.base.rest, None)
+        least_gain = np.minimum(of_base.gain**KEPT_MARGIN, ENOUGH_GAIN)
+        least_delay = np.minimum(of_base.delay * KEPT_MARGIN, task.dt)
+        return not ((found.gain < least_gain) | (found.delay < least_delay)).any()
 
     def _merit(self, policy: TaskPolicy) -> float:
         return float(self.loop.run(policy, self.randomised).ranking_costs().mean())

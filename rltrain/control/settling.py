@@ -66,6 +66,7 @@ class Rest(NamedTuple):
     excess: np.ndarray  # [point, output] is the furthest beyond a limit, on the way there too.
     is_pinned: np.ndarray  # [point, input] says that the input stays at a bound.
     is_out_of_reach: np.ndarray
+    is_stuck: np.ndarray  # A bound holds the loop off its setpoint, though that is within reach.
     loops: list[System | None]  # Each is the linearised loop, as `closed` gives it.
     plant: Plant | None  # This is linearised at the middle setpoints, if that was asked for.
 
@@ -127,8 +128,10 @@ def rest_of(loop: ClosedLoop, controller_for: ControllerFor, needs_models: bool)
     if dynamics and needs_models:
         found = dynamics[0].steady_state()
         middle = dynamics[0].linearised(*found or (dynamics[0].x, dynamics[0].u))
+    is_pinned = end.is_pinned()
+    is_stuck = is_off & is_pinned.any(axis=1) & ~is_out_of_reach
     return Rest(
-        points, instabilities, offsets, excess, end.is_pinned(), is_out_of_reach, loops, middle
+        points, instabilities, offsets, excess, is_pinned, is_out_of_reach, is_stuck, loops, middle
     )
 
 
@@ -186,7 +189,7 @@ class _End:
         is_away = (
             self.cost.errors(self.outputs, self.setpoints)[-1] > TOLERANCE
         ) | self.is_outside()
-        has_ended = simulation.has_ended().reshape(2, -1).any(axis=0)
+        has_ended = np.logical_or(*simulation.has_ended().reshape(2, -1))
         found = []
         for point in range(self.count):
             name = list(self.task.signals)[by_signal[point].argmax()]
@@ -258,7 +261,7 @@ def corners(task: Task, steps: int, load: float, with_middle: bool = False) -> S
     reaches = [np.ptp(limits[key], axis=0) / 2 for key in keys]
     reaches[1] *= load
     reach = np.concatenate(reaches)
-    varied = np.count_nonzero(reach)
+    varied = int(np.count_nonzero(reach))
     if 2**varied <= MOST_CORNERS:
         signs = np.array(list(product([-1, 1], repeat=varied)))
     else:

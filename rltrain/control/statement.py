@@ -127,15 +127,17 @@ def _around(policy: TaskPolicy) -> Iterator[str]:
     dt = policy.dt or 1.0
     start = law.setpoint_entries[0]
     yield f"dt = {dt:.7g}."
-    for k in np.flatnonzero(law.steepest) if law.steepest is not None else ():
-        steepest = law.steepest[k] * law.width[start + k] / dt  # type: ignore[index]
-        yield (
-            f"While {law.observation_names[start + k]} ramps, r is ahead of it by "
-            f"{law.base.lead[k] * dt:.7g} times its slope, which counts up to {steepest:.7g}."
-        )
-    for entry in np.flatnonzero(law.period < NO_PERIOD / 2) if law.period is not None else ():
-        period = law.period[entry] * law.width[entry]  # type: ignore[index]
-        yield f"{law.observation_names[entry]} has a period of {period:.7g}, so e is the short way."
+    for k, share in enumerate([] if law.steepest is None else law.steepest):
+        if share:
+            steepest = share * law.width[start + k] / dt
+            yield (
+                f"While {law.observation_names[start + k]} ramps, r is ahead of it by "
+                f"{law.base.lead[k] * dt:.7g} times its slope, which counts up to {steepest:.7g}."
+            )
+    for entry, share in enumerate([] if law.period is None else law.period):
+        if share < NO_PERIOD / 2:
+            name = law.observation_names[entry]
+            yield f"{name} has a period of {share * law.width[entry]:.7g}, so e is the short way."
     for j, name in enumerate(law.input_names):
         centre = policy.actions.centre[j]
         radius = policy.actions.radius[j]

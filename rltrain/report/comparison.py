@@ -161,6 +161,9 @@ def _caveats(groups: Sequence[Group]) -> Iterator[str]:
     with_skips = sum(group.with_skips for group in groups)
     if with_skips:
         yield f"Episodes that failed are not in the scores of {with_skips} of the runs."
+    for group in groups:
+        if group.failing:
+            yield f"{group.failing} of the runs of {group.label} fail their task."
     extended = sum(group.extended for group in groups)
     if extended:
         yield f"{extended} of the runs were extended, which raised their falling rates again."

@@ -24,6 +24,7 @@ from rltrain.runs import evaluations, tensorboard
 from rltrain.runs import scores as fresh_scores
 from rltrain.runs.evaluations import Evaluation
 from rltrain.runs.folder import RunFolder, Summary, folders_under
+from rltrain.runs.status import fails_task
 from rltrain.support.errors import BadInput
 
 RETURN = "eval/return"
@@ -78,6 +79,7 @@ class Group:
     at: int | None = None  # This step is scored, and None stands for the last.
     is_fresh: bool = False  # The scores are those of `rltrain eval SWEEP`.
     with_skips: int = 0  # This many runs skipped evaluation episodes that failed.
+    failing: int = 0  # This many runs have a controller that fails its task.
     extended: int = 0  # This many runs were given more steps after their rates had begun to fall.
     codes: list[Code] = field(default_factory=list)  # Each run with a curve has an entry.
     baselines: dict[str, float] = field(default_factory=dict)
@@ -245,6 +247,7 @@ def _add(group: Group, run: Run, metric: str, tags: set[str]) -> None:
         group.left_out.append(LeftOut(run.folder.path, status, reason))
         return
     group.with_skips += bool(run.summary.get("skipped_evaluation_episodes"))
+    group.failing += fails_task(run.summary)
     group.extended += any(map(_is_extension, run.summary.get("changes", ())))
     group.codes.append(run.code)
     steps, values = np.array(points).T

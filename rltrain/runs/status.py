@@ -18,6 +18,7 @@ from rltrain.support.terminal import Terminal, command, number, say
 SHOW_SECONDS = 0.25  # The display is refreshed this often, which looks live and costs little.
 WRITE_SECONDS = 3.0  # summary.json is rewritten less often, since each write waits for the disk.
 REPORT_SECONDS = 10.0  # A long evaluation reports this often, so that it does not seem to hang.
+FAILS_TASK = "fails its task"  # A sweep shows this in place of "finished".
 SHOWN_SECTIONS = ("algo", "env", "network", "hparams", "noise", "replay", "eval")
 BUILT_IN_NETWORK_KEYS = ("hidden", "activation", "layer_norm", "critic_layer_norm")
 

@@ -16,7 +16,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from rltrain.runs.folder import RunFolder
-from rltrain.support.errors import RltrainError
+from rltrain.support.errors import FailsTask, RltrainError
 from rltrain.support.files import check_room
 from rltrain.support.processes import Child
 from rltrain.support.signals import STOPPING
@@ -169,7 +169,7 @@ def notice_seconds(config: DictConfig) -> int | None:
 def _outcome(folder: RunFolder, code: int) -> News:
     """Tells from the worker's exit code and the run's summary how the run ended."""
     summary = folder.read_summary()
-    if summary.get("status") == "finished" and code <= 0:
+    if summary.get("status") == "finished" and (code <= 0 or code == FailsTask.exit_code):
         return News("finished")
     if code - 128 in STOPPING or -code in STOPPING:
         return News("stopped")

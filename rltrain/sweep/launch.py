@@ -19,8 +19,9 @@ from rltrain.config.parse import parse
 from rltrain.config.schema import Settings
 from rltrain.runs import origin, provenance
 from rltrain.runs.folder import RunFolder, claiming, new_folder
+from rltrain.runs.status import FAILS_TASK, fails_task
 from rltrain.support import processes, search
-from rltrain.support.errors import BadInput
+from rltrain.support.errors import BadInput, FailsTask
 from rltrain.support.files import check_room, user_path, writing
 from rltrain.support.processes import Child
 from rltrain.support.signals import StopRequest
@@ -76,7 +77,12 @@ def _grid(request: Request, config: DictConfig, planned: list[plan.Planned]) -> 
         from rltrain.report.report import report
 
         report([out], to=out)
-    return int(any(status != "finished" for status in statuses.values()))
+    if any(status != "finished" for status in statuses.values()):
+        return 1
+    failing = sum(fails_task(RunFolder(out / name).read_summary()) for name in statuses)
+    if failing:
+        say(f"{failing} of {len(statuses)} runs fail their task. rltrain eval RUN says why.")
+    return FailsTask.exit_code if failing else 0
 
 
 def _study(request: Request, config: DictConfig, study: Study) -> int:
@@ -220,10 +226,12 @@ def _ending(folder: RunFolder, news: News) -> str:
     name = folder.path.name
     if news.status == "failed":
         return f"{name} failed: {news.error}\n  Its log is {folder.log}"
-    score = folder.read_summary().get("eval_return")
+    summary = folder.read_summary()
+    status = FAILS_TASK if fails_task(summary) else news.status
+    score = summary.get("eval_return")
     if score is None:
-        return f"{name} {news.status}"
-    return f"{name} {news.status}, return {number(score)}"
+        return f"{name} {status}"
+    return f"{name} {status}, return {number(score)}"
 
 
 def _end_at_once(child: Child) -> None:
@@ -248,7 +256,14 @@ def _show_statuses(out: Path, statuses: dict[str, str]) -> None:
         summary = RunFolder(out / name).read_summary()
         score = summary.get("eval_return")
         steps = f"{summary.get('steps', 0):,}"
-        rows.append([name, status, steps, "" if score is None else number(score)])
+        rows.append(
+            [
+                name,
+                FAILS_TASK if fails_task(summary) else status,
+                steps,
+                "" if score is None else number(score),
+            ]
+        )
     show_table(["Run", "Status", "Steps", "Return"], rows)
 
 

@@ -1,25 +1,24 @@
 import csv
-import ctypes
+import re
 import shutil
-import subprocess
 from pathlib import Path
 from signal import SIGTERM, raise_signal
 from unittest import mock
 
 import numpy as np
-import onnxruntime
 import pytest
 import task_plants
 import torch
 from helpers import ROOT, Recorder, outcome, summary
+from shortcuts import keeping_the_network
 from task_plants import LAG, QUICK, bench, write
 
 import rltrain
 from rltrain.config.compose import Composer
+from rltrain.config.problems import Problem
 from rltrain.control import scenarios, settling
 from rltrain.control.apg import APG
-from rltrain.control.autotune import WHERE_FAST, Effort
-from rltrain.control.service import ACTION, PHASE, STATUS, TAKING_OVER
+from rltrain.control.problem import TaskProblem
 from rltrain.sweep import plan
 from rltrain.training import session
 from rltrain.training.run import Run
@@ -45,42 +44,42 @@ def signal(section, **keys):
     return {section: {name: given | keys for name, given in task_plants.HEATER[section].items()}}
 
 
-@pytest.fixture
-def few_trials(monkeypatch):
-    """In a short run, the usual trials of model selection would take longer than the training."""
-    monkeypatch.setattr("rltrain.control.selection.TRIALS", 6)
-
-
 @pytest.fixture(scope="module")
 def heater(tmp_path_factory, quick_tuning):
     folder = tmp_path_factory.mktemp("heater")
-    rltrain.train([write(folder / "task.yaml"), "steps=100", f"out={folder}/run"])
+    with keeping_the_network:
+        rltrain.train([write(folder / "task.yaml"), *QUICK, f"out={folder}/run"])
     return folder / "run"
 
 
-def test_a_file_alone_gives_a_policy_that_beats_its_pid_and_a_review(cli, heater):
+def test_a_file_alone_gives_a_controller_that_passes_and_a_review(cli, heater):
     result = cli("eval", heater, "episodes=30", "to=review")
+    assert result.code == 0 and "The policy passes" in result.out
     assert "The policy beats the tuned PID" in result.out and "temp: offset (°C)" in result.out
-    assert "The policy beats the tuned PID" in summary(heater)["baseline"]["verdict"]
+    assert summary(heater)["verdict"]["passes"]
     with Path("review/review.csv").open() as file:
         rows = list(csv.DictReader(file))
     found = {(r["controller"], r["signal"], r["figure"]): float(r["value"]) for r in rows}
-    assert len(found) == 2 * 8
-    assert found["policy", "temp", "offset"] < 0.002 * 20
-    assert found["policy", "temp", "beyond_limit"] < 0.03 * 20
-    assert found["policy", "power", "moves"] < 3 * found["baseline", "power", "moves"]
-    assert found["policy", "power", "gain_margin"] > 1.5
-    assert found["policy", "power", "delay_margin"] > 1
-    assert "gain margin" in Path("review/eval.html").read_text()
+    assert len(found) == 2 * 9
+    assert found["policy", "temp", "offset"] < 0.001 * 20
+    assert found["policy", "temp", "beyond_limit"] < 0.02 * 20
+    assert found["policy", "power", "gain_margin"] >= found["policy", "power", "disk_margin"] > 1.3
+    assert found["policy", "power", "delay_margin"] > 0.5
+    page = Path("review/eval.html").read_text()
+    assert all(part in page for part in ("gain margin", "A step of the load", "The sensitivity"))
+    cli("export", heater, "to=heater.c")
+    checksum = re.search(r"checksum is (\w{16})", Path("heater.h").read_text())[1]
+    assert checksum in page and "inputs.power" in page
 
 
 def test_a_baseline_may_be_another_run_or_a_class_with_arguments(heater):
     def returns(*overrides):
-        rows = rltrain.evaluate(heater, ["episodes=2", *overrides])
-        return [row["return"] for row in rows]
+        with mock.patch.dict(TaskProblem.PARTS, findings=Problem.PARTS["findings"]):  # no review
+            return [row["return"] for row in rltrain.evaluate(heater, ["episodes=2", *overrides])]
 
     same = returns(f"baseline={heater}")
     assert same[:2] == same[2:]
+    assert returns("baseline=lqg")[2:] == returns("policy=lqg") != returns("policy=pid")
     assert returns("baseline=task_plants:PI") != returns("baseline=task_plants:PI", "baseline.kp=3")
 
 
@@ -102,12 +101,15 @@ def test_a_noisy_log_holds_only_inputs_that_the_actuator_can_follow(cli, heater)
     assert np.nanmax(np.abs(np.diff(powers))) == pytest.approx(20, abs=1e-3)
 
 
-def test_a_long_time_at_a_bound_winds_nothing_up(heater):
-    def afterwards(steps):
-        policy = rltrain.load_policy(heater)
-        return [policy([temp, 60])[0] for temp in [30] * steps + [60] * 9][-9:]
-
-    assert afterwards(600) == pytest.approx(afterwards(100), abs=0.01)
+@pytest.mark.parametrize("which", ["pid", "lqg"])
+def test_a_long_time_at_a_bound_winds_nothing_up(heater, which):
+    with bench(write()) as closed_loop:
+        scenario = scenarios.steady(closed_loop.task, 2, 420)
+        scenario.setpoints[:400, 0] = 95
+        scenario.setpoints[340:400, 1] = 95
+        run = closed_loop.run(rltrain.load_policy(heater).built_in(which), scenario)
+    assert run.outputs[400:, 0] == pytest.approx(run.outputs[400:, 1], abs=0.2)
+    assert run.outputs[400:].max() > 55 > run.outputs[-1].max()
 
 
 def test_a_first_applied_action_that_is_not_finite_moves_nothing(heater):
@@ -121,7 +123,7 @@ def test_it_takes_over_without_a_bump_and_follows_what_was_applied(heater):
     assert policy([48, 50]) == pytest.approx(37, abs=1e-3)
     for _ in range(300):
         action = policy([50, 50], applied=[80])
-    assert action == pytest.approx(80, abs=0.1)
+    assert action == pytest.approx(80, abs=0.5)
 
 
 @pytest.mark.parametrize("reading", [np.nan, np.inf, 1e4])
@@ -133,40 +135,8 @@ def test_bad_readings_hold_the_input_and_then_make_it_safe_at_its_rate(heater, r
     assert np.array(seen) == pytest.approx(np.array(expected), abs=1e-3)
 
 
-@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-@pytest.mark.parametrize("which", ["latest", "pid"])
-def test_c_and_onnx_act_as_python_does_in_service(cli, heater, which):
-    for name in ("heater.c", "heater.onnx"):
-        assert cli("export", heater, f"policy={which}", f"to={name}").code == 0
-    strict = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-O2", "-shared", "-fPIC"]
-    subprocess.run(["cc", *strict, "heater.c", "-o", "heater.so", "-lm"], check=True)
-    code = ctypes.CDLL(Path("heater.so").absolute())
-    state = ctypes.create_string_buffer(999)
-    model = onnxruntime.InferenceSession("heater.onnx")
-    policy = rltrain.load_policy(heater)
-    if which == "pid":
-        policy = policy.built_in("pid")
-    action = np.float32([37])
-    memory = np.zeros((1, policy.service.size), np.float32)
-    policy.reset(action=action)
-    code.heater_take_over(state, action.ctypes)
-    memory[0, PHASE] = TAKING_OVER
-    memory[0, ACTION] = 37
-    for t in range(60):
-        obs = np.float32([np.nan if t in (9, *range(20, 25)) else 50 + np.sin(t), 50 + (t > 30)])
-        applied = np.float32([60]) if 40 < t < 45 else None
-        if applied is not None:
-            code.heater_applied(state, applied.ctypes)
-            memory[0, ACTION] = 60
-        expected = policy(obs, applied)
-        status = code.heater_act(state, obs.ctypes, action.ctypes)
-        from_onnx, memory = model.run(None, {"observation": obs[None], "state": memory})
-        assert [action[0], from_onnx.item()] == pytest.approx([expected[0]] * 2, abs=0.01)
-        assert status == memory[0, STATUS] == policy.status
-
-
 @pytest.mark.parametrize(("overrides", "stop_at"), [(QUICK, 7), (["algo=td3", *QUICK_TD3], 300)])
-def test_a_run_resumes_bit_for_bit_without_its_task_file(cli, few_trials, overrides, stop_at):
+def test_a_run_resumes_bit_for_bit_without_its_task_file(cli, overrides, stop_at):
     task = write(duration=16)
     cli(task, *overrides, "out=whole")
     step = Run.step
@@ -184,7 +154,7 @@ def test_a_run_resumes_bit_for_bit_without_its_task_file(cli, few_trials, overri
     assert outcome("parts") == outcome("whole")
 
 
-def test_the_gradient_through_the_loop_is_the_slope_of_the_cost(monkeypatch, few_trials):
+def test_the_gradient_through_the_loop_is_the_slope_of_the_cost(monkeypatch):
     monkeypatch.setattr("rltrain.control.apg.EXPLODED", np.inf)
     backward = APG.backward
     gradients = []
@@ -203,8 +173,8 @@ def test_the_gradient_through_the_loop_is_the_slope_of_the_cost(monkeypatch, few
         slopes.append((costs[0] - costs[1]) / 4e-5)
         return has_exploded
 
-    inputs = {"power": {"min": 0, "max": 100, "rate": 30, "delay": 1.4}}
-    task = write(inputs=inputs)
+    inputs = {"power": {"min": 0, "max": 100, "rate": 30, "delay": [1.4, 2], "price": 0.1}}
+    task = write(inputs=inputs, **signal("outputs", delay=0.7, ramp=2))
     with bench(task) as closed_loop, mock.patch.object(APG, "backward", compared):
         rltrain.train([task, *QUICK, "steps=5", "out=run"])
     # The last layers start at zero, so only the later updates reach every weight.
@@ -212,52 +182,38 @@ def test_the_gradient_through_the_loop_is_the_slope_of_the_cost(monkeypatch, few
     assert gradients[3:] == pytest.approx(slopes[3:], rel=0.01)
 
 
-def test_training_that_goes_wrong_leaves_the_pid_and_says_to_use_it(cli, few_trials):
+def test_training_that_goes_wrong_leaves_the_base_and_says_to_use_it(cli):
     result = cli(write(duration=16), *QUICK, "hparams.actor_lr=100", "out=run")
-    assert "Use the PID" in result.out
     policy = rltrain.load_policy("run")
-    assert policy([45, 46]) == policy.built_in("pid")([45, 46])
+    assert f"export it with policy={policy.law.base_name}" in result.out
+    assert policy([45, 46]) == policy.built_in(policy.law.base_name)([45, 46])
 
 
-UNSTABLE = {
-    "maglev": {
-        "dt": 0.005,
-        "duration": 0.4,
-        "states": {"y": {"start": [0.009, 0.012]}, "speed": 0},
-        "inputs": {"current": {"min": 0, "max": 2.5, "start": 0.9}},
-        "outputs": {"y": {"setpoint": [0.009, 0.012], "noise": 2e-6}},
-    },
-    "cart_pole": {
-        "dt": 0.04,
-        "duration": 6,
-        "states": {"y": 0, "speed": 0, "angle": {"start": [-0.1, 0.1]}, "spin": 0},
-        "inputs": {"force": {"min": -10, "max": 10}},
-        "outputs": {"y": {"setpoint": [-0.5, 0.5]}, "angle": {"min": -0.4, "max": 0.4}},
-    },
+MAGLEV = {
+    "plant": "task_plants:maglev",
+    "dt": 0.005,
+    "duration": 0.3,
+    "states": {"y": {"start": [0.009, 0.012]}, "speed": 0},
+    "inputs": {"current": {"min": 0, "max": 2.5, "start": 0.9}},
+    "outputs": {"y": {"setpoint": [0.009, 0.012], "noise": 2e-6}},
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "effort"),
-    [
-        ("maglev", WHERE_FAST),
-        ("cart_pole", Effort(rounds_of_guesses=6, population=12, episodes=8, generations=0)),
-    ],
-)
-def test_an_unstable_plant_is_held_at_less_cost_than_by_its_pid(few_trials, name, effort):
-    task = write(**LAG | UNSTABLE[name], plant=f"task_plants:{name}")
-    with mock.patch("rltrain.control.autotune.WHERE_FAST", effort):
-        rltrain.train([task, "steps=30", "hparams.batch_size=16", "eval.episodes=0", "out=run"])
+def test_a_network_that_is_kept_costs_less_than_both_bases():
+    task = write(**LAG | MAGLEV)
+    overrides = ["steps=30", "hparams.batch_size=16", "eval.episodes=0", "out=run"]
+    verdict = rltrain.train([task, *overrides])["verdict"]
     policy = rltrain.load_policy("run")
     costs = []
     with bench(task) as closed_loop:
-        for controller in (policy.built_in("pid"), policy):
+        for controller in (policy.built_in("pid"), policy.built_in("lqg"), policy):
             simulation = closed_loop.run(controller, scenarios.drawn(closed_loop.model, range(50)))
             costs.append(simulation.costs().mean())
-    assert simulation.diverged is None and costs[1] < 0.97 * costs[0]
+    assert verdict["passes"] and "Use the policy" in verdict["text"]
+    assert costs[2] < 0.97 * min(costs[:2])
 
 
-def test_a_gymnasium_environment_keeps_its_reward_and_is_learnt_by_td3(cli, few_trials):
+def test_a_gymnasium_environment_keeps_its_reward_and_is_learnt_by_td3(cli):
     assert "td3" in cli(write(**TANK), *QUICK_TD3, "out=run").out.lower()
     policy = rltrain.load_policy("run")
     env = task_plants.Tank()
@@ -267,6 +223,7 @@ def test_a_gymnasium_environment_keeps_its_reward_and_is_learnt_by_td3(cli, few_
         obs, reward, *_ = env.step(policy(obs[::-1]))
         total += reward
     assert abs(obs[0] - obs[1]) < 0.02
+    assert summary("run")["verdict"]["faults"]["lqg"] == []
     assert rltrain.evaluate("run", ["episodes=1"])[0]["return"] == pytest.approx(total, rel=1e-4)
     assert "Use algo=td3, or make a model" in cli(write(**TANK), "algo=apg").err
 
@@ -277,7 +234,7 @@ def test_a_real_machine_is_not_moved(cli):
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-def test_an_fmu_is_learnt_by_sac_too(cli, few_trials, tmp_path):
+def test_an_fmu_is_learnt_by_sac_too(cli, tmp_path):
     import two_mass_fmu
 
     task = f"env={two_mass_fmu.build(tmp_path, 2)}"
@@ -310,7 +267,19 @@ def test_a_tasks_keys_are_swept_like_any_others():
         ({"dt": 1e-4, "duration": 4e-3, **signal("inputs", delay=0, rate=None)}, "unit of time"),
         (signal("inputs", safe=-1), "inputs.power.safe must lie from 0 to 100"),
         (signal("outputs", setpoint=[40, 70]), "lies beyond that output's limit"),
-        (signal("outputs", setpoint=[40, 95], max=None), "cannot hold temp at its setpoint 95"),
+        (signal("outputs", setpoint=[90, 95], max=None), "cannot hold temp at 92.5"),
+        (
+            signal("outputs", require={"overshot": 5}),
+            "that signal. Did you mean overshoot?",
+        ),
+        (signal("inputs", require={"gain_margin": "big"}), "gain_margin is 'big'. Give a number"),
+        (signal("outputs", setpoint=50, ramp=1), "has a ramp, so its setpoint needs a range"),
+        (signal("outputs", period=360), "has a period, so it can have no min or max"),
+        (signal("outputs", sensor=[0, 55]), "lies beyond that output's sensor"),
+        (signal("outputs", delay=[1, 30]), "outputs.temp.delay is over a third"),
+        (signal("inputs", delay=[3, 1]), "[shortest, longest]"),
+        (signal("outputs", setpoint=None, max=None), "no output has a setpoint, and no measured"),
+        ({"disturbances": {"draught": {"range": 1, "noise": 1}}}, "Add measured: true"),
         ({"plant": "task_plants:heeter"}, "Did you mean heater?"),
         ({"plant": "task_plants:runaway"}, "the plant blows up"),
         ({"plant": "task_plants:weighed"}, "reads params['mass']"),

@@ -1,0 +1,140 @@
+"""The verdict is absolute first, and relative second."""
+
+import re
+import shutil
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from helpers import ROOT, summary
+from shortcuts import keeping_the_network, without_drawing
+from task_plants import HEATER, LAG, bench, write
+
+import rltrain
+from rltrain.control import scenarios
+from rltrain.control.scorer import Scorer
+from rltrain.control.verdict import TaskVerdict, recommendation
+from rltrain.evaluation.baseline import NamedController
+from rltrain.evaluation.paired import Paired
+
+pytestmark = pytest.mark.usefixtures("quick_tuning")
+BRIEF = ["steps=2", "hparams.batch_size=4", "backend=torch", "eval.episodes=2"]
+CART_POLE = {
+    "plant": "task_plants:cart_pole",
+    "dt": 0.08,
+    "duration": 5,
+    "states": {"y": 0, "speed": 0, "angle": {"start": [-0.1, 0.1]}, "spin": 0},
+    "inputs": {"force": {"min": -10, "max": 10}},
+    "outputs": {"y": {"setpoint": [-0.5, 0.5]}, "angle": {"min": -0.4, "max": 0.4}},
+}
+
+
+def card_of_pi(task, **gains):
+    named = NamedController("task_plants:PI", "baseline", None, gains)
+    with bench(task) as loop:
+        return Scorer(loop).score(partial(named.controlling, loop))
+
+
+def test_a_task_that_nothing_passes_exits_with_3_and_is_exported_only_on_demand(cli):
+    weak = ["env.duration=1", "env.inputs.torque.min=-0.1", "env.inputs.torque.max=0.1"]
+    result = cli(f"env={ROOT}/examples/swingup.yaml", *weak, *BRIEF, "out=run")
+    assert result.code == 3 and "No controller was found" in result.out
+    assert "swingup.yaml algo=td3" in result.out and "rltrain export" not in result.out
+    assert summary("run")["status"] == "finished" and not summary("run")["verdict"]["passes"]
+
+    result = cli("eval", "run", "episodes=2")
+    assert result.code == 3 and "No controller was found" in result.out and "Use" not in result.out
+    refused = cli("export", "run", "to=rod.c")
+    assert refused.code == 3 and "allow_failing=true" in refused.err and not Path("rod.c").exists()
+    assert cli("export", "run", "to=rod.c", "allow_failing=true").code == 0
+    assert "WARNING: The policy fails its task" in Path("rod.h").read_text()
+
+
+@without_drawing
+def test_a_sweep_counts_a_run_as_failing_its_task_and_python_returns_the_verdict(cli):
+    outputs = {"temp": HEATER["outputs"]["temp"] | {"require": {"settling_time": 0.5}}}
+    task = write(duration=10, outputs=outputs)
+    result = cli("-m", task, *BRIEF, "seed=0", "out=sweep")
+    assert result.code == 3 and "1 of 1 runs fail their task" in result.out
+    assert "failed" not in result.out and "of the runs of apg fail their task" in result.out
+    (run,) = Path("sweep").glob("*/summary.json")
+    verdict = rltrain.train([task, *BRIEF, f"out={run.parent}"])["verdict"]
+    assert "the settling_time of temp is" in verdict["faults"]["policy"][0]
+    assert not rltrain.evaluate(run.parent, ["episodes=1", "baseline=null"])[0]["passes"]
+
+
+def test_the_lqg_holds_a_cart_pole_whose_pid_is_refused(cli):
+    task = write(**LAG | CART_POLE)
+    with keeping_the_network:
+        assert cli(task, *BRIEF, "out=run").code == 0
+    policy = rltrain.load_policy("run")
+    assert policy.law.base_name == "lqg" and policy.law.authority <= 2
+    assert (policy.law.guard.lowest[1], policy.law.guard.highest[1]) == pytest.approx((-8.4, 8.4))
+    with bench(task) as loop:
+        scenario = scenarios.steady(loop.task, 1, 300)
+        scenario.setpoints[:] = 0.5
+        scenario.load[:] = 0.02
+        assert np.abs(loop.run(policy, scenario).outputs[-50:, 0] - [0.5, 0]).max() < 1e-3
+
+    result = cli("eval", "run", "episodes=2")
+    assert result.code == 0 and "The baseline fails its task" in result.out
+    assert cli("export", "run", "policy=pid", "to=pid.c").code == 3
+    assert cli("export", "run", "policy=pid", "to=pid.c", "allow_failing=true").code == 0
+    assert re.search(r"further terms: \S+ \(angle - 0\) \S+ d\(angle\)", Path("pid.h").read_text())
+
+
+def test_a_corner_that_no_controller_could_hold_is_the_plants_limit():
+    card = card_of_pi(write(outputs={"temp": {"setpoint": [40, 79]}}), kp=2, ki=0.5)
+    assert not card.faults and card.limits == ["temp at 79, draught at 2"]
+    assert card.figures["temp", "offset"] < 1e-4
+
+
+def test_a_plant_that_moves_by_itself_is_not_called_unstable():
+    task = write(**LAG | {"states": {"y": 0}}, plant="task_plants:daily")
+    assert not card_of_pi(task).faults
+    assert [fault.kind for fault in card_of_pi(task, kp=8).faults] == ["unstable"]
+
+
+def test_a_limit_may_be_passed_by_2_percent_unless_the_task_requires_otherwise():
+    def faults(**keys):
+        outputs = {"temp": {"setpoint": [40, 60], "max": 61} | keys}
+        return [fault.kind for fault in card_of_pi(write(outputs=outputs), kp=1, ki=1).faults]
+
+    assert faults() == ["beyond_limit"]
+    assert faults(require={"beyond_limit": 20, "overshoot": 5}) == ["overshoot"]
+
+
+@pytest.mark.parametrize(
+    ("shares", "failing", "episodes", "sentence"),
+    [
+        ((1, 1.2, 0.98), [], 50, "Use the PID, since nothing that passes costs 3% less: export"),
+        ((1, 0.8, 0.79), [], 50, "Use the LQG, since nothing that passes costs 3% less: export"),
+        ((1, 0.9, 0.81), [], 50, "Use the policy, since its cost is 19% below the PID's and 10%"),
+        ((0.5, 1, 1.1), ["pid"], 50, "Use the LQG, since it is the simplest that passes"),
+        ((1, 1, 0.82), [], 2, "There were too few episodes (2) to tell the PID from the policy"),
+    ],
+)
+def test_the_simplest_that_is_about_as_good_is_recommended(shares, failing, episodes, sentence):
+    names = ("pid", "lqg", "policy")
+    luck = np.random.default_rng(0).uniform(5, 10, episodes)
+    cards = {name: SimpleNamespace(faults=name in failing) for name in names}
+    costs = {name: share * luck for name, share in zip(names, shares, strict=True)}
+    assert recommendation(cards, costs).startswith(sentence)
+    beside = TaskVerdict(None).against(Paired.of(-costs["policy"], -costs["pid"]), "pid")
+    assert not ("beats" in beside and sentence.startswith(("Use the PID", "There were")))
+
+
+def test_a_run_of_an_earlier_version_is_judged_if_its_plant_can_be_opened(cli):
+    shutil.copytree(ROOT / "tests/stored/format-3", ".", dirs_exist_ok=True)
+    assert cli("export", "task-equations", "to=judged.c").code == 0
+    assert "The policy passes its task." in Path("judged.h").read_text()
+    assert "has no LQG" in cli("export", "task-equations", "policy=lqg").err
+    Path("stored_plants.py").unlink()
+    assert cli("export", "task-equations", "to=unjudged.c").code == 0
+    assert "WAS NOT JUDGED" in Path("unjudged.h").read_text()
+
+    policy = rltrain.load_policy("task-equations")  # Its guard is mended too.
+    statuses = [(policy(obs), policy.status)[1] for obs in ([50, 50], [50, -80], [-9999, 50])]
+    assert statuses == [0, 3, 1]
