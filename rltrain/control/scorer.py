@@ -231,6 +231,9 @@ class Scorer:
         if rest.is_out_of_reach[0 if self.loop.simulation.follows_scenarios else ...].all():
             yield Fault("out_of_reach", f"the inputs cannot hold {self._point(rest.points, 0)}")
             return
+        for name, signal in self.task.signals.items():
+            for figure in sorted(signal.require.keys() - {key for s, key in figures if s == name}):
+                yield Fault(figure, f"no trial shows the {figure} of {name}")
         for (name, figure), value in figures.items():
             bound = self.bounds.get((name, figure))
             if bound is None or (value >= bound if figure in MARGINS else value <= bound):

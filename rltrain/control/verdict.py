@@ -32,7 +32,7 @@ REMEDIES = {
     "use": "Raise that input's price.",
 } | dict.fromkeys(MARGINS, "Raise spread, or require less margin.")
 OTHERWISE = "Raise that output's weight, lower spread, or require less."
-EXPLORE = "A plant that must first be swung up, or steered far, needs an agent that explores:"
+EXPLORE = "A plant that must first be swung up, or steered far, may need an agent that explores:"
 
 
 class TaskVerdict(Verdict):
