@@ -43,6 +43,7 @@ from rltrain.control.autotune import FIRST_SEED, base_alone
 from rltrain.control.controller import ControlLaw
 from rltrain.control.models.base import StateModel
 from rltrain.control.scenarios import Scenario
+from rltrain.control.settling import beyond_limits
 from rltrain.control.simulation import ClosedLoop, Simulation
 from rltrain.policy.actions import Actions
 from rltrain.policy.base import Readings
@@ -67,6 +68,11 @@ FORGIVENESS = 1.05  # A setback raises the lowest cost by this factor, in case t
 MOST_MOVES = 2.3
 HIGHEST_PRICE = 1e3  # This bounds the factor on the cost of an input's moves.
 REPRICE_EVERY = 5  # Measuring the moves takes a run of its own, so only every fifth update does.
+# An output that passes its limit by more than this share of its width is trained on a limit that
+# lies further in. The verdict allows more, since it tries more episodes.
+MOST_EXCESS = 0.005
+BACK_OFF_RATE = 0.2  # The limit moves by this share of the difference each time.
+LARGEST_BACK_OFF = 0.05
 INPUT_NUDGE = 1e-5  # A finite difference changes a scaled input by this much.
 
 
@@ -101,6 +107,7 @@ class APG(nn.Module):
             BETAS,
         )
         self.move_prices = nn.Buffer(torch.ones(spec.action_size))
+        self.back_off = nn.Buffer(torch.zeros(()))
         self.trust = nn.Buffer(torch.tensor(FIRST_TRUST))
         self.lowest_cost = nn.Buffer(torch.tensor(np.inf))
         # These are the last weights whose episodes went well.
@@ -134,7 +141,7 @@ class APG(nn.Module):
 
     def backward(self, simulation: Simulation, controller: "CompiledLaw") -> np.ndarray:
         """Leaves the gradient in the optimiser. Returns which episodes' adjoints had to be cut."""
-        d_outputs, d_commands = _cost_derivatives(simulation, self.move_prices)
+        d_outputs, d_commands = _cost_derivatives(simulation, self.move_prices, self.back_off)
         plant = PlantAdjoint(simulation)
         has_exploded = np.zeros(d_outputs.shape[1], bool)
         usual = 0.0
@@ -159,15 +166,19 @@ class APG(nn.Module):
             d_outputs[older] += fraction * d_readings
         return has_exploded
 
-    def reprice(self, moves: np.ndarray) -> None:
-        """Adapts the price of each input's moves, which are given as multiples of the base's."""
+    def reprice(self, moves: np.ndarray, excess: float) -> None:
+        """Adapts the cost to the moves, as multiples of the base's, and to the largest excess."""
+        self.back_off.add_(BACK_OFF_RATE * (excess - MOST_EXCESS)).clamp_(0, LARGEST_BACK_OFF)
         factors = torch.from_numpy(moves / MOST_MOVES).clip(0.5, 2)
         self.move_prices.mul_(factors).clamp_(1, HIGHEST_PRICE)
 
 
-def _cost_derivatives(simulation: Simulation, move_prices: Tensor) -> tuple[np.ndarray, np.ndarray]:
+def _cost_derivatives(
+    simulation: Simulation, move_prices: Tensor, back_off: Tensor
+) -> tuple[np.ndarray, np.ndarray]:
     """Returns J_y and J_u, in the shapes of the simulation's outputs and commands."""
     cost = converted(simulation.cost, torch.from_numpy)
+    cost = cost._replace(low=cost.low + back_off, high=cost.high - back_off)
     outputs = torch.from_numpy(simulation.outputs).requires_grad_()
     commands = torch.from_numpy(simulation.commands).requires_grad_()
     moves = move_prices * commands.diff(dim=0)
@@ -359,8 +370,9 @@ class Unroller:
         with Arithmetic(bf16=False), np.errstate(all="ignore"):
             self.metrics.append(self.agent.update(closed_loop, self.controller, scenario, rate))
             if (self.updates + 1) % REPRICE_EVERY == 0:
-                moves = closed_loop.run(self.controller, self.nominal).moves()
-                self.agent.reprice(moves / self.base_moves)
+                nominal = closed_loop.run(self.controller, self.nominal)
+                excess = (beyond_limits(nominal) / nominal.cost.width).max()
+                self.agent.reprice(nominal.moves() / self.base_moves, float(excess))
         self.updates += 1
         self.seconds_per_update = time.perf_counter() - began
 

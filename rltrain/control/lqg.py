@@ -1,14 +1,13 @@
 """An offset-free LQG controller: a Kalman filter, and feedback about the steady state it implies.
 
 base.py has the conventions, and lqg_design.py finds the matrices. The estimate x holds the states
-of a linear model, and the loads that act on it. With the readings y, the setpoints r, the last
-command u', and the operating point y0, u0, each sample is
+of a linear model, the loads that act on it, and a bias for each input. With the readings y, the
+setpoints r, the last command u', and the operating point y0, u0, each sample is
 
     x = x + x model + (u' - u0) drive                 the prediction
     n = y - y0 - x sensing                            the innovation
     x = x + n kalman                                  the estimate
     e = r - aim - x outputs - n unexplained           the errors
-    i = i - n bias
     w = u0 + i + x feedback + (u' - u0) inertia + (r - aim - e + clip(e, -band, band)) reference
     u = clip(w + correction, max(u' - rate, -1), min(u' + rate, 1))
     i = i - (i + correction) washout
@@ -16,9 +15,9 @@ command u', and the operating point y0, u0, each sample is
 An error beyond the band counts as no larger, so a far setpoint is approached at a steady pace.
 The filter sees the command that was really given, so nothing winds up at a bound.
 
-The loads remove the offset if the model is right. i removes what is left: `bias` is chosen so that
-these equations can rest clear of the limiter only with e = 0, whatever the plant and the network's
-correction are. It also lets a takeover's difference fade.
+The loads remove the offset if the model is right, and the biases remove what is left. i slowly
+cancels the network's correction, and lets a takeover's difference fade. So these equations can rest
+clear of the limiter only with e = 0, whatever the plant and the network are.
 
 The filter starts from x = (y - y0) first, as if the plant rested at y without a load. A takeover
 starts it from (y - y0) steady + (u' - u0) steady_drive, where it would rest for that y and u'.
@@ -47,7 +46,6 @@ class Lqg(NamedTuple):
     feedback: Array  # [state, input]
     inertia: Array  # [input, input]
     reference: Array  # [setpoint, input]
-    bias: Array  # [reading, input]
     washout: Array  # [input, input]
     first: Array  # [reading, state]
     steady: Array  # [reading, state]
@@ -82,7 +80,7 @@ class Lqg(NamedTuple):
             setpoints=setpoints,
             errors=self._errors(setpoints, x, innovation),
             filtered=x,
-            integral=state.integral - innovation @ self.bias,
+            integral=state.integral,
         )
 
     def wanted(self, state: BaseState, last: Array) -> Array:

@@ -17,7 +17,7 @@ at rest at zs + F (B v + L n). So the errors are zero exactly if v = -M n, with
 
     M = (C F B)^+ (C F L + E)        where E n is the part of an output that the estimate misses
 
-The integral of lqg.py moves v there. A ramp would be trailed by C F zs samples, which is the lead.
+A bias at each input follows that v. A ramp would be trailed by C F zs samples, which is the lead.
 
 Each weight is a number that suits scaled signals, times exp(2 v) for an entry v of the vector.
 """
@@ -42,9 +42,12 @@ NOISE_FLOOR = 1e-3  # The filter trusts no sensor more than this, unless the tun
 DRIFT = 0.03  # A load drifts by this share of its range in a duration.
 MEASURED_DRIFT = 30.0  # A measured disturbance counts as so many times faster, to be believed soon.
 UNREGULATED_WEIGHT = 0.03
-# The integral's time constant is at most this share of a duration. An episode's cost hardly shows a
+# The biases' time constant is at most this share of a duration. An episode's cost hardly shows a
 # slow tail, so the tuning would leave one.
-SLOWEST_WASHOUT = 0.5
+SLOWEST_BIAS = 0.5
+# The network's correction is cancelled with a time constant of this share of a duration. A shorter
+# one would leave it too little say.
+WASHOUT = 0.3
 
 
 class LqgStructure:
@@ -90,7 +93,7 @@ class LqgStructure:
             "jolts": (1, self.inputs),
             "noise": (1, len(self.noise)),
             "band": (1, count),
-            "washout": (1, 1),
+            "bias": (1, 1),
             "aim": (1, 0 if task.tracked else count),
         }
         self.size = sum(rows * columns for rows, columns in self.shapes.values())
@@ -132,38 +135,46 @@ class LqgStructure:
         states = len(self.plant.a)
         covariance, noise = self._filter(weights)
         kalman = _gain(covariance, self.sensing, noise)
-        remaining = np.eye(len(kalman)) - kalman @ self.sensing
         gain = self._regulator(weights)
         outputs = self.outputs[self.regulated]
 
         rest = outputs @ np.linalg.inv(np.eye(len(self.held)) - self.held + self.moved @ gain)
         unexplained = self.estimate.T @ (np.eye(len(noise)) - self.sensing @ kalman)
         inverse = np.linalg.pinv(rest @ self.moved)
-        pace = 1 / (1 + SLOWEST_WASHOUT * self.task.steps / (1 + 10 * np.exp(v["washout"][0])))
+        # The biases join the filter's state, as a lag on -M n.
+        pace = 1 / (1 + SLOWEST_BIAS * self.task.steps / (1 + 10 * np.exp(v["bias"][0])))
+        of_innovation = -inverse @ (rest[:, :states] @ kalman[:states] + unexplained)
+        kalman = np.vstack([kalman, pace * of_innovation])
+        model = block_diag(self.model, (1 - pace) * np.eye(self.inputs))
+        drive = np.pad(self.drive, ((0, self.inputs), (0, 0)))
+        sensing = np.pad(self.sensing, ((0, 0), (0, self.inputs)))
+        identity = np.eye(len(model))
+
+        remaining = identity - kalman @ sensing
         steady = np.linalg.solve(
-            np.eye(len(kalman)) - remaining @ self.model,
-            np.hstack([kalman, remaining @ self.drive]),
+            identity - remaining @ model, np.hstack([kalman, remaining @ drive])
         )
         # At a start, the plant may rest at any setpoint, and a measured disturbance anywhere.
         sources = block_diag(self.for_setpoints[:states], np.diag(self.drift > self.drift[0]))
+        first = _gain(covariance + sources @ sources.T, self.sensing, noise)
         aim = 0.0 if self.task.tracked else aims(self.cost, self.regulated, v["aim"])
         return Lqg(
             y0=np.pad(self.plant.y0[self.task.measured], (0, len(self.task.feedforward))),
             u0=self.plant.u0,
-            model=(self.model - np.eye(len(kalman))).T,
-            drive=self.drive.T,
-            sensing=self.sensing.T,
+            model=(model - identity).T,
+            drive=drive.T,
+            sensing=sensing.T,
             kalman=kalman.T,
             aim=self.plant.y0[self.regulated] - aim,
-            outputs=np.pad(outputs[:, :states], ((0, 0), (0, len(self.drift)))).T,
+            outputs=(outputs[:, :states] @ identity[:states]).T,
             unexplained=unexplained.T,
             band=np.exp(v["band"]),
-            feedback=np.hstack([-gain[:, :states], gain @ self.for_loads]).T,
+            feedback=np.hstack([-gain[:, :states], gain @ self.for_loads, np.eye(self.inputs)]).T,
             inertia=(np.eye(self.inputs) - gain[:, states:]).T,
             reference=(gain @ self.for_setpoints).T,
-            bias=(pace * inverse @ (rest[:, :states] @ kalman[:states] + unexplained)).T,
-            washout=(pace * inverse @ rest @ self.moved).T,
-            first=_gain(covariance + sources @ sources.T, self.sensing, noise).T,
+            # A correction that moves no setpoint's output, as among spare inputs, may stay.
+            washout=(inverse @ rest @ self.moved).T / (WASHOUT * self.task.steps),
+            first=np.pad(first, ((0, self.inputs), (0, 0))).T,
             steady=steady[:, : len(noise)].T,
             steady_drive=steady[:, len(noise) :].T,
             lead=np.diag(rest @ self.for_setpoints),

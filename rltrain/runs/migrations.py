@@ -243,6 +243,10 @@ def _control_law_3_to_4(law: Content) -> Content:
 
 
 def _checkpoint_3_to_4(state: Content, file: Path) -> Content:
+    """APG keeps its distance from a limit."""
+    agent = state["learner"]["agent"]
+    if "move_prices" in agent:
+        agent["back_off"] = 0 * agent["trust"]
     policies = state["results"]["policies"]
     policies |= {which: _policy_3_to_4(policy, file) for which, policy in policies.items()}
     return state
