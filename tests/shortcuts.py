@@ -1,5 +1,6 @@
 """Decorators that cut the costly parts of a command short, for tests about its other parts."""
 
+import copy
 from unittest import mock
 
 # A figure is still put together and saved, but its picture is blank.
@@ -20,5 +21,5 @@ with_rough_fits = mock.patch.multiple(
 # Model selection keeps every network that it tries, so that one is there to be tested.
 keeping_the_network = mock.patch(
     "rltrain.control.selection.ModelSelection._try",
-    lambda selection, weights: setattr(selection, "kept", weights),
+    lambda selection: selection.kept.update(copy.deepcopy(selection.policy.state_dict())),
 )

@@ -10,14 +10,15 @@ setpoints r, the last command u', and the operating point y0, u0, each sample is
     e = r - aim - x outputs - n unexplained           the errors
     w = u0 + i + x feedback + (u' - u0) inertia + (r - aim - e + clip(e, -band, band)) reference
     u = clip(w + correction, max(u' - rate, -1), min(u' + rate, 1))
-    i = i - (i + correction) washout
+    i = i - (i + correction) washout / (1 + 20 sum |e|)
 
 An error beyond the band counts as no larger, so a far setpoint is approached at a steady pace.
 The filter sees the command that was really given, so nothing winds up at a bound.
 
-The loads remove the offset if the model is right, and the biases remove what is left. i slowly
-cancels the network's correction, and lets a takeover's difference fade. So these equations can rest
-clear of the limiter only with e = 0, whatever the plant and the network are.
+The loads remove the offset if the model is right, and the biases remove what is left. i cancels
+the network's correction and a takeover's difference: fast near the setpoints, and slowly in a large
+transient, where the network has most to add. So these equations can rest clear of the limiter only
+with e = 0, whatever the plant and the network are.
 
 The filter starts from x = (y - y0) first, as if the plant rested at y without a load. A takeover
 starts it from (y - y0) steady + (u' - u0) steady_drive, where it would rest for that y and u'.
@@ -27,6 +28,8 @@ from typing import NamedTuple
 
 from rltrain.control.base import BaseState
 from rltrain.support.arrays import Array, library_of, limited
+
+SLOWING = 20.0  # The equations above give this as a number, since an export quotes them.
 
 
 class Lqg(NamedTuple):
@@ -90,7 +93,8 @@ class Lqg(NamedTuple):
         return self.u0 + state.integral + feedback + target @ self.reference
 
     def integrated(self, state: BaseState, correction: Array, below: Array, above: Array) -> Array:
-        return state.integral - (state.integral + correction) @ self.washout
+        slowing = 1 + SLOWING * abs(state.errors).sum(-1)[..., None]
+        return state.integral - (state.integral + correction) @ self.washout / slowing
 
     def tracked(self, state: BaseState, gap: Array) -> BaseState:
         return state

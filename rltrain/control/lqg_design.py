@@ -45,9 +45,9 @@ UNREGULATED_WEIGHT = 0.03
 # The biases' time constant is at most this share of a duration. An episode's cost hardly shows a
 # slow tail, so the tuning would leave one.
 SLOWEST_BIAS = 0.5
-# The network's correction is cancelled with a time constant of this share of a duration. A shorter
-# one would leave it too little say.
-WASHOUT = 0.3
+# Near the setpoints, the network's correction is cancelled with a time constant of this share of a
+# duration. A shorter one would leave the network too little say, and a longer one a slow tail.
+WASHOUT = 0.05
 
 
 class LqgStructure:
@@ -173,7 +173,7 @@ class LqgStructure:
             inertia=(np.eye(self.inputs) - gain[:, states:]).T,
             reference=(gain @ self.for_setpoints).T,
             # A correction that moves no setpoint's output, as among spare inputs, may stay.
-            washout=(inverse @ rest @ self.moved).T / (WASHOUT * self.task.steps),
+            washout=(inverse @ rest @ self.moved).T / (1 + WASHOUT * self.task.steps),
             first=np.pad(first, ((0, self.inputs), (0, 0))).T,
             steady=steady[:, : len(noise)].T,
             steady_drive=steady[:, len(noise) :].T,

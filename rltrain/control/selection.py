@@ -13,6 +13,7 @@ and moves the inputs at most MOST_MOVES times as much.
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from rltrain.agents.base import Selection
@@ -25,6 +26,8 @@ from rltrain.control.service import TaskPolicy
 from rltrain.replay.transitions import Steps
 
 TRIALS = 10  # A run tries its policy this often. Each trial costs as much as a few updates.
+# If the last network gives up too much, these shares of its correction are tried in turn.
+LAST_SHARES = (1, 0.85, 0.7, 0.5, 0.3)
 MOST_MOVES = 2.75
 LEAST_GAIN = 0.005  # A network that saves less than this share of the base's cost is not kept.
 # A network keeps this share of its base's linear margins, the gain's in decibels, unless it has
@@ -59,13 +62,17 @@ class ModelSelection(Selection):
         base = candidate.built_in(law.base_name)
         self.base_trials = settling.robust_trials(self.loop, base) if self.base.settles else 0
         # The correction is still zero, so what is kept is the base.
-        self.kept = self._snapshot()
+        self.kept = _snapshot(policy)
         self.kept_merit = self._merit(base)
         self.kept_card = self.base
 
     def observe(self, steps: Steps | None, before: int, total: int, earned: int) -> int:
         if total * TRIALS // self.last_step > before * TRIALS // self.last_step:
-            self._try(self._snapshot())
+            for share in LAST_SHARES if total >= self.last_step else (1,):
+                self.candidate.network.load_state_dict(self.policy.state_dict())
+                scale_correction(self.candidate.network, share)
+                if not self._try():
+                    break
         return earned
 
     def weights(self) -> dict[str, Tensor]:
@@ -75,26 +82,27 @@ class ModelSelection(Selection):
         cards = self.cards | {verdict.POLICY: self.kept_card}
         return verdict.stored(self.loop.task, cards, self.explores)
 
-    def _try(self, weights: dict[str, Tensor]) -> None:
-        """The cheap tests come first."""
-        if not all(tensor.isfinite().all() for tensor in weights.values()):
-            return
+    def _try(self) -> bool:
+        """Keeps the candidate if it is better. Returns whether it was cheaper, but too daring."""
         candidate = self.candidate
-        candidate.network.load_state_dict(weights)
+        if not all(tensor.isfinite().all() for tensor in candidate.network.state_dict().values()):
+            return False
         merit = self._merit(candidate)
         if merit >= self.kept_merit and not self.kept_card.faults:
-            return
+            return False
         if self.base_trials and settling.robust_trials(self.loop, candidate) < self.base_trials:
-            return
+            return True
         card = self._card(candidate)
+        if card.grade > self.kept_card.grade or (self.base.settles and not self._keeps_up(card)):
+            return True
         base_cost = self.base.costs.mean()
         is_cheaper = card.costs.mean() < base_cost - LEAST_GAIN * abs(base_cost)
         is_better = (card.grade, merit) < (self.kept_card.grade, self.kept_merit)
-        is_worth_it = is_cheaper or card.grade < self.base.grade
-        if is_better and is_worth_it and (not self.base.settles or self._keeps_up(card)):
-            self.kept = weights
+        if is_better and (is_cheaper or card.grade < self.base.grade):
+            self.kept = _snapshot(candidate.network)
             self.kept_merit = merit
             self.kept_card = card
+        return False
 
     def _keeps_up(self, card: Scorecard) -> bool:
         task = self.loop.task
@@ -120,9 +128,6 @@ class ModelSelection(Selection):
     def _card(self, policy: TaskPolicy) -> Scorecard:
         return self.scorer.score(lambda _: policy)
 
-    def _snapshot(self) -> dict[str, Tensor]:
-        return {name: tensor.clone() for name, tensor in self.policy.state_dict().items()}
-
     def state_dict(self) -> dict[str, Any]:
         return {"kept": self.kept, "merit": self.kept_merit}
 
@@ -131,3 +136,16 @@ class ModelSelection(Selection):
         self.kept_merit = state["merit"]
         self.candidate.network.load_state_dict(self.kept)
         self.kept_card = self._card(self.candidate)
+
+
+@torch.no_grad()
+def scale_correction(module: nn.Module, share: float) -> None:
+    """Scales the last layer of each actor in the module, a target's too."""
+    for name, network in module.named_modules():
+        if "actor" in name and hasattr(network, "linears"):
+            for weights in network.linears[-1].parameters():
+                weights.mul_(share)
+
+
+def _snapshot(network: nn.Module) -> dict[str, Tensor]:
+    return {name: tensor.clone() for name, tensor in network.state_dict().items()}

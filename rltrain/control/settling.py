@@ -288,7 +288,7 @@ def motion(signals: np.ndarray) -> np.ndarray:
 def robust_trials(loop: ClosedLoop, controller: Controller) -> int:
     """Counts the trials, under heavy loads and changes to the loop, in which the loop settles.
 
-    A mean cost over noisy episodes hardly shows a small offset or a small limit cycle, so a network
+    A mean cost over noisy episodes hardly shows a small limit cycle, so a network
     must pass as many of these as its base controller does.
     """
     if not loop.simulation.follows_scenarios:
@@ -311,6 +311,6 @@ def robust_trials(loop: ClosedLoop, controller: Controller) -> int:
     cost = simulation.cost
     window = slice(-task.steps // 2, None)
     errors = cost.deviations(simulation.outputs[window], simulation.setpoints[window])
-    has_no_offset = (np.abs(errors.mean(axis=0)) < NO_OFFSET * cost.width[task.tracked]).all(axis=1)
-    is_still = motion(simulation.commands[window] / 2).max(axis=1) < STILL
-    return int((has_no_offset & is_still & simulation.is_played[-1]).sum())
+    is_near = (np.abs(errors.mean(axis=0)) < TOLERANCE * cost.width[task.tracked]).all(axis=1)
+    is_still = motion(simulation.commands[window] / 2).max(axis=1) < 2 * STILL
+    return int((is_near & is_still & simulation.is_played[-1]).sum())

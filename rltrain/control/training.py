@@ -21,7 +21,7 @@ from rltrain.control.autotune import (
 from rltrain.control.controller import ControlLaw
 from rltrain.control.models.base import StateModel
 from rltrain.control.scorer import Scorecard, Scorer
-from rltrain.control.selection import ModelSelection
+from rltrain.control.selection import ModelSelection, scale_correction
 from rltrain.control.service import TaskPolicy
 from rltrain.control.simulation import ClosedLoop
 from rltrain.control.task import ends
@@ -112,10 +112,7 @@ class TaskWiring(Wiring):
     @torch.no_grad()
     def _start_from_base(self, updater: Updater) -> None:
         """Sets the correction to zero, and scales the network's inputs by the base's episodes."""
-        for name, network in updater.agent.named_modules():
-            if "actor" in name and hasattr(network, "linears"):  # This finds its target too.
-                for weights in network.linears[-1].parameters():
-                    weights.zero_()
+        scale_correction(updater.agent, 0)
         if isinstance(updater.normalizer, Normalizer):
             memories = np.array(usual_episodes(self.closed_loop, self.law).memories[1:])
             is_played = self.closed_loop.simulation.is_played
