@@ -196,7 +196,7 @@ class ControlLaw(NamedTuple):
         """Returns the memory with the new command in it. `correction` is the network's output."""
         state, changes, commands, ramp = self.parts(memory)
         last = self.last_command(memory)
-        correction = self.authority * correction
+        correction = self.authority * correction * self.base.share(state)
         wanted = self.base.wanted(state, last) + correction
         low = (last - self.rate).clip(min=-1)
         high = (last + self.rate).clip(max=1)
@@ -229,7 +229,8 @@ class ControlLaw(NamedTuple):
         parts = self.parts(memory)
         state = parts.state
         last = self.last_command(memory)
-        bump = self.base.wanted(state, last) + self.authority * correction - last
+        correction = self.authority * correction * self.base.share(state)
+        bump = self.base.wanted(state, last) + correction - last
         return self._joined(parts._replace(state=state._replace(integral=state.integral - bump)))
 
     def describe(self) -> dict[str, Any]:

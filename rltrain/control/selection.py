@@ -6,8 +6,8 @@ explodes or a critic that errs, costs only time.
 A controller that passes without an offset is best, and one that does not even settle is worst.
 Among equals the lower cost under domain randomisation wins, if the scorer also finds it cheaper
 than the base. A network must not give up what a base that settles has: it leaves no more offset,
-still settles after a step and follows a ramp, bears as many trials of robustness, keeps its margins,
-and moves the inputs at most MOST_MOVES times as much.
+still settles after a step and follows a ramp, bears as many trials of robustness, keeps its
+margins, and moves the inputs at most MOST_MOVES times as much.
 """
 
 from typing import Any
