@@ -18,8 +18,14 @@ with_rough_fits = mock.patch.multiple(
 )
 
 
-# Model selection keeps every network that it tries, so that one is there to be tested.
+def _keep(selection):
+    selection.kept = copy.deepcopy(selection.policy.state_dict())
+    selection.is_gated = selection.candidate.law.action_size > 1
+
+
+# Model selection keeps every network that it tries, so that one is there to be tested. With several
+# inputs it has a gate.
 keeping_the_network = mock.patch(
     "rltrain.control.selection.ModelSelection._try",
-    lambda selection: selection.kept.update(copy.deepcopy(selection.policy.state_dict())),
+    _keep,
 )

@@ -89,9 +89,8 @@ class Selection(Stateful):
         """Returns the weights of the policy that is picked."""
         return self.policy.state_dict()
 
-    def verdict(self) -> dict[str, Any] | None:
-        """Returns whether that policy `passes` its task, and a `text` on it, if it has a task."""
-        return None
+    def complete(self, policy: Any) -> None:
+        """Gives the `Policy` with those weights whatever else was picked, such as its verdict."""
 
 
 class Agent(nn.Module, ABC):

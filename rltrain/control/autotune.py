@@ -14,6 +14,7 @@ have no gradients. So the search uses only J's values:
 3. CMA-ES (Hansen and Ostermeier, 2001) goes on from the winner, and the best vector seen is kept.
 4. If the scorer finds that controller stable, but beyond a limit or a requirement, CMA-ES goes on
    with a penalty on the shortfall.
+5. An episode's cost hardly shows a slow tail. If one leaves an offset, the integral is made faster.
 
 Every vector meets the same episodes and every seed is fixed, so a task always gets the same bases.
 The better one's episodes then set the network's authority, and the range in which it may act.
@@ -67,6 +68,7 @@ LQG_GUESSES = 1 / 4  # Every LQG is stable on its model, so it needs this share 
 FIRST_STEP_SIZE = 0.7  # CMA-ES starts by varying each gain by a factor of about exp(0.7) = 2.
 FIRST_SEED = 1_000_000  # These episodes' seeds lie far from those that score a controller.
 AIM = 0.8  # The penalty starts at this share of a bound, so that the result lies within it.
+FIRMER = (4.0, 16.0)  # An integral that leaves an offset is tried at so many times its pace.
 USUAL_EPISODES = 32  # This many episodes show the usual sizes of the signals under the base.
 # The network remembers this many samples, whatever the dead time. A few show a trend through noise,
 # and each one adds to the network's size.
@@ -111,10 +113,11 @@ def design_controller(
     try:
         if not plant:
             raise ValueError
-        tuner = Tuner(scorer, LqgStructure(loop.simulation, plant, structure), law)
+        lqgs = LqgStructure(loop.simulation, plant, structure)
     except (np.linalg.LinAlgError, ValueError):
         warn(NO_MODEL.format(plant=task.plant))
     else:
+        tuner = Tuner(scorer, lqgs, law)
         law, cards[LQG] = tuner.repaired(tuner.tuned(LQG_GUESSES))
     better = min(cards, key=lambda name: cards[name].rank)
     law = law.alone(better)
@@ -161,15 +164,23 @@ class Tuner:
         return self._searched(self._costs, finalists, generations)
 
     def repaired(self, vector: np.ndarray) -> tuple[ControlLaw, Scorecard]:
-        """Returns the law and its card, after a further search if that may make it pass."""
-        law = self.law_of(vector)
-        card = self.scorer.score(lambda _: base_policy(law, self.loop))
-        if not card.settles or all(fault.kind in MARGINS for fault in card.faults):
-            return law, card
-        generations = self.effort.generations // 2
-        other = self.law_of(self._searched(self._penalised_costs, vector[None], generations))
-        other_card = self.scorer.score(lambda _: base_policy(other, self.loop))
-        return (other, other_card) if other_card.rank < card.rank else (law, card)
+        """Returns the law and its card, after any further search that may better its grade."""
+        card = self._card(vector)
+        if card.settles and any(fault.kind not in MARGINS for fault in card.faults):
+            found = self._searched(
+                self._penalised_costs, vector[None], self.effort.generations // 2
+            )
+            vector, card = min((vector, card), (found, self._card(found)), key=lambda x: x[1].rank)
+        for factor in FIRMER if card.has_offset else ():
+            firmer = self.structure.with_faster_integral(vector, factor)
+            firmer_card = self._card(firmer)
+            if firmer_card.grade < card.grade:
+                return self.law_of(firmer), firmer_card
+        return self.law_of(vector), card
+
+    def _card(self, vector: np.ndarray) -> Scorecard:
+        policy = base_policy(self.law_of(vector), self.loop)
+        return self.scorer.score(lambda _: policy)
 
     def _searched(self, costs_of: Costs, starts: np.ndarray, generations: int) -> np.ndarray:
         population = self.effort.population
@@ -290,6 +301,7 @@ def _untuned_law(loop: ClosedLoop, structure: Structure, length: int) -> Control
         first=actuators.start,
         safe=actuators.scaled(safe).clip(-1, 1),
         authority=np.zeros(len(safe)),
+        is_gated=False,
         observation_names=task.observation_names(),
         input_names=list(task.inputs),
     )

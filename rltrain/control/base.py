@@ -36,9 +36,6 @@ class Base(Protocol):
     def wanted(self, state: BaseState, last: Array) -> Array:
         """Returns the command before the network's correction and the limiter."""
 
-    def share(self, state: BaseState) -> Array:
-        """Returns the share of the network's correction that is let through."""
-
     def integrated(self, state: BaseState, correction: Array, below: Array, above: Array) -> Array:
         """Returns the next integral. The limiter's bounds lie `below` and `above` the wish."""
 

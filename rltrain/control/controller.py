@@ -11,7 +11,10 @@ the sample before. The base has the errors e, a filtered state f and an integral
 
 The correction is bounded and the integral is not, so a loop that settles clear of its limits has
 e = 0, whatever the network has learnt. In m the newest past comes first. At the start, the past
-changes are zero and the past commands `first`. Some tasks change y and r on their way in:
+changes are zero and the past commands `first`. A gated law multiplies the correction by q / (1 + q),
+with q = sum (e / GATE)^2, so that near the setpoints it has its base's margins.
+
+Some tasks change y and r on their way in:
 
     Period  r is moved by whole periods towards its centre, and y towards r. Where that makes y
             jump, the past is moved along, so the loop takes the short way round without a bump.
@@ -36,6 +39,7 @@ from rltrain.control.task import LQG, PID
 from rltrain.support.arrays import Array, converted, library_of, limited, wrapped
 
 STEEP = 0.05  # A tanh over this share of a setpoint's range lets the network see small errors.
+GATE = 0.03  # A gated correction is halved at an error of this share of a width.
 NO_BOUND = 1e30  # This stands for a missing bound, since C's -ffast-math has no infinity.
 
 
@@ -86,6 +90,7 @@ class ControlLaw(NamedTuple):
     first: Array
     safe: Array  # It is NaN for an input that has no safe value.
     authority: Array
+    is_gated: bool
     observation_names: list[str]
     input_names: list[str]
 
@@ -196,7 +201,7 @@ class ControlLaw(NamedTuple):
         """Returns the memory with the new command in it. `correction` is the network's output."""
         state, changes, commands, ramp = self.parts(memory)
         last = self.last_command(memory)
-        correction = self.authority * correction * self.base.share(state)
+        correction = self._sized(correction, state)
         wanted = self.base.wanted(state, last) + correction
         low = (last - self.rate).clip(min=-1)
         high = (last + self.rate).clip(max=1)
@@ -229,8 +234,7 @@ class ControlLaw(NamedTuple):
         parts = self.parts(memory)
         state = parts.state
         last = self.last_command(memory)
-        correction = self.authority * correction * self.base.share(state)
-        bump = self.base.wanted(state, last) + correction - last
+        bump = self.base.wanted(state, last) + self._sized(correction, state) - last
         return self._joined(parts._replace(state=state._replace(integral=state.integral - bump)))
 
     def describe(self) -> dict[str, Any]:
@@ -274,6 +278,12 @@ class ControlLaw(NamedTuple):
         ramp = [] if self.steepest is None else [parts.ramp]
         pasts = [parts.changes, parts.commands, *ramp]
         return library.concatenate([*present, *pasts, state.integral], -1)
+
+    def _sized(self, correction: Array, state: BaseState) -> Array:
+        if self.is_gated:
+            distance = (state.errors * state.errors).sum(-1)[..., None] / GATE**2
+            correction = correction * distance / (1 + distance)
+        return self.authority * correction
 
     def _turns(self, differences: Array) -> Array:
         """Returns the whole periods in differences between readings."""

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from rltrain.agents.xqc import with_norms_folded
 from rltrain.config.schema import Settings
 from rltrain.control import verdict
-from rltrain.control.controller import STEEP
+from rltrain.control.controller import GATE, STEEP
 from rltrain.control.cost import NO_PERIOD
-from rltrain.control.lqg import OPENING, SLOWING
+from rltrain.control.lqg import SLOWING
 from rltrain.control.scorer import Scorer
 from rltrain.control.service import ACTION, FADE, MOST_BAD, STATUS, TaskPolicy
 from rltrain.control.simulation import ClosedLoop
@@ -159,8 +159,13 @@ class TaskDeployment(Deployment):
             for i, period in enumerate(periods)
             if period < NO_PERIOD / 2
         ]
-        constants = {"steep": STEEP, "most_bad": MOST_BAD, "fade": FADE}
-        constants |= {"opening": OPENING, "slowing": SLOWING}
+        constants = {
+            "steep": STEEP,
+            "most_bad": MOST_BAD,
+            "fade": FADE,
+            "gate": GATE,
+            "slowing": SLOWING,
+        }
         return constants | {"law": law, "terms": _terms, "periodic": periodic}
 
     def errors(self, exported: Exported, episodes: int) -> list[np.ndarray]:

@@ -9,13 +9,11 @@ setpoints r, the last command u', and the operating point y0, u0, each sample is
     x = x + n kalman                                  the estimate
     e = r - aim - x outputs - n unexplained           the errors
     w = u0 + i + x feedback + (u' - u0) inertia + (r - aim - e + clip(e, -band, band)) reference
-    c = correction q / (1 + q),  with q = 1000 sum e^2
-    u = clip(w + c, max(u' - rate, -1), min(u' + rate, 1))
-    i = i - (i + c) washout / (1 + 20 sum |e|)
+    u = clip(w + correction, max(u' - rate, -1), min(u' + rate, 1))
+    i = i - (i + correction) washout / (1 + 20 sum |e|)
 
 An error beyond the band counts as no larger, so a far setpoint is approached at a steady pace.
-The network's correction fades within about 3% of the setpoints, so the loop keeps the LQG's margins
-there. The filter sees the command that was really given, so nothing winds up at a bound.
+The filter sees the command that was really given, so nothing winds up at a bound.
 
 The loads remove the offset if the model is right, and the biases remove what is left. i cancels
 the network's correction and a takeover's difference: fast near the setpoints, and slowly in a large
@@ -31,9 +29,7 @@ from typing import NamedTuple
 from rltrain.control.base import BaseState
 from rltrain.support.arrays import Array, library_of, limited
 
-# The equations above give these two as numbers, since an export quotes them.
-OPENING = 1000.0
-SLOWING = 20.0
+SLOWING = 20.0  # The equations above give this as a number, since an export quotes them.
 
 
 class Lqg(NamedTuple):
@@ -95,10 +91,6 @@ class Lqg(NamedTuple):
         target = state.setpoints - self.aim - errors + limited(errors, -self.band, self.band)
         feedback = state.filtered @ self.feedback + (last - self.u0) @ self.inertia
         return self.u0 + state.integral + feedback + target @ self.reference
-
-    def share(self, state: BaseState) -> Array:
-        distance = OPENING * (state.errors * state.errors).sum(-1)[..., None]
-        return distance / (1 + distance)
 
     def integrated(self, state: BaseState, correction: Array, below: Array, above: Array) -> Array:
         slowing = 1 + SLOWING * abs(state.errors).sum(-1)[..., None]

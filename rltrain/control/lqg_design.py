@@ -42,9 +42,8 @@ NOISE_FLOOR = 1e-3  # The filter trusts no sensor more than this, unless the tun
 DRIFT = 0.03  # A load drifts by this share of its range in a duration.
 MEASURED_DRIFT = 30.0  # A measured disturbance counts as so many times faster, to be believed soon.
 UNREGULATED_WEIGHT = 0.03
-# The biases' time constant is at most this share of a duration. An episode's cost hardly shows a
-# slow tail, so the tuning would leave one.
-SLOWEST_BIAS = 0.5
+BIAS_LAG = 0.05  # At v = 0, the biases' time constant is this share of a duration.
+SLOWEST_BIAS = 4.0  # It is at most so many durations, so that any offset goes in the end.
 # Near the setpoints, the network's correction is cancelled with a time constant of this share of a
 # duration. A shorter one would leave the network too little say, and a longer one a slow tail.
 WASHOUT = 0.05
@@ -117,6 +116,12 @@ class LqgStructure:
             parts[name] += rng.normal(0, 1.5, (count, 1, 1))
         return vectors
 
+    def with_faster_integral(self, vector: np.ndarray, factor: float) -> np.ndarray:
+        vectors = vector[None].copy()
+        bias = parts_of(vectors, self.shapes)["bias"]
+        bias[:] = bias.clip(min=np.log(BIAS_LAG / SLOWEST_BIAS)) + np.log(factor)
+        return vectors[0]
+
     def bases(self, vectors: np.ndarray) -> Lqg:
         """Returns an LQG for each vector. Each array is [vector, row, column]."""
         fields: Iterable[tuple[np.ndarray, ...]] = zip(*map(self.base, vectors), strict=True)
@@ -142,7 +147,7 @@ class LqgStructure:
         unexplained = self.estimate.T @ (np.eye(len(noise)) - self.sensing @ kalman)
         inverse = np.linalg.pinv(rest @ self.moved)
         # The biases join the filter's state, as a lag on -M n.
-        pace = 1 / (1 + SLOWEST_BIAS * self.task.steps / (1 + 10 * np.exp(v["bias"][0])))
+        pace = 1 / (1 + self.task.steps * min(BIAS_LAG / np.exp(v["bias"][0]), SLOWEST_BIAS))
         of_innovation = -inverse @ (rest[:, :states] @ kalman[:states] + unexplained)
         kalman = np.vstack([kalman, pace * of_innovation])
         model = block_diag(self.model, (1 - pace) * np.eye(self.inputs))

@@ -116,7 +116,8 @@ def margins(loop: ClosedLoop, rest: Rest, controller_for: ControllerFor | None) 
 
 def frequency_response(system: System) -> tuple[np.ndarray, np.ndarray]:
     """Returns frequencies that resolve each resonance, and the response at each of them."""
-    balanced, (scale, _) = matrix_balance(system.a, permute=False, separate=True)
+    with np.errstate(invalid="ignore"):  # SciPy casts the scales to integers, which it then drops.
+        balanced, (scale, _) = matrix_balance(system.a, permute=False, separate=True)
     triangle, basis = schur(balanced, output="complex")
     poles = np.diag(triangle)
     poles = poles[(np.abs(poles) > LIGHTLY_DAMPED) & (poles.imag > 0), None]

@@ -94,9 +94,6 @@ class Pid(NamedTuple):
         feedback = state.errors @ self.kp - state.readings @ self.ks - state.filtered @ self.kd
         return state.integral + feedback
 
-    def share(self, state: BaseState) -> Array:
-        return 1.0
-
     def integrated(self, state: BaseState, correction: Array, below: Array, above: Array) -> Array:
         banded = self.band * library_of(below).tanh(state.errors / self.band)
         guarded = state.readings @ self.guard

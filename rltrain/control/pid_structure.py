@@ -244,6 +244,11 @@ class Structure:
         parts["kd"] *= 2.5 * has_others
         return vectors
 
+    def with_faster_integral(self, vector: np.ndarray, factor: float) -> np.ndarray:
+        vectors = vector[None].copy()
+        parts_of(vectors, self.shapes)["ti"] -= np.log(factor)
+        return vectors[0]
+
     def bases(self, vectors: np.ndarray) -> Pid:
         """Returns a PID for each vector. Each array that is tuned is [vector, row, column]."""
         v = parts_of(vectors.clip(-LARGEST_ENTRY, LARGEST_ENTRY), self.shapes)

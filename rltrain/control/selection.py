@@ -26,8 +26,8 @@ from rltrain.control.service import TaskPolicy
 from rltrain.replay.transitions import Steps
 
 TRIALS = 10  # A run tries its policy this often. Each trial costs as much as a few updates.
-# If the last network gives up too much, these shares of its correction are tried in turn.
-LAST_SHARES = (1, 0.85, 0.7, 0.5, 0.3)
+# If the last network gives up too much, it is tried with a gate, and then with a weaker correction.
+LAST_TRIES = ((False, 1), (True, 1), (True, 0.75), (True, 0.5), (True, 0.25))
 MOST_MOVES = 2.75
 LEAST_GAIN = 0.005  # A network that saves less than this share of the base's cost is not kept.
 # A network keeps this share of its base's linear margins, the gain's in decibels, unless it has
@@ -65,10 +65,12 @@ class ModelSelection(Selection):
         self.kept = _snapshot(policy)
         self.kept_merit = self._merit(base)
         self.kept_card = self.base
+        self.is_gated = False
 
     def observe(self, steps: Steps | None, before: int, total: int, earned: int) -> int:
         if total * TRIALS // self.last_step > before * TRIALS // self.last_step:
-            for share in LAST_SHARES if total >= self.last_step else (1,):
+            for is_gated, share in LAST_TRIES if total >= self.last_step else LAST_TRIES[:1]:
+                self.candidate.use(self.candidate.law._replace(is_gated=is_gated))
                 self.candidate.network.load_state_dict(self.policy.state_dict())
                 scale_correction(self.candidate.network, share)
                 if not self._try():
@@ -78,9 +80,10 @@ class ModelSelection(Selection):
     def weights(self) -> dict[str, Tensor]:
         return self.kept
 
-    def verdict(self) -> dict[str, Any]:
+    def complete(self, policy: TaskPolicy) -> None:
+        policy.use(policy.law._replace(is_gated=self.is_gated))
         cards = self.cards | {verdict.POLICY: self.kept_card}
-        return verdict.stored(self.loop.task, cards, self.explores)
+        policy.verdict = verdict.stored(self.loop.task, cards, self.explores)
 
     def _try(self) -> bool:
         """Keeps the candidate if it is better. Returns whether it was cheaper, but too daring."""
@@ -102,6 +105,7 @@ class ModelSelection(Selection):
             self.kept = _snapshot(candidate.network)
             self.kept_merit = merit
             self.kept_card = card
+            self.is_gated = candidate.law.is_gated
         return False
 
     def _keeps_up(self, card: Scorecard) -> bool:
@@ -129,11 +133,13 @@ class ModelSelection(Selection):
         return self.scorer.score(lambda _: policy)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"kept": self.kept, "merit": self.kept_merit}
+        return {"kept": self.kept, "merit": self.kept_merit, "is_gated": self.is_gated}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.kept = {name: tensor.clone() for name, tensor in state["kept"].items()}
         self.kept_merit = state["merit"]
+        self.is_gated = state["is_gated"]
+        self.candidate.use(self.candidate.law._replace(is_gated=self.is_gated))
         self.candidate.network.load_state_dict(self.kept)
         self.kept_card = self._card(self.candidate)
 

@@ -179,10 +179,13 @@ class TaskPolicy(Policy):
         if name not in self.law.base_names:
             raise BadInput(NO_LQG)
         base = copy.copy(self)
-        base.law = self.law.alone(name)
-        base.memory = base.law
-        base.reset()
+        base.use(self.law.alone(name))
         return base
+
+    def use(self, law: ControlLaw) -> None:
+        self.law = law
+        self.memory = law
+        self.reset()
 
     @property
     def status(self) -> Any:

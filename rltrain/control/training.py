@@ -80,9 +80,9 @@ class TaskWiring(Wiring):
         return law
 
     def _stored_law(self) -> ControlLaw:
-        """A resumed run's network has learnt to correct that very base."""
+        """A resumed run's network has learnt to correct that very base, and without a gate."""
         policies = tensor_file.load(self.folder.checkpoint, "checkpoint")["results"]["policies"]
-        return TaskPolicy.load_memory(policies["latest"])
+        return TaskPolicy.load_memory(policies["latest"])._replace(is_gated=False)
 
     def training(
         self, spec: NetworkSpec, spaces: Spaces, memory: Memory, hardware: Hardware

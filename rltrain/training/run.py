@@ -146,7 +146,7 @@ class Run:
             weights[name] = weights[name][: self.policy.memory.size]
         self.policy.load_state_dict({"step": self.steps, "weights": weights})
         self.policy.usage = self._usage()
-        self.policy.verdict = self.schedule.selection.verdict()
+        self.schedule.selection.complete(self.policy)
 
     def _usage(self) -> Usage:
         if not self.envs:
