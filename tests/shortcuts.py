@@ -20,7 +20,7 @@ with_rough_fits = mock.patch.multiple(
 
 def _keep(selection):
     selection.kept = copy.deepcopy(selection.policy.state_dict())
-    selection.is_gated = selection.candidate.law.action_size > 1
+    selection.gate = 0.01 * (selection.candidate.law.action_size > 1)
 
 
 # Model selection keeps every network that it tries, so that one is there to be tested. With several

@@ -301,7 +301,7 @@ def _untuned_law(loop: ClosedLoop, structure: Structure, length: int) -> Control
         first=actuators.start,
         safe=actuators.scaled(safe).clip(-1, 1),
         authority=np.zeros(len(safe)),
-        is_gated=False,
+        gate=0.0,
         observation_names=task.observation_names(),
         input_names=list(task.inputs),
     )

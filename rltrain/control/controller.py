@@ -11,8 +11,8 @@ the sample before. The base has the errors e, a filtered state f and an integral
 
 The correction is bounded and the integral is not, so a loop that settles clear of its limits has
 e = 0, whatever the network has learnt. In m the newest past comes first. At the start, the past
-changes are zero and the past commands `first`. A gated law multiplies the correction by q / (1 + q),
-with q = sum (e / GATE)^2, so that near the setpoints it has its base's margins.
+changes are zero and the past commands `first`. A gated law multiplies the correction by
+q / (1 + q), with q = sum (e / gate)^2, so that near the setpoints it has its base's margins.
 
 Some tasks change y and r on their way in:
 
@@ -39,7 +39,6 @@ from rltrain.control.task import LQG, PID
 from rltrain.support.arrays import Array, converted, library_of, limited, wrapped
 
 STEEP = 0.05  # A tanh over this share of a setpoint's range lets the network see small errors.
-GATE = 0.03  # A gated correction is halved at an error of this share of a width.
 NO_BOUND = 1e30  # This stands for a missing bound, since C's -ffast-math has no infinity.
 
 
@@ -90,7 +89,7 @@ class ControlLaw(NamedTuple):
     first: Array
     safe: Array  # It is NaN for an input that has no safe value.
     authority: Array
-    is_gated: bool
+    gate: float  # The correction is halved at an error of this share of a width. 0 is no gate.
     observation_names: list[str]
     input_names: list[str]
 
@@ -280,8 +279,8 @@ class ControlLaw(NamedTuple):
         return library.concatenate([*present, *pasts, state.integral], -1)
 
     def _sized(self, correction: Array, state: BaseState) -> Array:
-        if self.is_gated:
-            distance = (state.errors * state.errors).sum(-1)[..., None] / GATE**2
+        if self.gate:
+            distance = (state.errors * state.errors).sum(-1)[..., None] / self.gate**2
             correction = correction * distance / (1 + distance)
         return self.authority * correction
 

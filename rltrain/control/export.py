@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rltrain.agents.xqc import with_norms_folded
 from rltrain.config.schema import Settings
 from rltrain.control import verdict
-from rltrain.control.controller import GATE, STEEP
+from rltrain.control.controller import STEEP
 from rltrain.control.cost import NO_PERIOD
 from rltrain.control.lqg import SLOWING
 from rltrain.control.scorer import Scorer
@@ -163,7 +163,6 @@ class TaskDeployment(Deployment):
             "steep": STEEP,
             "most_bad": MOST_BAD,
             "fade": FADE,
-            "gate": GATE,
             "slowing": SLOWING,
         }
         return constants | {"law": law, "terms": _terms, "periodic": periodic}

@@ -26,8 +26,8 @@ from rltrain.control.service import TaskPolicy
 from rltrain.replay.transitions import Steps
 
 TRIALS = 10  # A run tries its policy this often. Each trial costs as much as a few updates.
-# If the last network gives up too much, it is tried with a gate, and then with a weaker correction.
-LAST_TRIES = ((False, 1), (True, 1), (True, 0.75), (True, 0.5), (True, 0.25))
+# If the last network gives up too much, it is tried with these gates and shares of its correction.
+LAST_TRIES = ((0.0, 1), (0.05, 1), (0.15, 1), (0.15, 0.5), (0.4, 0.5))
 MOST_MOVES = 2.75
 LEAST_GAIN = 0.005  # A network that saves less than this share of the base's cost is not kept.
 # A network keeps this share of its base's linear margins, the gain's in decibels, unless it has
@@ -65,12 +65,12 @@ class ModelSelection(Selection):
         self.kept = _snapshot(policy)
         self.kept_merit = self._merit(base)
         self.kept_card = self.base
-        self.is_gated = False
+        self.gate = 0.0
 
     def observe(self, steps: Steps | None, before: int, total: int, earned: int) -> int:
         if total * TRIALS // self.last_step > before * TRIALS // self.last_step:
-            for is_gated, share in LAST_TRIES if total >= self.last_step else LAST_TRIES[:1]:
-                self.candidate.use(self.candidate.law._replace(is_gated=is_gated))
+            for gate, share in LAST_TRIES if total >= self.last_step else LAST_TRIES[:1]:
+                self.candidate.use(self.candidate.law._replace(gate=gate))
                 self.candidate.network.load_state_dict(self.policy.state_dict())
                 scale_correction(self.candidate.network, share)
                 if not self._try():
@@ -81,7 +81,7 @@ class ModelSelection(Selection):
         return self.kept
 
     def complete(self, policy: TaskPolicy) -> None:
-        policy.use(policy.law._replace(is_gated=self.is_gated))
+        policy.use(policy.law._replace(gate=self.gate))
         cards = self.cards | {verdict.POLICY: self.kept_card}
         policy.verdict = verdict.stored(self.loop.task, cards, self.explores)
 
@@ -105,7 +105,7 @@ class ModelSelection(Selection):
             self.kept = _snapshot(candidate.network)
             self.kept_merit = merit
             self.kept_card = card
-            self.is_gated = candidate.law.is_gated
+            self.gate = candidate.law.gate
         return False
 
     def _keeps_up(self, card: Scorecard) -> bool:
@@ -133,13 +133,13 @@ class ModelSelection(Selection):
         return self.scorer.score(lambda _: policy)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"kept": self.kept, "merit": self.kept_merit, "is_gated": self.is_gated}
+        return {"kept": self.kept, "merit": self.kept_merit, "gate": self.gate}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.kept = {name: tensor.clone() for name, tensor in state["kept"].items()}
         self.kept_merit = state["merit"]
-        self.is_gated = state["is_gated"]
-        self.candidate.use(self.candidate.law._replace(is_gated=self.is_gated))
+        self.gate = state["gate"]
+        self.candidate.use(self.candidate.law._replace(gate=self.gate))
         self.candidate.network.load_state_dict(self.kept)
         self.kept_card = self._card(self.candidate)
 

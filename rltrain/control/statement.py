@@ -13,7 +13,7 @@ import numpy as np
 
 from rltrain.config.schema import TASK_KEYS, TASK_SECTIONS, Env
 from rltrain.control import lqg
-from rltrain.control.controller import GATE, NO_BOUND
+from rltrain.control.controller import NO_BOUND
 from rltrain.control.cost import NO_PERIOD
 from rltrain.control.service import TaskPolicy
 from rltrain.control.task import LQG
@@ -151,8 +151,8 @@ def _around(policy: TaskPolicy) -> Iterator[str]:
     if not policy.is_base:
         sizes = zip(law.authority * policy.actions.radius, law.input_names, strict=True)
         yield f"{NETWORK} {', '.join(f'{size:.4g} for {name}' for size, name in sizes)}."
-        if law.is_gated:
-            yield f"It is multiplied by q / (1 + q), with q = sum (e / {GATE:g})^2 for the scaled e."
+        if law.gate:
+            yield f"It is scaled by q / (1 + q), with q = sum (e / {law.gate:g})^2 for scaled e."
     guard = law.guard
     for entry, name in enumerate(law.observation_names):
         valid = _span(guard.lowest[entry], guard.highest[entry])

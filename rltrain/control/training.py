@@ -82,7 +82,7 @@ class TaskWiring(Wiring):
     def _stored_law(self) -> ControlLaw:
         """A resumed run's network has learnt to correct that very base, and without a gate."""
         policies = tensor_file.load(self.folder.checkpoint, "checkpoint")["results"]["policies"]
-        return TaskPolicy.load_memory(policies["latest"])._replace(is_gated=False)
+        return TaskPolicy.load_memory(policies["latest"])._replace(gate=0.0)
 
     def training(
         self, spec: NetworkSpec, spaces: Spaces, memory: Memory, hardware: Hardware

@@ -239,14 +239,14 @@ def _control_law_3_to_4(law: Content) -> Content:
         "setpoint_entries": [sensors, sensors + setpoints],
         "pairs": np.zeros((sensors, setpoints)),
         "steepest": None,
-        "is_gated": False,
+        "gate": 0.0,
     }
 
 
 def _checkpoint_3_to_4(state: Content, file: Path) -> Content:
     """APG keeps its distance from a limit, and a task's selection may gate its network."""
     if "merit" in state["schedule"]:
-        state["schedule"]["is_gated"] = False
+        state["schedule"]["gate"] = 0.0
     agent = state["learner"]["agent"]
     if "move_prices" in agent:
         agent["back_off"] = 0 * agent["trust"]
