@@ -229,7 +229,8 @@ class Scorer:
         if unstable or diverged:  # The other figures of such a loop mean nothing.
             return
         if rest.is_out_of_reach[0 if self.loop.simulation.follows_scenarios else ...].all():
-            yield Fault("out_of_reach", f"the inputs cannot hold {self._point(rest.points, 0)}")
+            where = self._point(rest.points, 0)
+            yield Fault("out_of_reach", f"the inputs cannot hold the plant with {where}")
             return
         for name, signal in self.task.signals.items():
             for figure in sorted(signal.require.keys() - {key for s, key in figures if s == name}):
@@ -253,7 +254,7 @@ class Scorer:
         words = [f"{name} at {value:.4g}" for name, value in values.items()]
         if points.draws.is_varied:
             words.append(f"model {index % self.loop.model.variants + 1} of the fit")
-        return ", ".join(words) or "its limits"
+        return ", ".join(words) or "nothing acting on it"
 
 
 def _step_response(errors: np.ndarray, setpoints: np.ndarray, width: float) -> tuple[float, float]:

@@ -59,8 +59,8 @@ class TaskWiring(Wiring):
         """The plant shows its size first, since opening the environments allocates episodes."""
         source_of(settings.env).check()
         self.closed_loop = stack.enter_context(ClosedLoop(settings.env, training=True))
-        require(_memory_needs(settings, self.closed_loop), slot.claims)
         self.scorer = Scorer(self.closed_loop)
+        require(_memory_needs(settings, self.scorer), slot.claims)
         self.cards: dict[str, Scorecard] = {}  # A new run has scored its bases while tuning them.
         super().__init__(settings, folder, display, stack, slot)
 
@@ -119,8 +119,9 @@ class TaskWiring(Wiring):
             RunningMoments(updater.normalizer).observe(memories[is_played])
 
 
-def _memory_needs(settings: Settings, closed_loop: ClosedLoop) -> dict[str, int]:
+def _memory_needs(settings: Settings, scorer: Scorer) -> dict[str, int]:
     """Estimates the bytes of each large part of a run. A key names the part, and its remedy."""
+    closed_loop = scorer.loop
     task = closed_loop.task
     model = closed_loop.model
     inputs = len(task.inputs)
@@ -135,7 +136,11 @@ def _memory_needs(settings: Settings, closed_loop: ClosedLoop) -> dict[str, int]
     jacobian = 8 * COPIES_OF_JACOBIAN * (states + drives) * (states + outputs)
 
     effort = autotune.WHERE_FAST if model.is_fast else autotune.WHERE_SLOW
-    tuning = effort.population * effort.episodes * task.steps * (sample + memory // 2)
+    # A base that passes a limit or misses a requirement is tuned further, on the scorer's episodes.
+    has_bounds = any(y.has_limit for y in task.outputs.values())
+    has_bounds |= any(signal.require for signal in task.signals.values())
+    each = max(effort.episodes, len(scorer.seeds) * has_bounds)
+    tuning = effort.population * each * task.steps * (sample + memory // 2)
     needs = {f"tuning on episodes of {task.steps:,} samples. Shorten duration or raise dt.": tuning}
     if not ALGORITHMS[settings.algo.name].unrolls:
         episodes = settings.env.num_envs * task.steps * sample

@@ -267,7 +267,7 @@ def test_a_tasks_keys_are_swept_like_any_others():
         ({"dt": 1e-4, "duration": 4e-3, **signal("inputs", delay=0, rate=None)}, "unit of time"),
         (signal("inputs", safe=-1), "inputs.power.safe must lie from 0 to 100"),
         (signal("outputs", setpoint=[40, 70]), "lies beyond that output's limit"),
-        (signal("outputs", setpoint=[90, 95], max=None), "cannot hold temp at 92.5"),
+        (signal("outputs", setpoint=[90, 95], max=None), "hold the plant with temp at 92.5"),
         (
             signal("outputs", require={"overshot": 5}),
             "that signal. Did you mean overshoot?",
