@@ -113,6 +113,7 @@ data:
 eval:
   every: auto
   episodes: 10
+  interim_steps: null
   seed: 0
   max_steps: 5_000
   video: false
@@ -133,6 +134,7 @@ log:
 init_from: null
 steps: null  # 100,000 with preset=auto, 400,000 for a simulated task, and otherwise a million
 stop_at_return: null
+callbacks: []
 seed: 0
 device: auto
 precision: auto
@@ -141,4 +143,5 @@ backend: auto
 graphs: true
 out: null
 jobs: 1
+own: {}  # rltrain moves your own top-level keys here.
 auto: null  # rltrain fills this in with the keys that were `auto`.

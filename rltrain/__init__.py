@@ -5,12 +5,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rltrain.api import evaluate, train
+    from rltrain.api import evaluate, load_agent, train
     from rltrain.runs.policies import load_policy
     from rltrain.support.errors import BadInput, RunFailed
 
 __version__ = "0.1.0"
-__all__ = ["BadInput", "RunFailed", "evaluate", "load_policy", "train"]
+__all__ = ["BadInput", "RunFailed", "evaluate", "load_agent", "load_policy", "train"]
 
 _NEEDS_WSL = (
     "Windows lacks the processes and signals that rltrain needs. Use WSL: run `wsl --install` in "
@@ -20,6 +20,7 @@ _HOMES = {
     "BadInput": "rltrain.support.errors",
     "RunFailed": "rltrain.support.errors",
     "evaluate": "rltrain.api",
+    "load_agent": "rltrain.api",
     "load_policy": "rltrain.runs.policies",
     "train": "rltrain.api",
 }

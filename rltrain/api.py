@@ -1,60 +1,79 @@
-"""The Python interface: `rltrain.train` and `rltrain.evaluate`."""
+"""The Python interface: `rltrain.train`, `rltrain.evaluate` and `rltrain.load_agent`."""
 
 import os
 import shlex
 import signal
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hydra.core.override_parser.types import Quote, QuotedString
+from omegaconf import DictConfig
 
 from rltrain.config.compose import Composer
-from rltrain.config.overrides import train_request
+from rltrain.config.interpolation import resolve
+from rltrain.config.overrides import quoted, train_request
 from rltrain.config.stored import dotted
 from rltrain.config.yaml_files import escaped
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.status import conclude
-from rltrain.support import search
+from rltrain.support import imports, search
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
 from rltrain.support.signals import passing_signals_on
 from rltrain.support.terminal import say, warn
 from rltrain.training.launch import follow_repeated_run, is_sweep, train_one
 
+if TYPE_CHECKING:
+    from rltrain.agents.base import Agent
+
+Overrides = Sequence[str] | Mapping[str, Any]
+GivenEnv = str | PathLike[str] | Callable[..., Any] | None
 TAKEN_ON_TRUST = (
-    "This folder holds a run already, and rltrain cannot tell whether what env= takes from your "
+    "This folder holds a run already, and rltrain cannot tell whether what {} takes from your "
     "script or notebook is still the same. If you have changed it, choose another out."
 )
 
 
 @search.command()
 def train(
-    overrides: Sequence[str] | Mapping[str, Any] = (), env: Callable[..., Any] | None = None
+    overrides: Overrides = (),
+    env: GivenEnv = None,
+    agent: "type[Agent] | None" = None,
+    quiet: bool = False,
 ) -> dict[str, Any]:
     """Trains one run and returns its summary, whose `folder` can be passed to `load_policy`.
 
-    `overrides` are the command line's arguments, or a dict of keys and values. `env` is a
-    `gym.Env` class, or a function that makes one. Raises `BadInput` or `RunFailed`. An interrupt
-    saves the run, and the same call with out= its folder goes on with it. With `env`, that call
-    may also give more steps.
+    `overrides` are the command line's arguments, or a dict of keys and values. `env` is an id, a
+    `gym.Env` class, or a function that makes one. `agent` is one of the classes in
+    `rltrain.agents`, or a subclass. With `quiet`, only warnings are printed.
+
+    Raises `BadInput` or `RunFailed`. An interrupt saves the run, and the same call with out= its
+    folder goes on with it. With `env` or `agent`, that call may also give more steps.
     """
-    with _with_env(_as_arguments(overrides), env) as arguments:
-        request = train_request(arguments)
+    with ExitStack() as stack:
+        request = train_request(_as_arguments(overrides, env, stack))
         composer = Composer(request.config_folders, request.config_name)
         config = composer.compose(request.overrides, sweep=request.multirun)
         if request.show or request.completion or is_sweep(config, request):
             raise BadInput(
                 "rltrain.train trains one run. Use the command line for sweeps and --cfg."
             )
+        arguments = request.overrides
+        if agent is not None:
+            arguments = [*arguments, *_choosing(agent, config, arguments, stack)]
+            config = composer.compose(arguments)
         for note in follow_repeated_run(request):
-            say(note)
-        needs_python = any(argument.startswith("env=__main__:") for argument in arguments)
-        if needs_python and request.out and RunFolder(user_path(request.out)).holds_run():
-            warn(TAKEN_ON_TRUST)
-        summary = train_one(composer, config, request, may_extend=env is not None)
-    conclude(summary, needs_python)
+            (warn if quiet else say)(note)
+        from_caller = [a.partition("=")[0] for a in arguments if imports.CALLER in a]
+        out = resolve(config).get("out") if from_caller else None
+        if out and RunFolder(user_path(out)).holds_run():
+            warn(TAKEN_ON_TRUST.format(f"{from_caller[0]}="))
+        may_extend = bool(env or agent or from_caller)
+        summary = train_one(composer, config, may_extend, quiet)
+    if not quiet:
+        needs_python = bool(from_caller) if summary["status"] == "stopped" else "env" in from_caller
+        conclude(summary, needs_python)
     if "signal" in summary:  # The run is saved, so the calling program can have its signal.
         signal.raise_signal(summary.pop("signal"))
     return summary
@@ -62,9 +81,7 @@ def train(
 
 @search.command()
 def evaluate(
-    run: str | PathLike[str],
-    overrides: Sequence[str] | Mapping[str, Any] = (),
-    env: Callable[..., Any] | None = None,
+    run: str | PathLike[str], overrides: Overrides = (), env: GivenEnv = None
 ) -> list[dict[str, Any]]:
     """Plays a run's policy without noise, and returns the rows of episodes.csv.
 
@@ -75,41 +92,76 @@ def evaluate(
     from rltrain.evaluation.command import score  # Training needs none of this.
 
     folder = RunFolder.existing(user_path(run))
-    with passing_signals_on(), _with_env(_as_arguments(overrides), env) as arguments:
-        return score(folder, arguments)[0].rows()
+    with passing_signals_on(), ExitStack() as stack:
+        return score(folder, _as_arguments(overrides, env, stack))[0].rows()
 
 
-@contextmanager
-def _with_env(arguments: list[str], env: Callable[..., Any] | None) -> Iterator[list[str]]:
-    """Yields the arguments, with an env= that stands for the given class or function."""
-    if env is None:
-        yield arguments
-        return
-    if any(argument.lstrip("+").startswith(("env=", "env.id=")) for argument in arguments):
-        raise BadInput("The environment is given twice: in the overrides and as env=. Drop one.")
-    from rltrain.envs.registry import given
+@search.command()
+def load_agent(run: str | PathLike[str], agent: "type[Agent] | None" = None) -> "Agent":
+    """Returns the agent of a run's checkpoint on the CPU, with its actor, critics and normalizer.
 
-    with given(env) as env_id:
-        yield [f"env={env_id}", *arguments]
+    It imports the run's own agent and networks. Pass `agent` if that class has no file.
+    """
+    from rltrain.training import saved_agent  # Bad input to `train` does not wait for torch.
+
+    with ExitStack() as stack:
+        target = stack.enter_context(imports.given(agent)) if agent else None
+        return saved_agent.load(RunFolder.existing(user_path(run)), target)
 
 
-def _as_arguments(overrides: Sequence[str] | Mapping[str, Any]) -> list[str]:
-    """Returns the command line's arguments, from a list or a string of them, or from a dict."""
+def _choosing(agent: Any, config: DictConfig, arguments: list[str], stack: ExitStack) -> list[str]:
+    """Returns the further arguments that make a run use this class."""
+    from rltrain.agents import base, custom
+
+    keys = {argument.lstrip("+").partition("=")[0] for argument in arguments}
+    if "algo._target_" in keys:
+        raise BadInput("The agent is given twice: in the overrides and as agent=. Drop one.")
+    names = custom.algorithms_of(agent)
+    if not names:
+        raise BadInput(f"agent= is {agent!r}. Give a class from rltrain.agents, or a subclass.")
+    added = []
+    if config.algo.name not in names:
+        if "algo" in keys:
+            raise BadInput(f"{agent.__name__} does not go with algo={config.algo.name}. Drop that.")
+        added.append(f"algo={names[0]}")
+    if agent is not base.agent_class(names[0]):
+        added.append(f"algo._target_={stack.enter_context(imports.given(agent))}")
+    return added
+
+
+def _as_arguments(overrides: Overrides, env: GivenEnv, stack: ExitStack) -> list[str]:
+    """Returns the command line's arguments, from a list or a string of them, or from a dict.
+
+    Each class that is given as an object gets a name, which lasts as long as `stack`.
+    """
+    arguments: list[Any]
     if isinstance(overrides, Mapping):
-        return [f"{key}={_as_text(value, key)}" for key, value in dotted(overrides).items()]
-    if isinstance(overrides, str):
-        return shlex.split(overrides)
-    arguments: list[Any] = list(overrides) if isinstance(overrides, Iterable) else [overrides]
+        pairs = dotted(overrides).items()
+        arguments = [f"{key}={_as_text(value, key, stack)}" for key, value in pairs]
+    elif isinstance(overrides, str):
+        arguments = shlex.split(overrides)
+    else:
+        arguments = list(overrides) if isinstance(overrides, Iterable) else [overrides]
     if not all(isinstance(argument, str) for argument in arguments):
         raise BadInput(
             f"The overrides are {overrides!r}. Give a list of 'key=value' texts or a dict, and "
             "give your environment's class as the argument env=."
         )
-    return arguments
+    if env is None:
+        return arguments
+    if any(argument.lstrip("+").startswith(("env=", "env.id=")) for argument in arguments):
+        raise BadInput("The environment is given twice: in the overrides and as env=. Drop one.")
+    if isinstance(env, str | PathLike):
+        return [f"env={os.fspath(env)}", *arguments]
+    from rltrain.envs.registry import given
+
+    return [f"env={stack.enter_context(given(env))}", *arguments]
 
 
-def _as_text(value: Any, key: str) -> str:
+def _as_text(value: Any, key: str, stack: ExitStack) -> str:
     """Writes a value in Hydra's grammar, so that text stays text."""
+    if isinstance(value, type) and key == "callbacks":
+        return stack.enter_context(imports.given(value))
     if hasattr(value, "tolist"):  # NumPy's arrays and numbers become Python's.
         value = value.tolist()
     if value is None:
@@ -118,14 +170,14 @@ def _as_text(value: Any, key: str) -> str:
         return repr(value)
     if isinstance(value, str | PathLike):
         text = os.fspath(value)
-        if key in ("out", "to"):  # These paths are taken as typed, without Hydra.
-            return f"'{text}'"
-        return QuotedString(escaped(text), Quote.single).with_quotes()
+        if key in ("out", "to"):  # These paths do not pass through Hydra's grammar.
+            return f"'{escaped(text) if key == 'out' else text}'"
+        return quoted(escaped(text))
     if isinstance(value, Mapping):
-        items = [f"{name}:{_as_text(item, key)}" for name, item in value.items()]
+        items = [f"{name}:{_as_text(item, key, stack)}" for name, item in value.items()]
         return "{" + ",".join(items) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ",".join(_as_text(item, key) for item in value) + "]"
+        return "[" + ",".join(_as_text(item, key, stack) for item in value) + "]"
     raise BadInput(
         f"{key} is {value!r}, which a run's config.yaml cannot hold. Give numbers, text, lists and "
         "dicts. Name a wrapper or network as 'module.Class', and give the environment's class as "

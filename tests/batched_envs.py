@@ -86,6 +86,16 @@ class LikeManiSkill(LikeIsaac):
         return super().reset(seed=seed, options=mask)
 
 
+class OnGpu(LikeIsaac):
+    def reset(self, **options):
+        obs, info = super().reset(**options)
+        return {"policy": obs["policy"].cuda()}, info
+
+    def step(self, actions):
+        obs, *rest = super().step(actions)
+        return {"policy": obs["policy"].cuda()}, *rest
+
+
 class Aims(VectorEnv):
     """Its episodes never end. Environment 2 goes wrong in the given way at its 15th step."""
 

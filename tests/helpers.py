@@ -15,6 +15,7 @@ from unittest import mock
 
 import numpy as np
 import psutil
+import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from rltrain.agents.base import NetworkSpec
@@ -146,7 +147,10 @@ def train(folder, *overrides, stop_at=None, resume=False):
 
 def empty_learner(*overrides, obs_size=3, action_size=2, **other_hardware):
     chosen = settings("backend=auto", *overrides)
-    machine = replace(device.choose(chosen), **other_hardware)
+    machine = replace(
+        device.choose(chosen, torch.device(chosen.device.replace("cuda", "cuda:0"))),
+        **other_hardware,
+    )
     spec = NetworkSpec(obs_size, action_size, chosen.algo, chosen.network)
     if "algo=drqv2" in overrides:
         spec = spec._replace(obs_size=chosen.env.frames * SEEN.observed, picture=SEEN)

@@ -44,3 +44,11 @@ class Windy(gym.Env):
     def step(self, action):
         reward = 20 * self.obs["gust"][0] - (action[0] - self.obs["aim"][0]) ** 2
         return self.obs, float(reward), True, False, {}
+
+
+class UsesCuda(Throttle):
+    def __init__(self):
+        import torch
+
+        if torch.cuda.is_available():
+            self.state = torch.zeros(1, device="cuda")

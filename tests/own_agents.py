@@ -215,3 +215,38 @@ class Helped(TD3):
 
     def half_of(self, x):
         return x / 2
+
+
+class Restarting(TD3):
+    """It has a schedule for its loss and one for its rates, and resets its critics."""
+
+    period: int = 30
+
+    def build_extras(self):
+        self.weight = torch.ones(())
+
+    def before_update(self, number, progress):
+        self.weight.fill_(1 + progress)
+        self.lr_share.fill_(0.5 if number > 40 else 1.0)
+        self.log("own/weight", self.weight)
+        if number % self.period == 0:
+            self.reinitialize(self.critics)
+
+    def critic_loss(self, batch, td_error):
+        return super().critic_loss(batch, self.weight * td_error)
+
+
+class Assigning(TD3):
+    weight = 1.0
+
+    def before_update(self, number, progress):
+        self.weight = progress
+
+    def critic_loss(self, batch, td_error):
+        return self.weight * super().critic_loss(batch, td_error)
+
+
+class Foreseeing(TD3):
+    def update_extras(self, batch):
+        self.log("own/one_step", (batch.successor - batch.obs).max())
+        self.log("own/n_steps", (batch.next_obs - batch.obs).max())

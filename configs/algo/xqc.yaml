@@ -38,5 +38,8 @@ hparams:
 noise: null
 steps: 50_000
 
+eval:
+  interim_steps: auto
+
 log:
   preset: auto

@@ -24,3 +24,6 @@ hparams:
 
 log:
   preset: paper
+
+eval:
+  interim_steps: null

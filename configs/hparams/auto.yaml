@@ -22,5 +22,8 @@ algo:
   target_noise: 0.1
   target_noise_clip: 0.25
 
+eval:
+  interim_steps: auto
+
 log:
   preset: auto

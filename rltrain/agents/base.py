@@ -114,7 +114,9 @@ class Agent(nn.Module, ABC):
         self.hparams = hparams
         self.error_loss = error_loss
         self.generator = generator
-        self.lr_share = like.new_ones(()) if hparams.lr_schedule != "constant" else None
+        self.has_own_schedule = type(self).before_update is not Agent.before_update
+        rates_change = self.has_own_schedule or hparams.lr_schedule != "constant"
+        self.lr_share = like.new_ones(()) if rates_change else None
         self.cloning = like.new_tensor(hparams.cloning)
         self.network = spec.network
         self.like = like
@@ -131,6 +133,13 @@ class Agent(nn.Module, ABC):
 
     def build_extras(self) -> None:
         """A variant makes its further networks here, with their optimisers and targets."""
+
+    def before_update(self, number: int, progress: float) -> None:
+        """A variant follows its schedules and resets its networks here, by changing tensors.
+
+        This runs outside the compiled graph, so it may branch. `number` counts the updates from 1,
+        and `progress` runs from 0 to 1 over the steps after warm-up.
+        """
 
     def update_extras(self, batch: Batch) -> None:
         """A variant trains its further networks here, after each of the algorithm's own updates."""
@@ -155,6 +164,18 @@ class Agent(nn.Module, ABC):
         raise BadInput(
             "target_of needs a trained network. Keep its self.optimizer() on self first."
         )
+
+    @torch.no_grad()
+    def reinitialize(self, network: nn.Module) -> None:
+        """Gives a network or a layer new weights, and restarts its optimiser and its targets."""
+        for layer in network.modules():
+            reset = getattr(layer, "reset_parameters", None)
+            if reset:
+                reset()
+        followers = [module for module in self.modules() if isinstance(module, TargetNetwork)]
+        for optimizer in self.modules():
+            if isinstance(optimizer, Adam):
+                optimizer.restart(list(network.parameters()), followers)
 
     def log(self, name: str, value: Tensor | float) -> None:
         """Adds the value's mean to the run's curves. A variant's loss may call this."""

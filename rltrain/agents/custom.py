@@ -19,7 +19,7 @@ from rltrain.support.errors import BadInput, suggest
 from rltrain.support.imports import locate
 
 LOSSES = ("td_target", "critic_loss", "actor_loss")
-HOOKS = (*LOSSES, "build_extras", "update_extras", "q_value")
+HOOKS = (*LOSSES, "build_extras", "before_update", "update_extras", "q_value")
 KEY_TYPES = {"bool": bool, "int": int, "float": float, "str": str}
 KNOWN_PACKAGES = ("rltrain", "torch", "abc", "builtins", "typing")
 
@@ -55,16 +55,24 @@ def make(algo: Algo, *arguments: Any) -> Agent:
 
 
 def _locate_variant(target: str, algorithm: str) -> type[Agent]:
-    kind = locate(target, "algo._target_")
-    if not (isinstance(kind, type) and issubclass(kind, Agent)):
+    kind: Any = locate(target, "algo._target_")
+    names = algorithms_of(kind)
+    if not names:
         raise BadInput(
             f"algo._target_: {target} must be a subclass of TD3, TD7 or SAC, which are in "
             "rltrain.agents."
         )
-    if _parent(kind) is not agent_class(algorithm):
-        name = next((n for n in ALGORITHMS if agent_class(n) is _parent(kind)), "td3")
-        raise BadInput(f"{target} is no variant of algo={algorithm}. Use algo={name}.")
+    if algorithm not in names:
+        raise BadInput(f"{target} is no variant of algo={algorithm}. Use algo={names[0]}.")
     return kind
+
+
+def algorithms_of(kind: Any) -> list[str]:
+    """Returns the names of the algorithms whose agent is this class, or its built-in base."""
+    if not (isinstance(kind, type) and issubclass(kind, Agent)):
+        return []
+    parent = f"{_parent(kind).__module__}:{_parent(kind).__name__}"
+    return [name for name, algorithm in ALGORITHMS.items() if algorithm.agent == parent]
 
 
 def _declared_keys(kind: type, taken: set[str], target: str) -> dict[str, Any]:

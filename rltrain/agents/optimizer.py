@@ -65,9 +65,9 @@ class Adam(nn.Module):
         self.max_grad_norm = max_grad_norm
         self.lr_share = lr_share
         self.trained = _trainable(network)
-        self.vector, places = _gather(self.trained)
+        self.vector, self.places = _gather(self.trained)
         self.grad = torch.zeros_like(self.vector)
-        for parameter, place in zip(self.trained, places, strict=True):
+        for parameter, place in zip(self.trained, self.places, strict=True):
             parameter.grad = self.grad[place].view(parameter.shape)
         self.register_buffer("steps", self.vector.new_zeros((), dtype=torch.float32))
         self.register_buffer("mean", torch.zeros_like(self.vector))
@@ -121,6 +121,22 @@ class Adam(nn.Module):
         steps = self.steps.to(grad.dtype)
         scale = (self.square / (1 - self.beta2**steps)).sqrt_().add_(EPSILON)
         self.vector.addcdiv_(self.mean / (1 - self.beta1**steps) * -lr, scale)
+
+    def restart(self, renewed: list[nn.Parameter], targets: list["TargetNetwork"]) -> None:
+        """Forgets the moments of parameters that have new values, and copies those to targets."""
+        pairs = zip(self.trained, self.places, strict=True)
+        places = [place for parameter, place in pairs if any(parameter is p for p in renewed)]
+        if len(places) == len(self.places):
+            self.steps.zero_()
+        vectors = [self.vector]
+        for target in targets:  # A target comes after the one that it follows.
+            if any(target.leader is vector for vector in vectors):
+                vectors.append(target.vector)
+        for place in places:
+            self.mean[place].zero_()
+            self.square[place].zero_()
+            for vector in vectors[1:]:
+                vector[place].copy_(self.vector[place])
 
     @contextmanager
     def frozen(self) -> Iterator[None]:

@@ -62,6 +62,7 @@ class TD3(Agent):
         return metrics, td_error.detach()
 
     def td_target(self, batch: Batch) -> Tensor:
+        """`next_obs` is n steps ahead, and `reward` is a shifted and scaled sum: see `Batch`."""
         next_action = smooth(self.target_actor(batch.next_obs), self.algo, self.generator)
         next_value = self.combine(self.target_critics(batch.next_obs, next_action))
         return batch.reward + batch.discount * next_value  # The discount is 0 at a termination.

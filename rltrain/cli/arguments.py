@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from rltrain.config import own_keys
 from rltrain.runs.folder import RunFolder
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
@@ -13,7 +14,8 @@ def split_paths(arguments: Sequence[str]) -> tuple[list[Path], list[str]]:
     paths = []
     pairs = []
     for argument in arguments:
-        looks_like_pair = "=" in argument or argument.startswith("~env")
+        is_removal = argument.startswith("~") and not own_keys.is_own(argument[1:])
+        looks_like_pair = "=" in argument or is_removal
         if looks_like_pair and not Path(argument).exists():
             pairs.append(argument)
         else:

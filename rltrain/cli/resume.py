@@ -3,7 +3,7 @@
 from rltrain.cli.arguments import split_run
 from rltrain.config.overrides import run_settings
 from rltrain.runs import changes, origin, provenance, trust
-from rltrain.runs.status import conclude
+from rltrain.runs.status import RunTerminal, conclude
 from rltrain.support import search
 from rltrain.support.errors import BadInput
 from rltrain.support.terminal import say
@@ -26,4 +26,4 @@ def main(arguments: list[str]) -> int:
     change = changes.in_task(folder, settings)
     if change:
         say(f"{change}. The run keeps its old task. For the new one, start a new run.")
-    return conclude(train_in(settings, folder.path, resume=True))
+    return conclude(train_in(settings, folder.path, RunTerminal(), resume=True))

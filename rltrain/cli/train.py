@@ -14,6 +14,7 @@ from rltrain.config.checks import validate
 from rltrain.config.compose import Composer
 from rltrain.config.interpolation import resolve
 from rltrain.config.overrides import Request, train_request
+from rltrain.config.unused import applicable
 from rltrain.runs.status import conclude
 from rltrain.support import search
 from rltrain.support.errors import BadInput, suggest
@@ -37,7 +38,7 @@ def main(arguments: list[str]) -> int:
         from rltrain.sweep.launch import sweep
 
         return sweep(request, composer, config)
-    return conclude(train_one(composer, config, request))
+    return conclude(train_one(composer, config))
 
 
 def _complete(composer: Composer, arguments: list[str]) -> int:
@@ -64,8 +65,11 @@ def _shown(config: DictConfig, request: Request) -> str:
     if request.show != "job":
         shown["hydra"] = OmegaConf.to_container(config.hydra, enum_to_str=True)
     if request.show != "hydra":
-        settings = validate(resolve(config))
-        shown |= asdict(settings) | {"out": request.out or settings.out}
+        settings = asdict(validate(resolve(config)))
+        own = settings.pop("own")
+        # A key that is asked for by name is shown even if it does not apply.
+        is_one_key = "." in (request.package or "")
+        shown |= (settings if is_one_key else applicable(settings)) | own
     path = request.package.split(".") if request.package else []
     for key in path:
         if not isinstance(shown, dict) or key not in shown:

@@ -37,6 +37,9 @@ UNUSED_BY_APG = _COLLECTING | {
     "network.critic": None,
     "network.critic_layer_norm": False,
 }
+PAPERS_STEPS = 1_000_000  # The papers train for this long.
+# A run describes its preset so if it has the papers' settings only because it is a MuJoCo task.
+FOR_MUJOCO = "paper, the default for MuJoCo tasks; preset=auto learns sooner"
 # A run that has not noted its preset has the papers' settings if it has these of train.yaml.
 PAPER_VALUES = {
     "network": {"hidden": [256, 256], "layer_norm": False},

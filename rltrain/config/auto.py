@@ -27,6 +27,8 @@ MANY_ENVS = 16  # From this many environments in one process on, a step costs li
 # These learn more from two small updates than from one large one, which costs a little less.
 TWO_UPDATES = ("td3", "ddpg", "sac", "xqc")
 MACHINES_SIGMA = 0.3  # The noise that suits a simulator would move a real machine too far.
+USUAL_EPISODES = 10  # This is eval.episodes in train.yaml.
+INTERIM_STEPS = 2_000  # These take about a tenth as long as the 5,000 steps of training between.
 FEWEST_UPDATES = 10_000  # A large vector environment still gets this many, if its steps allow.
 
 
@@ -219,6 +221,13 @@ def _critic_lr(settings: Settings) -> float:
     return 2e-3 if settings.algo.name == "td3" else 1e-3
 
 
+def _interim_steps(settings: Settings) -> int | None:
+    """Shortens only the usual evaluations, and not those that the user or a task has shaped."""
+    is_usual = "eval.every" in (settings.auto or ()) and settings.eval.episodes == USUAL_EPISODES
+    is_compared = settings.eval.baseline or problem_of(settings.env).baseline
+    return INTERIM_STEPS if is_usual and not is_compared else None
+
+
 def _interval(settings: Settings, steps: int) -> int:
     """Returns `steps` or, for a large vector environment, the steps of that many updates."""
     if not _has_many_envs(settings):
@@ -249,6 +258,7 @@ RULES: dict[str, Callable[[Settings], Any]] = {
     "algo.alpha": lambda settings: 0.1 if settings.hparams.reward_scale == "auto" else 2.5,
     "noise.decay_steps": lambda settings: max(settings.steps - settings.hparams.warmup_steps, 1),
     "eval.every": partial(_interval, steps=5_000),
+    "eval.interim_steps": _interim_steps,
     "log.every": partial(_interval, steps=1_000),
     "checkpoint.every": partial(_interval, steps=50_000),
 }

@@ -12,6 +12,7 @@ from rltrain.config.parse import by_name, keys
 from rltrain.config.problems import problem_of
 from rltrain.config.schema import Algo, AnyAlgo, Settings
 from rltrain.config.stored import OPERATIONAL, differences, dotted
+from rltrain.config.unused import fill_in_unused
 from rltrain.support.errors import BadInput
 
 MOST_PROCESSES = 512  # More environment processes than this are taken for a typing error.
@@ -26,6 +27,7 @@ def validate(values: dict[str, Any], is_stored: bool = False) -> Settings:
     The settings of a stored run get no further defaults, and skip the checks for a new run.
     """
     values = copy.deepcopy(values)
+    fill_in_unused(values)
     _gather_own_keys(values.get("algo"))
     name = str(dotted(values).get("algo.name"))
     if name in ALGORITHMS and not ALGORITHMS[name].adds_noise and values.get("noise") is not None:
@@ -91,7 +93,9 @@ def _presumed_auto(
 
 def _gather_own_keys(algo: Any) -> None:
     """Moves the keys that only the user's agent class has from `algo` into `algo.kwargs`."""
-    if not (isinstance(algo, dict) and algo.get("_target_") and isinstance(algo["kwargs"], dict)):
+    if not (
+        isinstance(algo, dict) and algo.get("_target_") and isinstance(algo.get("kwargs"), dict)
+    ):
         return
     schema = by_name(Algo).get(str(algo.get("name")), AnyAlgo)
     known = {"name", *dict(keys(schema))}

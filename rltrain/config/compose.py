@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,17 +16,21 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rltrain.config import overrides
-from rltrain.config.algorithms import ALGORITHMS
-from rltrain.config.hydra_internals import ConfigLoaderImpl, create_config_search_path
+from rltrain.config import overrides, own_keys
+from rltrain.config.algorithms import ALGORITHMS, FOR_MUJOCO, PAPERS_STEPS
+from rltrain.config.hydra_internals import (
+    ConfigLoaderImpl,
+    create_config_search_path,
+    get_overrides_dirname,
+)
+from rltrain.config.parse import hint_for_key, keys
 from rltrain.config.problems import Defaults, problem_class
-from rltrain.config.schema import TASK_SECTIONS
+from rltrain.config.schema import TASK_SECTIONS, Settings
 from rltrain.config.sources import CONFIGS, NAMES_NEED_VALUES, SHIPPED, AnyEnvironment, YamlFolder
 from rltrain.support.errors import BadInput, missing_extra, suggest
 
 GROUPS = ("algo", "env", "network", "hparams", "noise", "replay", "preset")
 STEPS_BY_PRESET = {"auto": 100_000, "task": 100_000}
-STEPS_OTHERWISE = 1_000_000  # The papers train for this long.
 MUJOCO = re.compile(
     r"(.*:)?(Ant|HalfCheetah|Hopper|Humanoid|HumanoidStandup|InvertedDoublePendulum"
     r"|InvertedPendulum|Pusher|Reacher|Swimmer|Walker2d)-v\d+"
@@ -38,15 +43,12 @@ _IGNORED = {
     "output_subdir": ((".hydra", None), "A run's settings are in its config.yaml"),
 }
 IGNORED_IN_A_RUN: dict[str, Any] = _IGNORED | {
-    "run.dir": (("outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}",), "Use out: FOLDER"),
     "job.env_set": (({},), "Set the variables in your shell, or add -m"),
     "job.env_copy": (([],), "The run has your shell's variables"),
     "callbacks": (({},), "They work in a sweep, so add -m"),
 }
-IGNORED_IN_A_SWEEP: dict[str, Any] = _IGNORED | {
-    "sweep.dir": (("multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}",), "Use out: FOLDER"),
-    "sweep.subdir": (("${hydra.job.num}",), "rltrain names each run's folder for what varies"),
-}
+IGNORED_IN_A_SWEEP: dict[str, Any] = _IGNORED
+IGNORED_IN_A_STUDY = {"sweep.subdir": (("???",), "A trial's folder is named for its number")}
 
 
 class DefaultPreset(NamedTuple):
@@ -75,6 +77,7 @@ class Composer:
             path.prepend("user", f"yaml://{Path(folder).absolute()}")
         path.prepend("any-env", "any-env://", anchor=SearchPathQuery(provider="schema"))
         self.loader = ConfigLoaderImpl(path)
+        self.latest = OmegaConf.create()
 
     def compose(self, arguments: Sequence[str], sweep: bool = False) -> DictConfig:
         """Returns the config for these arguments, with the defaults that its environment wants."""
@@ -98,12 +101,16 @@ class Composer:
             _fill_in(config, wanted)
             self.check_env(config)
             _refuse_overruled(config, arguments)
+            own_keys.refuse_lookalikes(config)
+            _choose_folder(config, arguments, sweep or config.hydra.mode == RunMode.MULTIRUN)
+        OmegaConf.copy_cache(self.latest, config)  # All runs of a sweep then share one ${now:...}.
+        self.latest = config
         return config
 
     def prepare(self, arguments: Sequence[str]) -> list[str]:
         """Lets new keys such as env.kwargs.g past Hydra. The schema refuses the unknown ones."""
         prepared = []
-        for argument in arguments:
+        for argument in map(overrides.without_removal, arguments):
             override = overrides.read(argument)
             key = override.key_or_group
             sets_name = key in ("algo.name", "noise.name", "replay.name")
@@ -123,7 +130,9 @@ class Composer:
                     f"{argument}: no config folder has an experiment/ in it. Name yours with "
                     "--config-dir FOLDER."
                 )
-            if is_group or override.is_hydra_override() or override.is_delete():
+            # Hydra itself sees to it that a key of the user's own is in a file, or has a plus.
+            is_for_hydra = own_keys.is_own(key) and not argument.startswith("+")
+            if is_group or is_for_hydra or override.is_hydra_override() or override.is_delete():
                 prepared.append(argument)
             else:
                 prepared.append(f"++{argument.lstrip('+')}")
@@ -190,10 +199,7 @@ class Composer:
                 description="paper, the default for pictures; preset=pixels_small suits a CPU",
             )
         if MUJOCO.fullmatch(env) and not has_shipped_file:
-            return DefaultPreset(
-                option="default",  # train.yaml has the paper's values.
-                description="paper, the default for MuJoCo tasks; preset=auto learns sooner",
-            )
+            return DefaultPreset("default", FOR_MUJOCO)  # train.yaml has the paper's values.
         return DefaultPreset("auto", "auto, the default; preset=paper gives the authors' settings")
 
     @contextmanager
@@ -208,6 +214,7 @@ class Composer:
                 "The files' defaults lists name each other in a circle. Break it."
             ) from None
         except (HydraException, OmegaConfBaseException, ValueError, AssertionError) as error:
+            _explain_missing_key(str(error))
             for group in GROUPS:
                 if f"override '{group}'. No match" in str(error):
                     raise BadInput(
@@ -238,6 +245,37 @@ def choice(config: DictConfig, group: str) -> str:
     return config.hydra.runtime.choices.get(group) or ""
 
 
+def _explain_missing_key(error: str) -> None:
+    """Raises if Hydra's error is about a key that the config lacks."""
+    unknown = re.match(r"Could not override '(.+)'\.\nTo append", error)
+    if unknown:
+        key = unknown[1]
+        hint = hint_for_key(key, dict(keys(Settings)))
+        raise BadInput(f"Unknown key {key}. {hint} For a key of your own, write +{key}=VALUE.")
+    absent = re.match(r"Could not delete from config\. '(.+)' does not exist", error)
+    if absent:
+        raise BadInput(f"~{absent[1]}: there is no such key, or it is null already. Drop it.")
+
+
+def _choose_folder(config: DictConfig, arguments: Sequence[str], is_sweep: bool) -> None:
+    """Lets Hydra's key for the folder stand for `out`. The command line beats a file."""
+    typed = {item.key_or_group: item for item in map(overrides.read, arguments)}
+    mode = "sweep" if is_sweep else "run"
+    is_preferred = f"hydra.{mode}.dir" in typed or _is_null(config, "out")
+    if "out" not in typed and is_preferred and not OmegaConf.is_missing(config.hydra[mode], "dir"):
+        OmegaConf.update(config, "out", f"${{hydra.{mode}.dir}}", force_add=True)
+    # Hydra's own name would show the plus signs and the preset that were added here.
+    naming = config.hydra.job.config.override_dirname
+    named = [
+        replace(item, input_line=str(item.input_line).lstrip("+"))
+        for item in typed.values()
+        if not item.is_hydra_override()
+    ]
+    config.hydra.job.override_dirname = get_overrides_dirname(
+        named, [*naming.exclude_keys, "out", "jobs"], naming.item_sep, naming.kv_sep
+    )
+
+
 def _with_emptying(prepared: list[str]) -> list[str]:
     """Makes KEY={} empty a mapping. Hydra would merge it, which changes nothing."""
     arguments = []
@@ -260,7 +298,7 @@ def _fill_in(config: DictConfig, wanted: Defaults) -> None:
     if preset != wanted.preset:
         wanted = Defaults()
     if _is_null(config, "steps"):
-        config.steps = wanted.steps or STEPS_BY_PRESET.get(preset, STEPS_OTHERWISE)
+        config.steps = wanted.steps or STEPS_BY_PRESET.get(preset, PAPERS_STEPS)
     if _is_null(config.get("env"), "num_envs"):
         config.env.num_envs = wanted.num_envs or 1
     if _is_null(config.get("log"), "label"):

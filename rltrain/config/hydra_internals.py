@@ -1,7 +1,7 @@
 """Imports every private part of Hydra that rltrain uses, so a new Hydra can break only this."""
 
 from hydra._internal.callbacks import Callbacks
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.utils import create_config_search_path
@@ -12,4 +12,5 @@ __all__ = [
     "ConfigLoaderImpl",
     "FileConfigSource",
     "create_config_search_path",
+    "get_overrides_dirname",
 ]

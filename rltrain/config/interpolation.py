@@ -10,6 +10,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from rltrain.config import own_keys
 from rltrain.config.yaml_files import MOST_VALUES
 from rltrain.support.errors import BadInput
 
@@ -50,7 +51,7 @@ def values_of(config: DictConfig) -> dict[str, Any]:
         if OmegaConf.is_config(value):
             value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
         values[str(key)] = value
-    return values
+    return own_keys.gathered(values)
 
 
 def _refuse_explosion(config: DictConfig) -> None:

@@ -8,6 +8,8 @@ from rltrain.config.schema import Settings
 from rltrain.support import imports, search
 
 MAY_BE_IDS = ("env", "env.plant")  # These may name a registered id, as in module:Id-v0.
+# The code of these keys only looks on. So a run keeps no copy of it, and it may be edited.
+ONLOOKERS = ("eval.baseline", "callbacks")
 
 
 def names_code(baseline: str | None) -> bool:
@@ -29,6 +31,7 @@ def code_names(settings: Settings) -> dict[str, list[str]]:
         "network.actor": [settings.network.actor],
         "network.critic": [settings.network.critic],
         "algo._target_": [settings.algo._target_],
+        "callbacks": settings.callbacks,
         "eval.baseline": [baseline if names_code(baseline) else None],
     }
     return {

@@ -9,6 +9,7 @@ import copy
 import math
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import accumulate
 from typing import Any, NamedTuple, NoReturn
@@ -21,7 +22,7 @@ from hydra.errors import HydraException
 
 from rltrain.config.checks import validate
 from rltrain.config.hydra_internals import BasicSweeper
-from rltrain.config.parse import Schema, parse
+from rltrain.config.parse import Schema, keys, parse, parse_value
 from rltrain.config.problems import problem_of
 from rltrain.config.schema import TASK_KEYS, TASK_SECTIONS, Settings, is_task_file
 from rltrain.config.sources import CONFIGS, read_task
@@ -44,6 +45,7 @@ TRAINING_KEYS = (
     "env.keep_info",
     "env.spread",
 )
+HYDRAS_FOLDERS = ("hydra.run.dir=", "hydra.sweep.dir=")
 BUILT_INTO_CONTROLLER = re.compile(r"env\.inputs\..+\.(rate|safe)")
 
 
@@ -52,7 +54,6 @@ class Request:
     """What `rltrain train` was asked to do."""
 
     overrides: list[str]
-    out: str | None
     config_folders: list[str]
     config_name: str
     multirun: bool
@@ -103,9 +104,15 @@ def train_request(arguments: Sequence[str]) -> Request:
         folders = [str(file.parent), *folders]
         name = file.stem
     out, overrides = take_path(flags.overrides, "out")
+    overrides = [as_typed(argument, flags.multirun) for argument in overrides]
+    if out:
+        if any(argument.lstrip("+").startswith(HYDRAS_FOLDERS) for argument in overrides):
+            raise BadInput("out= and Hydra's dir= both name the folder. Drop one.")
+        overrides.append(f"out={quoted(out)}")
+    elif len(overrides) < len(flags.overrides):
+        overrides.append("out=null")
     return Request(
-        overrides=[as_typed(argument, flags.multirun) for argument in overrides],
-        out=out,
+        overrides=overrides,
         config_folders=[str(user_path(folder)) for folder in folders],
         config_name=name,
         multirun=flags.multirun,
@@ -219,14 +226,35 @@ def as_typed(argument: str, in_a_sweep: bool = False) -> str:
     is_text = key.lstrip("+") in TYPED_AS_TEXT or (key == "env" and is_task_file(value))
     if not is_text or is_for_hydra:
         return argument
-    return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+    return f"{key}={quoted(value)}"
+
+
+def quoted(text: str) -> str:
+    """Returns the text as one value in Hydra's grammar. Any ${...} in it is still interpolated."""
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def without_removal(argument: str) -> str:
+    """Turns ~KEY into KEY=null, [] or {}, since a run has each of rltrain's keys."""
+    key, has_value, _ = argument.removeprefix("~").partition("=")
+    kinds = {name: field.type for name, field in keys(Settings)}
+    is_section = any(name.startswith(f"{key}.") for name in kinds)
+    if not argument.startswith("~") or not (key in kinds or is_section):
+        return argument
+    if has_value:
+        raise BadInput(f"{argument}: write ~{key} without a value.")
+    for text in ("null", "[]", "{}"):
+        with suppress(BadInput, KeyError):  # A section has no empty value.
+            parse_value(kinds[key], yaml.safe_load(text), key)
+            return f"{key}={text}"
+    raise BadInput(f"{argument}: a run cannot do without {key}. Give it another value instead.")
 
 
 def apply(config: dict[str, Any], arguments: Iterable[str]) -> dict[str, Any]:
     """Returns a copy of composed settings with values changed. No group can be chosen any more."""
     config = copy.deepcopy(config)
-    for argument in map(as_typed, arguments):
-        override = read(argument)
+    for argument in arguments:
+        override = read(without_removal(as_typed(argument)))
         if override.is_sweep_override():
             raise BadInput(f"{argument} gives several values. Give one, or a list in [brackets].")
         key = override.key_or_group

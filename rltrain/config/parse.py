@@ -120,12 +120,13 @@ def refuse_unknown_keys(schema: Any, values: dict[str, Any], prefix: str = "") -
             while isinstance(value, dict) and value:  # The message names the key as it was typed.
                 name, value = next(iter(value.items()))
                 key += f".{name}"
-            raise BadInput(f"Unknown key {key}. {_hint_for_key(key, name, known)}")
+            raise BadInput(f"Unknown key {key}. {hint_for_key(key, known)}")
         if isinstance(value, dict):
             refuse_unknown_keys(schema, value, f"{key}.")
 
 
-def _hint_for_key(key: str, last_part: str, known: Collection[str]) -> str:
+def hint_for_key(key: str, known: Collection[str]) -> str:
+    last_part = key.rpartition(".")[2]
     for other in known:
         if other.rpartition(".")[2] == last_part:
             return f"Did you mean {other}?"

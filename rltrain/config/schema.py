@@ -4,6 +4,7 @@ The default values are in configs/. parse.py explains the four resume rules. scr
 makes the manual's page of keys from all this, so the links here lead to pages in docs/.
 """
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -386,6 +387,9 @@ class Eval:
     """Steps between evaluations; there is one more at the end."""
     episodes: Annotated[int, within(0, MOST_EPISODES)] = adjustable()
     """0 turns evaluation off."""
+    interim_steps: Count | None = operational(earlier=None)
+    """Before the last, an evaluation [ends early](curves.md#evaluation) once it has played this
+    many steps and two episodes."""
     seed: Whole = adjustable()
     """Episode i is reset with this plus i, whatever `seed` is."""
     max_steps: Count = adjustable()
@@ -394,6 +398,12 @@ class Eval:
     """A GIF in TensorBoard at each evaluation (`video` extra)."""
     baseline: str | None = operational(earlier=None)
     """[A controller](commands.md#eval) to score beside the run; a task has `pid`."""
+
+    def interim_episodes(self, length: float) -> int:
+        """Returns how many episodes of this mean length an evaluation before the last one plays."""
+        if not (self.interim_steps and length):
+            return self.episodes
+        return min(max(math.ceil(self.interim_steps / length), 2), self.episodes)
 
 
 @dataclass(frozen=True)
@@ -438,10 +448,13 @@ class Settings:
     """Transitions in all; updates with `td3_bc` and `apg`."""
     stop_at_return: float | None = ending()
     """End once an evaluation reaches this."""
+    callbacks: list[str | UserClass] = ending(earlier=[])
+    """[Your classes](python.md#callbacks) that see episodes and evaluations: `module.Class`, or
+    `{_target_: module.Class, ...}` with arguments."""
     seed: Whole = fixed()
     """Decides weights, noise, sampling and training episodes."""
     device: Annotated[str, Rule("auto, cpu, cuda, cuda:N or mps", _is_device)] = operational()
-    """`auto` (CUDA if present, else the CPU), `cpu`, `cuda`, `cuda:N` or `mps`."""
+    """[`auto`](performance.md#gpu), `cpu`, `cuda`, `cuda:N` or `mps`."""
     precision: Literal["auto", "fp32", "bf16"] = adjustable()
     """`auto` (which is fp32), `fp32` or `bf16`; see [performance](performance.md#precision)."""
     threads: Annotated[int, within(1, 1_024)] = operational()
@@ -452,8 +465,11 @@ class Settings:
     graphs: bool = operational()
     """Trace the update once and run the compiled graph; false is for debugging."""
     out: str | None = operational()
-    """The run's or the sweep's folder; null makes a new one under `outputs/`."""
+    """The run's or the sweep's [folder](configuration.md#folders); null makes a new one under
+    `outputs/`."""
     jobs: Jobs = operational()
     """The runs of a sweep that go at a time."""
+    own: dict[str, Any] = fixed(earlier={})
+    """[Your own keys](configuration.md#your-own-keys), which are set as `+NAME=VALUE`."""
     auto: list[str] | None = operational(earlier=None)
     """The keys whose numbers rltrain chose. It writes this list, and you cannot set it."""

@@ -106,7 +106,7 @@ def _names_task_file(config_path: str) -> bool:
 def _load(file: Path) -> tuple[dict[str, Any], str]:
     """Returns the file's values, and its text."""
     try:
-        text = yaml_files.read(file)
+        text = yaml_files.with_sweeps_quoted(yaml_files.read(file))
         yaml_files.refuse_traps(text, file)
         values: Any = _nested(yaml_files.parse_typed(text))
         OmegaConf.create(values)  # This refuses what Hydra cannot hold, such as an unclosed ${.

@@ -53,12 +53,14 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
         return super().construct_mapping(node, deep)
 
 
-class _TypedLoader(yaml.SafeLoader):
-    """Reads a file that a person has typed, in which a word is text unless it is a plain value."""
-
+class _TolerantLoader(yaml.SafeLoader):
     def check_plain(self) -> bool:
         """Lets text start with a percent sign, as in `unit: %`."""
         return self.peek() == "%" or super().check_plain()
+
+
+class _TypedLoader(_TolerantLoader):
+    """Reads a file that a person has typed, in which a word is text unless it is a plain value."""
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         tag: str = super().resolve(kind, value, implicit)
@@ -131,6 +133,39 @@ def parse_typed(text: str) -> dict[Any, Any]:
     if not isinstance(values, dict | None):
         raise ValueError("it must hold key: value lines")
     return values or {}
+
+
+def with_sweeps_quoted(text: str) -> str:
+    """Quotes each list of values under `hydra.sweeper.params`, such as the 0,1 of {seed: 0,1}."""
+    if not re.search(r"\bparams\b", text):
+        return text
+    spans = set(_listed_values(yaml.compose(text, _TolerantLoader), ""))
+    for start, end in sorted(spans, reverse=True):
+        text = text[:start] + "'" + text[start:end].replace("'", "''") + "'" + text[end:]
+    return text
+
+
+def _listed_values(node: yaml.Node | None, path: str) -> Iterator[tuple[int, int]]:
+    """Yields where each such list starts and ends in the text."""
+    if not isinstance(node, yaml.MappingNode):
+        return
+    if not (path == ".params" or path.endswith(".sweeper.params")):
+        for key, value in node.value:
+            yield from _listed_values(value, f"{path}.{key.value}")
+        return
+    ends = {}
+    start = None
+    for key, value in node.value:
+        is_plain = isinstance(value, yaml.ScalarNode) and not value.style
+        if not is_plain:
+            start = None
+        elif value.value:
+            start = value.start_mark.index
+            if "," in value.value:
+                ends[start] = value.end_mark.index
+        elif start and node.flow_style:  # Between braces, each further value has become a key.
+            ends[start] = key.end_mark.index
+    yield from ends.items()
 
 
 def escaped(value: Any) -> Any:

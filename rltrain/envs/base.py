@@ -76,6 +76,11 @@ class Environments(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    @property
+    def is_on_gpu(self) -> bool:
+        """Whether the observations so far have been tensors on a GPU."""
+        return False
+
     def spaces(self) -> list[Any]:
         """Returns the layout of the observations and the bounds of the actions, as plain data."""
         return [self.observations.describe(), self.actions.describe()]

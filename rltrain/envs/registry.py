@@ -11,6 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from rltrain.support import imports
 from rltrain.support.errors import BadInput, missing_extra, suggest
+from rltrain.support.imports import CALLER
 
 
 class Suite(NamedTuple):
@@ -29,7 +30,6 @@ SUITES = (
         extra="robotics",
     ),
 )
-CALLER = "__main__"  # A class that cannot be imported has this module in its id.
 
 # `rltrain.train` was given these classes and functions as objects. The key is the id they run as.
 _given: dict[str, EnvSpec] = {}
@@ -78,16 +78,10 @@ def given(creator: Callable[..., gym.Env]) -> Iterator[str]:
     """Yields an id for a class or function. Other programs know it only if it is importable."""
     if not callable(creator):
         raise BadInput(
-            f"env= is {creator!r}. Give a class or a function that makes the environment, since "
-            "evaluation needs a second one. An id goes among the overrides: 'env=Pendulum-v1'."
+            f"env= is {creator!r}. Give an id, or a class or a function that makes the "
+            "environment, since evaluation needs a second one."
         )
-    module = getattr(creator, "__module__", CALLER)
-    name = getattr(creator, "__name__", "")
-    if getattr(sys.modules.get(module), name, None) is not creator:
-        module = CALLER
-    if not (name.isidentifier() and name.isascii()):
-        name = "unnamed"
-    env_id = f"{module}:{name}"
+    env_id = ":".join(imports.name_of(creator))
     _given[env_id] = EnvSpec("Unregistered", creator)
     try:
         yield env_id

@@ -1,5 +1,6 @@
 """Steps one Gymnasium environment in a child process."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,10 @@ class SubprocessEnv:
         self._start()
 
     def _start(self) -> None:
-        self.child = Child(_ChildsEnv, *self.arguments, fork=True, ignores_signals=True)
+        # A fork cannot use CUDA once its parent has, so the child is then a new interpreter.
+        torch = sys.modules.get("torch")
+        may_fork = not (torch and torch.cuda.is_initialized())
+        self.child = Child(_ChildsEnv, *self.arguments, fork=may_fork, ignores_signals=True)
 
     def wrappers_matter(self) -> bool:
         return self.wrappers_have_mattered

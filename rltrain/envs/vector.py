@@ -99,6 +99,10 @@ class VectorEnvs(Environments):
 
         return _mapped(row, self.raw_finals if self.ended[index] else self.raw_latest)
 
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.tensor is not None and self.tensor.is_cuda
+
     def parts(self) -> list[Environments]:
         return [self]
 

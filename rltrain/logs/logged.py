@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rltrain.config.schema import Hparams
+from rltrain.config.schema import Settings
 from rltrain.logs.base import AFTER_GAP, FOLLOWS, NEW_EPISODE, Block, LogReader
 from rltrain.logs.open import reading
 from rltrain.policy.actions import Actions
@@ -48,7 +48,7 @@ class Logged:
         log: LogReader,
         name: str,
         spaces: Spaces,
-        hparams: Hparams,
+        settings: Settings,
         device: torch.device,
         holds_out: bool,
     ) -> None:
@@ -60,10 +60,14 @@ class Logged:
         self.name = name
         self.actions = spaces.actions
         self.checksum = 0
+        hparams = settings.hparams
+        # A stored checksum covers the successors only if the smoothness penalty reads them.
+        columns = 2 * spaces.history.size + spaces.actions.size + 2
+        self.checked_columns = slice(None if hparams.smoothness else columns)
         self.checks = RowChecks(name, spaces.actions)
 
         def new_store(capacity: int, device: torch.device) -> Store:
-            successor = keeps_successor(hparams)
+            successor = keeps_successor(settings)
             return Store(capacity, spaces.history.size, spaces.actions.size, device, successor)
 
         self.held_out = new_store(MOST_HELD_OUT if holds_out else 0, torch.device("cpu"))
@@ -104,7 +108,7 @@ class Logged:
     def _keep(self, transitions: Transitions, may_hold: np.ndarray) -> None:
         """Holds out the transitions of `may_hold` while there is room, and stores the rest."""
         rows = self.store.as_rows(transitions)
-        self.checksum = zlib.crc32(rows.tobytes(), self.checksum)
+        self.checksum = zlib.crc32(rows[:, self.checked_columns].tobytes(), self.checksum)
         room = self.held_out.capacity - len(self.held_out)
         is_held = may_hold & (np.cumsum(may_hold) <= room)
         if len(self.store) + (~is_held).sum() > self.store.capacity:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rltrain.config.schema import AnyReplay, Hparams
+from rltrain.config.schema import AnyReplay, Hparams, Settings
 from rltrain.replay.frames import FrameStore
 from rltrain.replay.samplers import LAP, Recent, Uniform
 from rltrain.replay.transitions import Batch, KeptInfo, Transitions
@@ -226,7 +226,11 @@ class Store:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.added = state["added"]
-        self.rows[: len(self)].copy_(state["rows"])
+        rows = state["rows"]
+        if rows.shape[1] < self.rows.shape[1]:  # That variant was given next_obs as the successor.
+            fields = rows.split([*self.widths[:5], *self.widths[6:]], dim=1)
+            rows = torch.cat([*fields[:5], fields[3], *fields[5:]], dim=1)
+        self.rows[: len(self)].copy_(rows)
 
 
 class Mixed(Replay):
@@ -289,9 +293,10 @@ def capacity(settings: AnyReplay, hparams: Hparams, steps: int) -> int:
     return min(hparams.buffer_size, steps * per_step)
 
 
-def keeps_successor(hparams: Hparams) -> bool:
-    """The smoothness penalty needs the very next observation, which an n-step transition lacks."""
-    return hparams.smoothness > 0 and hparams.n_step > 1
+def keeps_successor(settings: Settings) -> bool:
+    """An n-step transition lacks the very next observation, which smoothness or a variant needs."""
+    is_read = settings.hparams.smoothness > 0 or bool(settings.algo._target_)
+    return is_read and settings.hparams.n_step > 1
 
 
 def column_widths(

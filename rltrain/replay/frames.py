@@ -37,6 +37,7 @@ class FrameStore:
         num_envs: int,
         hparams: Hparams,
         device: torch.device,
+        needs_successor: bool,
     ) -> None:
         # A stack of frames lies within this many slots, as each environment fills up to two a step.
         self.margin = 2 * (frames + 1) * num_envs
@@ -46,7 +47,7 @@ class FrameStore:
         self.sizes = (picture.observed, action_size)  # of the arrays that `add` reads
         self.n_step = hparams.n_step
         self.gamma = hparams.gamma
-        self.needs_successor = hparams.smoothness > 0
+        self.needs_successor = needs_successor
 
         def ring(dtype: torch.dtype, *shape: int) -> Tensor:
             return torch.empty(self.capacity, *shape, dtype=dtype, device=device)

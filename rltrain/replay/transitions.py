@@ -57,12 +57,16 @@ class KeptInfo(dict[str, Tensor]):
 
 @dataclass(frozen=True)
 class Batch:
-    """The transitions that one update learns from, one in each row."""
+    """The transitions that one update learns from, one in each row.
+
+    A transition spans n = `hparams.n_step` steps, which is 3 in preset=auto, or fewer at an
+    episode's end. An agent gets the observations normalised, and the reward shifted and scaled.
+    """
 
     obs: Tensor
     action: Tensor
-    reward: Tensor
-    next_obs: Tensor
+    reward: Tensor  # the discounted sum of the n rewards
+    next_obs: Tensor  # n steps after obs
     discount: Tensor  # gamma^n, or 0 after a termination
-    successor: Tensor  # one step after obs if the smoothness penalty is on, and otherwise next_obs
+    successor: Tensor  # one step after obs, where `keeps_successor` says that something reads it
     info: KeptInfo = field(default_factory=KeptInfo, kw_only=True)  # summed as the rewards are

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from rltrain.config.parse import parse
-from rltrain.config.schema import Settings
+from rltrain.config.parse import parse, parse_value
+from rltrain.config.schema import Eval, Settings
 from rltrain.config.stored import OPERATIONAL, dotted, experiment, scoring
 from rltrain.report import names
 from rltrain.report.statistics import Estimate, iqm, widened
@@ -116,6 +116,7 @@ def collect(
         if folder.holds_run() or folder.log.exists():
             with _noting_faults(folder, unreadable):
                 runs.append(_read(folder))
+    _drop_names_of_single_runs(runs)
     _count_early_ends_as_extended(runs)
     tags: set[str] = set()  # The runs have logged these. The return needs no such check.
     for run, config in zip(runs, _with_versions(runs), strict=True):
@@ -183,6 +184,22 @@ def _is_extension(change: str) -> bool:
     return change.startswith("steps: ")
 
 
+def _drop_names_of_single_runs(runs: Sequence[Run]) -> None:
+    """Drops each of the user's own keys that no two seeds share, such as name=${algo}_${seed}."""
+    by_settings = defaultdict(list)
+    for run in runs:
+        run.config["own"] = dotted(run.config["own"])
+        by_settings[experiment(run.config | {"own": None})].append(run)
+    for alike in by_settings.values():
+        if len({run.seed for run in alike}) == 1:
+            continue
+        for key in set.intersection(*(set(run.config["own"]) for run in alike)):
+            pairs = {(repr(run.config["own"][key]), run.seed) for run in alike}
+            if len(dict(pairs)) == len(pairs):
+                for run in alike:
+                    del run.config["own"][key]
+
+
 def _count_early_ends_as_extended(runs: Sequence[Run]) -> None:
     """Gives a run that reached stop_at_return the `steps` to which its other seeds were raised."""
     by_settings = defaultdict(list)
@@ -192,7 +209,7 @@ def _count_early_ends_as_extended(runs: Sequence[Run]) -> None:
         longest = max(run.config["steps"] for run in alike)
         seeds = {run.seed for run in alike if run.config["steps"] == longest}
         for run in alike:
-            has_goal = run.config["stop_at_return"] is not None
+            has_goal = run.config["stop_at_return"] is not None or run.config["callbacks"]
             ended_early = run.summary.get("steps", np.inf) < run.config["steps"]
             if has_goal and ended_early and run.seed not in seeds:
                 run.config["steps"] = longest
@@ -254,7 +271,7 @@ def _add(group: Group, run: Run, metric: str, tags: set[str]) -> None:
         if baseline:
             group.baselines[baseline["name"]] = baseline["return"]
         returns = fresh_scores.read(run.folder)
-        errors = _shared_errors(rows, run.config["eval"]["episodes"])
+        errors = _shared_errors(rows, parse_value(Eval, run.config["eval"], "eval"))
         curve = curve._replace(fresh=fmean(returns) if returns else None, shared_errors=errors)
     group.curves.append(curve)
 
@@ -283,13 +300,15 @@ def _fault(
     return None
 
 
-def _shared_errors(rows: list[Evaluation], episodes: int) -> np.ndarray | None:
+def _shared_errors(rows: list[Evaluation], settings: Eval) -> np.ndarray | None:
     """Returns half of Student's 95% interval for the mean return of each evaluation.
 
     Every seed is evaluated from the same few starts, so more seeds do not average this error out.
     """
-    if episodes < 2:
+    if settings.episodes < 2:
         return None
+    interim = [settings.interim_episodes(row.length_mean) for row in rows[:-1]]
+    episodes = np.array([*interim, settings.episodes])
     deviations = np.array([row.return_std for row in rows])
     return stdtrit(episodes - 1, 0.975) * deviations / np.sqrt(episodes - 1)
 

@@ -64,6 +64,9 @@ def varying(configs: Sequence[Config]) -> list[str]:
 def _distinguishing_keys(configs: Sequence[Config]) -> list[str]:
     """Returns the keys that vary, less those that a name implies, as noise=ou implies a sigma."""
     keys = varying(configs)
+    own = [key for key in keys if key.startswith("own.")]
+    if own and len({label(config, own) for config in configs}) == len(configs):
+        return own  # The other keys follow from the user's own, or need no mention beside them.
 
     def follows(key: str) -> bool:
         name = f"{key.partition('.')[0]}.name"
@@ -88,7 +91,7 @@ def label(config: Config, keys: Sequence[str]) -> str:
             return "agent"
         if key.count(".") == 1 and key.endswith(".name"):
             return key.removesuffix(".name")
-        return key.removeprefix("hparams.").removeprefix("env.kwargs.").removeprefix("algo.kwargs.")
+        return re.sub(r"^(hparams|env\.kwargs|algo\.kwargs|own)\.", "", key)
 
     shown = [key for key in keys if key in config and (config[key] or key != "algo._target_")]
     return " ".join(f"{short(key)}={config[key]}" for key in shown)

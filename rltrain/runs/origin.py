@@ -17,7 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from rltrain.config.names import module_names, names_code
+from rltrain.config.names import ONLOOKERS, module_names, names_code
 from rltrain.config.parse import parse_value
 from rltrain.config.problems import BUILT_IN, problem_of
 from rltrain.config.schema import Env, Settings
@@ -56,8 +56,9 @@ class Record(NamedTuple):
 def keep(folder: RunFolder, settings: Settings, modules: dict[str, Path], is_new: bool) -> None:
     """Records where the run's files are now. `modules` are the user's that training runs."""
     problem = problem_of(settings.env)
-    baseline = provenance.files_by_key(settings)["eval.baseline"]
-    files = [(search.root_of(name, file), file) for name, file in (baseline | modules).items()]
+    by_key = provenance.files_by_key(settings)
+    onlookers = {name: file for key in ONLOOKERS for name, file in by_key[key].items()}
+    files = [(search.root_of(name, file), file) for name, file in (onlookers | modules).items()]
     roots = [root for root, _ in files]
     data = []
     for file in search.data_files():

@@ -20,14 +20,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import rltrain
-from rltrain.config.names import module_names
+from rltrain.config.names import ONLOOKERS, module_names
 from rltrain.config.problems import problem_of
 from rltrain.config.schema import Settings
-from rltrain.envs.registry import CALLER
 from rltrain.runs.folder import RunFolder
 from rltrain.support import search
 from rltrain.support.errors import BadInput
 from rltrain.support.files import replacing, writing
+from rltrain.support.imports import CALLER
 from rltrain.support.terminal import command
 
 Sources = Mapping[str, bytes]  # This maps a module's name to its source.
@@ -146,8 +146,7 @@ def compare(
     With `keys`, only the files that those keys run are paired. A lost file has no pair.
     """
     copies = _read(copies_of(folder, before))
-    by_key = files_by_key(settings)
-    del by_key["eval.baseline"]
+    by_key = {key: files for key, files in files_by_key(settings).items() if key not in ONLOOKERS}
     # An id may be registered far from its class, which only building the environment shows.
     unnamed = copies.keys() - set().union(*by_key.values())
     if settings.env.id == folder.read_config()["env"]["id"]:

@@ -1,14 +1,13 @@
 """Tells how a run stands: in summary.json, and on a display such as the terminal."""
 
+import math
 import time
-from dataclasses import asdict
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import Protocol
 
-from rltrain.config.algorithms import ALGORITHMS, UNUSED_BY_APG, preset_name
-from rltrain.config.names import method_name
-from rltrain.config.schema import TASK_SECTIONS, Settings
-from rltrain.runs import provenance
+from rltrain.config.algorithms import FOR_MUJOCO, PAPERS_STEPS
+from rltrain.config.schema import Settings
+from rltrain.runs import header, provenance
 from rltrain.runs.folder import RunFolder, Summary
 from rltrain.runs.provenance import git, versions
 from rltrain.support.terminal import Terminal, command, number, say
@@ -16,8 +15,11 @@ from rltrain.support.terminal import Terminal, command, number, say
 SHOW_SECONDS = 0.25  # The display is refreshed this often, which looks live and costs little.
 WRITE_SECONDS = 3.0  # summary.json is rewritten less often, since each write waits for the disk.
 REPORT_SECONDS = 10.0  # A long evaluation reports this often, so that it does not seem to hang.
-SHOWN_SECTIONS = ("algo", "env", "network", "hparams", "noise", "replay", "eval")
-BUILT_IN_NETWORK_KEYS = ("hidden", "activation", "layer_norm", "critic_layer_norm")
+FORECAST_STEP = 1_000  # This many steps of warm-up show how fast the simulator is.
+FORECAST = (
+    "These {steps:,} steps will take about {minutes:,} minutes here. preset=auto is quicker: it "
+    "makes 100,000\nsteps with smaller networks, and learns sooner."
+)
 
 
 class Display(Protocol):
@@ -82,45 +84,37 @@ class RunTerminal(Terminal):
         super().__init__()
         self.preset = preset
         self.shown_evaluations = 0
+        self.owes_forecast = False
 
     def start(self, settings: Settings, summary: Summary) -> None:
         self.shown_evaluations = len(summary["eval_seconds"])
         self.next_line = time.monotonic() + 1
-        name = method_name(asdict(settings))
-        say(
-            f"Training {name} on {settings.env.id} for {settings.steps:,} steps: "
-            f"seed {settings.seed}, device {summary['device']}, precision {summary['precision']}, "
-            f"backend {summary['backend']}"
-        )
-        if self.preset:
-            say(f"  preset  {self.preset}")
-        if preset_name(asdict(settings)) == "paper":
-            say(f"  paper   {ALGORITHMS[settings.algo.name].paper}")
-        for section in SHOWN_SECTIONS:
-            values = _values_in_use(settings, section)
-            if values:
-                say(f"  {section:8}" + " ".join(f"{key}={value}" for key, value in values.items()))
-        say(f"  folder  {summary['folder']}")
+        self.owes_forecast = self.preset == FOR_MUJOCO and settings.steps >= PAPERS_STEPS
+        for line in header.lines(settings, summary, self.preset):
+            say(line)
 
     def progress(self, summary: Summary) -> None:
+        if self.owes_forecast and summary["steps"] >= FORECAST_STEP and summary["seconds_left"]:
+            self.owes_forecast = False
+            minutes = math.ceil(summary["seconds_left"] / 60)
+            self.say(FORECAST.format(steps=summary["target_steps"], minutes=minutes))
         evaluations = len(summary["eval_seconds"])
         is_news = evaluations > self.shown_evaluations
         self.shown_evaluations = evaluations
         self.show(summary["steps"], summary["target_steps"], progress_line(summary), is_news)
 
 
-def _values_in_use(settings: Settings, section: str) -> dict[str, Any]:
-    """Returns those settings of a section that have a value and an effect on this run."""
-    if getattr(settings, section) is None:
-        return {}
-    values = asdict(getattr(settings, section))
-    if ALGORITHMS[settings.algo.name].unrolls:  # Such an algorithm has no replay and no critic.
-        values = {k: v for k, v in values.items() if f"{section}.{k}" not in UNUSED_BY_APG}
-    if values.get("actor") and values.get("critic"):  # Both networks are the user's own.
-        values = {k: v for k, v in values.items() if k not in BUILT_IN_NETWORK_KEYS}
-    for key in values.keys() & TASK_SECTIONS:  # These tables are long, so only their names show.
-        values[key] = ",".join(values[key]) or None
-    return {key: value for key, value in values.items() if value not in (None, [], {})}
+class QuietTerminal(Terminal):
+    """A `Display` that shows nothing but warnings."""
+
+    def start(self, settings: Settings, summary: Summary) -> None:
+        """The header is left out."""
+
+    def progress(self, summary: Summary) -> None:
+        """Progress is left out."""
+
+    def say(self, message: str) -> None:
+        """Messages are left out."""
 
 
 def progress_line(summary: Summary) -> str:
@@ -147,7 +141,7 @@ def conclude(summary: Summary, needs_python: bool = False) -> int:
     if summary["status"] == "stopped":
         say(f"Stopped and saved at step {summary['steps']:,}. To go on:")
         if needs_python:
-            say(f"  repeat the call, with the same env= and the override {'out=' + folder!r}")
+            say(f"  repeat the call, with the same arguments and the override {'out=' + folder!r}")
         else:
             say(command("rltrain", "resume", folder))
         return 128 + summary["signal"]
@@ -171,7 +165,9 @@ def conclude(summary: Summary, needs_python: bool = False) -> int:
 
 def _final_line(summary: Summary) -> str:
     line = f"Finished at step {summary['steps']:,}"
-    if summary["steps"] < summary["target_steps"]:
+    if summary.get("stopped_by"):
+        line += f", where {summary['stopped_by']} stopped it"
+    elif summary["steps"] < summary["target_steps"]:
         line += ", having reached stop_at_return"
     if summary["eval_return"] is not None:
         latest = number(summary["eval_return"])

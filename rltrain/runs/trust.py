@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import gymnasium as gym
 
-from rltrain.config.names import MAY_BE_IDS, code_names
+from rltrain.config.names import MAY_BE_IDS, ONLOOKERS, code_names
 from rltrain.config.problems import Problem, problem_of
 from rltrain.config.schema import Settings
 from rltrain.envs.simulator import import_simulator
@@ -45,6 +45,7 @@ EXPECTED = {
     "network.critic": Expected(("torch.nn:Module",), "network.critic._target_={}"),
     "algo._target_": Expected(("rltrain.agents.base:Agent",), "algo._target_={}"),
     "eval.baseline": Expected((), "eval.baseline={}"),
+    "callbacks": Expected((), "callbacks=[{}]"),
 }
 PLAYED = ("env", "env.plant", "env.output", "env.wrappers")  # Playing an episode runs this code.
 
@@ -98,7 +99,7 @@ def _check_places(problem: Problem, folder: RunFolder, is_typed: bool) -> None:
 
 def _refuse_namesakes(folder: RunFolder, settings: Settings, key: str) -> None:
     """Refuses a file that differs from the run's copy and does not lie where the run's did."""
-    if key == "eval.baseline":  # A run keeps no copy of this.
+    if key in ONLOOKERS:  # A run keeps no copy of these.
         return
     for pair in provenance.compare(folder, settings, [key]):
         if pair.differs and not origin.is_in_place(folder, pair.file):

@@ -1,13 +1,40 @@
 """Imports the user's code by name. Errors in that code keep their traceback."""
 
 import inspect
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from types import ModuleType
 from typing import Any
 
 from rltrain.support.errors import BadInput, suggest
 from rltrain.support.search import folders_for, load
+
+CALLER = "__main__"  # A class that cannot be imported has this module in its name.
+
+# `rltrain.train` was given these classes as objects. The key is the name that they run under.
+_given: dict[str, Callable[..., Any]] = {}
+
+
+def name_of(creator: Callable[..., Any]) -> tuple[str, str]:
+    """Returns the module and the name of a class or function, which may not be importable."""
+    module = getattr(creator, "__module__", CALLER)
+    name = getattr(creator, "__name__", "")
+    if getattr(sys.modules.get(module), name, None) is not creator:
+        module = CALLER
+    return module, name if name.isidentifier() and name.isascii() else "unnamed"
+
+
+@contextmanager
+def given(kind: type) -> Iterator[str]:
+    """Yields a name under which `locate` finds this very class."""
+    path = ".".join(name_of(kind))
+    _given[path] = kind
+    try:
+        yield path
+    finally:
+        _given.pop(path, None)
 
 
 def import_module(name: str, key: str) -> ModuleType:
@@ -34,6 +61,8 @@ def split(path: str) -> tuple[str, str]:
 
 def locate(path: str, key: str) -> Callable[..., Any]:
     """Returns the class or function at `module.Name` or `module:Name`."""
+    if path in _given:
+        return _given[path]
     module_name, name = split(path)
     if not module_name and not name.isidentifier():
         raise BadInput(
@@ -43,6 +72,11 @@ def locate(path: str, key: str) -> Callable[..., Any]:
         raise BadInput(f"{key}: give {path!r} with its module, as in my_module.{path}.")
     module = import_module(module_name, key)
     found = getattr(module, name, None)
+    if found is None and module_name == CALLER:
+        raise BadInput(
+            f"{key}: {name} was defined in a script or a notebook, so only Python can give it "
+            f"again. Pass the class in your call, or move it to a file and name that in {key}."
+        )
     if not callable(found):
         raise BadInput(f"{key}: {module_name} has no class {name!r}. {suggest(name, dir(module))}")
     return found

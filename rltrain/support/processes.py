@@ -192,7 +192,7 @@ def main(descriptor: int, parent: int) -> None:
     os.set_inheritable(descriptor, False)
     pipe = Connection(descriptor)
     startup.own_the_process()
-    leave_with(parent, _act_as_orphan)
+    leave_with(parent, act_as_orphan)
     with startup.importing():  # Unpickling the order imports the module of its `make`.
         order = pipe.recv()
     _serve(pipe, *order)
@@ -236,7 +236,8 @@ def when_orphaned(action: Callable[[], object]) -> None:
     _orphan_action = action
 
 
-def _act_as_orphan() -> None:
+def act_as_orphan() -> None:
+    """Does what `when_orphaned` has asked for, or else kills this process's group."""
     if _orphan_action:
         _orphan_action()
     else:

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
@@ -25,7 +24,7 @@ from omegaconf import DictConfig
 from rltrain.config import yaml_files
 from rltrain.config.compose import Composer
 from rltrain.config.hydra_internals import Callbacks
-from rltrain.config.overrides import Request
+from rltrain.config.overrides import Request, quoted
 from rltrain.runs.folder import RunFolder
 from rltrain.support import processes
 from rltrain.support.errors import reporting_errors
@@ -76,9 +75,9 @@ def _drive(request: Request, out: Path, mailbox: Mailbox, work: list[Order] | Se
 
 def _fixed_overrides(mailbox: Mailbox) -> list[str]:
     """Keeps Hydra's files out of the runs' folders. A launcher composes each job from overrides."""
-    folder = QuotedString(yaml_files.escaped(str(mailbox.path)), Quote.single).with_quotes()
     return [
-        f"hydra.sweep.dir={folder}",
+        f"hydra.sweep.dir={quoted(yaml_files.escaped(str(mailbox.path)))}",
+        "hydra.sweep.subdir=${hydra.job.num}",
         "hydra.job.name=rltrain",
         "hydra.job.chdir=false",
         "hydra/job_logging=none",

@@ -22,7 +22,10 @@ from rltrain.support.processes import Child
 from rltrain.support.signals import STOPPING
 from rltrain.sweep import worker
 from rltrain.sweep.mailbox import Mailbox, News, Order
+from rltrain.sweep.template import Fork
 
+# These launchers call one job after another in a process, so its workers can share their imports.
+LOCAL_LAUNCHERS = ("BasicLauncher", "JoblibLauncher")
 HEARTBEAT_SECONDS = 0.25  # A job shows this often that it lives, and looks for a request to stop.
 SAVING_SECONDS = 300  # A run that was asked to stop is killed after this long.
 SAVING_SHARE = 0.75  # A run may save for this share of Slurm's notice. The requeue needs the rest.
@@ -66,13 +69,19 @@ class Job:
 
     def _run_worker(self, folder: RunFolder, order: Order, eviction: "Eviction") -> int:
         """Returns the worker's exit code, once it has ended or has been stopped."""
-        folder.path.mkdir(exist_ok=True)
+        folder.path.mkdir(parents=True, exist_ok=True)
         mailbox = self.mailbox
         threads = str(order.settings["threads"])
         variables = {"OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": threads}
         with folder.log.open("a") as log, mailbox.slot() as slot:
             arguments = (order, self.out, mailbox, slot, self._reserved_no_gpu(order))
-            child = Child(worker.main, *arguments, variables=variables, output=log, cwd=self.cwd)
+            child: Child | Fork
+            if self.launcher in LOCAL_LAUNCHERS:
+                child = Fork(arguments, variables, folder.log, self.cwd)
+            else:
+                child = Child(
+                    worker.main, *arguments, variables=variables, output=log, cwd=self.cwd
+                )
             with closing(child):
                 try:
                     while not (self._is_asked_to_stop(order) or eviction.is_due()):
@@ -198,6 +207,6 @@ def mark_failed(folder: RunFolder, cause: str) -> None:
     if summary.get("status") == "running":
         folder.write_summary(summary | {"status": "failed", "error": cause})
     elif not summary:  # The log shows a report that the run was meant to exist.
-        folder.path.mkdir(exist_ok=True)
+        folder.path.mkdir(parents=True, exist_ok=True)
         with folder.log.open("a") as log:
             print(cause, file=log)

@@ -13,10 +13,12 @@ from pathlib import Path
 import psutil
 from omegaconf import DictConfig
 
-from rltrain.config.compose import IGNORED_IN_A_SWEEP, Composer
-from rltrain.config.overrides import Request
+from rltrain.config.compose import IGNORED_IN_A_STUDY, IGNORED_IN_A_SWEEP, Composer
+from rltrain.config.interpolation import resolving
+from rltrain.config.overrides import HYDRAS_FOLDERS, Request
 from rltrain.config.parse import parse
 from rltrain.config.schema import Settings
+from rltrain.config.yaml_files import escaped
 from rltrain.runs import origin, provenance
 from rltrain.runs.folder import RunFolder, claiming, new_folder
 from rltrain.support import processes, search
@@ -26,11 +28,12 @@ from rltrain.support.processes import Child
 from rltrain.support.signals import StopRequest
 from rltrain.support.terminal import Terminal, command, number, say, show_table
 from rltrain.sweep import driver, plan
-from rltrain.sweep.job import last_words, launcher_name
+from rltrain.sweep.job import LOCAL_LAUNCHERS, last_words, launcher_name
 from rltrain.sweep.mailbox import Mailbox, News, Order
 from rltrain.sweep.study import Study, trial_status, trials
 
 LOG = "sweep.log"
+NAMING_KEYS = ("hydra.sweep.", "hydra.job.")  # These keys of Hydra have a say in the folders.
 POLL_SECONDS = 0.25  # The terminal is brought up to date this often.
 SHOWN_RUNS = 3  # The progress line has room for this many live runs.
 LAST_SECONDS = 8  # After a second Ctrl-C, the runs have this long to close their environments.
@@ -38,8 +41,8 @@ LAST_SECONDS = 8  # After a second Ctrl-C, the runs have this long to close thei
 
 def sweep(request: Request, composer: Composer, config: DictConfig) -> int:
     """Runs `rltrain -m`, and returns its exit code."""
-    if any(a.lstrip("+").startswith(("hydra.sweep.", "hydra.run.")) for a in request.overrides):
-        raise BadInput("rltrain names a sweep's folders itself. Use out=FOLDER.")
+    if any(argument.lstrip("+").startswith("hydra.run.") for argument in request.overrides):
+        raise BadInput("hydra.run.dir is for a single run. In a sweep, use hydra.sweep.dir.")
     composer.refuse_ignored(config, IGNORED_IN_A_SWEEP)
     arguments = plan.sweep_arguments(config, composer, request.overrides)
     sweeper = config.hydra.sweeper._target_.rpartition(".")[2]
@@ -48,15 +51,17 @@ def sweep(request: Request, composer: Composer, config: DictConfig) -> int:
             previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
             stack.callback(signal.signal, signal.SIGHUP, previous)
         if sweeper == "BasicSweeper":
-            return _grid(request, config, plan.grid(composer, arguments))
+            naming = [a for a in request.overrides if a.lstrip("+").startswith(NAMING_KEYS)]
+            return _grid(request, config, plan.grid(composer, arguments, naming))
         if sweeper == "Tuner":
+            composer.refuse_ignored(config, IGNORED_IN_A_STUDY)
             return _study(request, config, Study(composer, config, arguments))
     raise BadInput(f"{sweeper} is not supported. Use Hydra's basic sweeper, or {plan.TUNE}.")
 
 
 def _grid(request: Request, config: DictConfig, planned: list[plan.Planned]) -> int:
     launch = _with_launcher(request, config, planned[0].settings.jobs)
-    with _folder(request, planned[0].settings, "sweep") as out, StopRequest() as stop:
+    with _folder(planned[0].settings.out, "sweep") as out, StopRequest() as stop:
         planned = plan.place(planned, out)
         todo = [run for run in planned if not plan.is_done(run, out)]
         say(f"Sweep in {out}: {len(todo)} to run, {len(planned) - len(todo)} finished already.")
@@ -82,7 +87,9 @@ def _grid(request: Request, config: DictConfig, planned: list[plan.Planned]) -> 
 def _study(request: Request, config: DictConfig, study: Study) -> int:
     sweeper = config.hydra.sweeper
     launch = _with_launcher(request, config, study.settings.jobs, tuning=True)
-    with _folder(request, study.settings, "study") as out, StopRequest() as stop:
+    with resolving(config):
+        chosen = config.out
+    with _folder(chosen, "study") as out, StopRequest() as stop:
         left = max(sweeper.n_trials - study.count_done(out), 0)
         say(f"Study in {out}: {left} of {sweeper.n_trials} trials to run.")
         say(plan.overview(study.presets))
@@ -108,7 +115,7 @@ def _with_launcher(
     """Returns the request, with the launcher that runs `jobs` at a time on this machine."""
     launcher = launcher_name(config)
     added = []
-    if jobs > 1 and launcher in ("BasicLauncher", "JoblibLauncher"):
+    if jobs > 1 and launcher in LOCAL_LAUNCHERS:
         added = [
             "hydra/launcher=joblib",
             f"hydra.launcher.n_jobs={jobs}",
@@ -120,9 +127,8 @@ def _with_launcher(
 
 
 @contextmanager
-def _folder(request: Request, settings: Settings, label: str) -> Iterator[Path]:
+def _folder(chosen: str | None, label: str) -> Iterator[Path]:
     """Claims the sweep's folder."""
-    chosen = request.out or settings.out
     out = user_path(chosen) if chosen else new_folder(label)
     with claiming(out, unless_foreign=not (out / LOG).exists()):
         _refuse_changed_code(out)
@@ -131,7 +137,7 @@ def _folder(request: Request, settings: Settings, label: str) -> Iterator[Path]:
 
 def _refuse_changed_code(out: Path) -> None:
     """A run that failed may go on, since the change is likely to be what mends it."""
-    for run in map(RunFolder, sorted(out.iterdir())):
+    for run in plan.runs_in(out).values():
         if not run.checkpoint.exists() or run.read_summary().get("status") == "failed":
             continue
         modules = provenance.changed(run, parse(Settings, run.read_config()))
@@ -197,7 +203,7 @@ def _follow(
                     live[name] = _share_done(RunFolder(out / name))
                 else:
                     ended[name] = news.status
-                    say(f"[{len(ended)}/{total}] {_ending(RunFolder(out / name), news)}")
+                    say(f"[{len(ended)}/{total}] {_ending(name, RunFolder(out / name), news)}")
             if is_over:  # A run can only be live now if the driver has died.
                 return ended | dict.fromkeys(live, "unknown")
             shown = [f"{name} {share:.0%}" for name, share in list(live.items())[:SHOWN_RUNS]]
@@ -215,9 +221,8 @@ def _share_done(folder: RunFolder) -> float:
     return min(summary.get("steps", 0) / summary.get("target_steps", 1), 1)
 
 
-def _ending(folder: RunFolder, news: News) -> str:
+def _ending(name: str, folder: RunFolder, news: News) -> str:
     """Says how a run has ended."""
-    name = folder.path.name
     if news.status == "failed":
         return f"{name} failed: {news.error}\n  Its log is {folder.log}"
     score = folder.read_summary().get("eval_return")
@@ -255,5 +260,10 @@ def _show_statuses(out: Path, statuses: dict[str, str]) -> None:
 def _stopped(request: Request, out: Path, signal_number: int) -> int:
     """Prints the command that goes on, and returns the exit code."""
     say("Stopped. To go on:")
-    say(command("rltrain", "-m", *request.config_flags(), *request.overrides, f"out={out}"))
+    arguments = request.overrides
+    given = [a for a in arguments if a.lstrip("+").startswith(("out=", *HYDRAS_FOLDERS))]
+    # An interpolated folder may name each run too, so it stays unless the clock has a part in it.
+    if not any("${" in argument and "${now" not in argument for argument in given):
+        arguments = [*(a for a in arguments if a not in given), f"out={escaped(str(out))}"]
+    say(command("rltrain", "-m", *request.config_flags(), *arguments))
     return 128 + signal_number

@@ -7,6 +7,7 @@ from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
 
 from filelock import FileLock, Timeout
 
@@ -38,18 +39,23 @@ class Mailbox:
 
     def news(self, name: str) -> Path:
         """Returns the file of a run's status, which a live job touches as its heartbeat."""
-        return self.path / f"{name}.news"
+        return self._file(name, "news")
 
     def prune(self, name: str) -> Path:
         """Returns the file whose existence asks one job to give its run up."""
-        return self.path / f"{name}.prune"
+        return self._file(name, "prune")
+
+    def _file(self, name: str, kind: str) -> Path:
+        """A run's name is its path inside the sweep's folder, so it may hold a slash."""
+        return self.path / f"{quote(name, safe='=,')}.{kind}"
 
     def post(self, name: str, status: str, error: str = "") -> None:
         write_text(self.news(name), json.dumps([status, error]))
 
     def read(self, apart_from: Container[str] = ()) -> dict[str, News]:
-        files = sorted(file for file in self.path.glob("*.news") if file.stem not in apart_from)
-        return {file.stem: News(*json.loads(file.read_text())) for file in files}
+        names = (unquote(file.stem) for file in sorted(self.path.glob("*.news")))
+        wanted = [name for name in names if name not in apart_from]
+        return {name: News(*json.loads(self.news(name).read_text())) for name in wanted}
 
     def has_live_runs(self) -> bool:
         return any(news.status == "running" for news in self.read().values())
@@ -60,10 +66,10 @@ class Mailbox:
 
     def post_warnings(self, name: str, messages: list[str]) -> None:
         """`messages` are all the warnings that the run has given so far."""
-        write_text(self.path / f"{name}.warnings", json.dumps(messages))
+        write_text(self._file(name, "warnings"), json.dumps(messages))
 
     def warnings(self, name: str) -> list[str]:
-        file = self.path / f"{name}.warnings"
+        file = self._file(name, "warnings")
         return json.loads(file.read_text()) if file.exists() else []
 
     @contextmanager

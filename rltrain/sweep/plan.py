@@ -1,9 +1,8 @@
 """Expands a sweep into checked runs, each with its folder, before any of them starts."""
 
-import json
-import zlib
+import re
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import cache
@@ -21,12 +20,12 @@ from rltrain.config.stored import differences, experiment
 from rltrain.envs import simulator
 from rltrain.envs.make import source_of
 from rltrain.logs.open import open_log
-from rltrain.runs.folder import RunFolder, safe_name
+from rltrain.runs.folder import RunFolder, folders_under
 from rltrain.support.errors import BadInput
 from rltrain.support.terminal import Terminal
+from rltrain.sweep.names import Wish, folders
 
 MOST_RUNS = 10_000  # A larger sweep is taken for a typing error.
-LONGEST_NAME = 80  # A longer name of a run's folder is cut, and ends in a checksum.
 TUNE = "tune=td3 or tune=ddpg"  # Messages recommend these search spaces, which rltrain ships.
 
 
@@ -64,49 +63,68 @@ def sweep_arguments(config: DictConfig, composer: Composer, arguments: Sequence[
     return list(by_key.values())
 
 
-def grid(composer: Composer, arguments: Sequence[str]) -> list[Planned]:
-    """Returns a checked run for each combination of the arguments' values."""
+def grid(composer: Composer, arguments: Sequence[str], naming: Sequence[str] = ()) -> list[Planned]:
+    """Returns a checked run for each combination of the arguments' values.
+
+    `naming` has the arguments for Hydra that name folders. Each run's `out` is the sweep's folder.
+    """
     jobs, swept = overrides.expand(arguments, MOST_RUNS, composer.loader)
-    planned: dict[str, Planned] = {}  # The key is the name in lower case, as some disks see it.
+    planned = []
+    wishes = []
     seen: set[str] = set()
     with closing(Terminal()) as terminal:
-        composed = _values(composer, jobs, swept, terminal)
-        for job, (values, preset) in zip(jobs, composed, strict=True):
-            settings = validate(values)
-            varied = [job[i] for i in swept]
-            identity = repr(replace(settings, auto=None))  # `auto` may come to a listed number.
-            if identity in seen:
-                twice = " ".join(argument.lstrip("+") for argument in varied)
-                raise BadInput(f"The sweep has the run {twice} twice. Remove the repeated value.")
-            seen.add(identity)
-            name = _name(varied, taken=planned)
-            planned[name.lower()] = Planned(
-                name=name, overrides=job, settings=settings, preset=preset
-            )
-    check_sources([run.settings for run in planned.values()])
-    return list(planned.values())
+        composed = _values(composer, jobs, swept, naming, terminal)
+    for job, (values, preset, subdir) in zip(jobs, composed, strict=True):
+        settings = validate(values)
+        varied = [job[i] for i in swept]
+        # `auto` may come to a listed number, and the folder does not make it another run.
+        identity = repr(replace(settings, auto=None, out=None))
+        if identity in seen:
+            twice = " ".join(argument.lstrip("+") for argument in varied)
+            raise BadInput(f"The sweep has the run {twice} twice. Remove the repeated value.")
+        seen.add(identity)
+        planned.append(Planned(name="", overrides=job, settings=settings, preset=preset))
+        wishes.append(Wish(settings.out, subdir, varied))
+    out, names = folders(wishes)
+    check_sources([run.settings for run in planned])
+    return [
+        run._replace(name=name, settings=replace(run.settings, out=out))
+        for run, name in zip(planned, names, strict=True)
+    ]
 
 
 def _values(
-    composer: Composer, jobs: list[list[str]], swept: list[int], terminal: Terminal
-) -> list[tuple[dict[str, Any], Preset]]:
-    """Returns each job's values and preset.
+    composer: Composer,
+    jobs: list[list[str]],
+    swept: list[int],
+    naming: Sequence[str],
+    terminal: Terminal,
+) -> list[tuple[dict[str, Any], Preset, str]]:
+    """Returns each job's values, its preset, and its hydra.sweep.subdir.
 
     Composing is slow, so a family of jobs that differ only in plain values is composed once.
     """
     read = cache(overrides.read)
-    families: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    first = composer.compose([*naming, *jobs[0]], sweep=True)
+    # Hydra's job has a number and a name, which only composing that very job gives.
+    templates = f"{first.hydra.sweep} {OmegaConf.masked_copy(first, 'out')}"
+    may_name_job = re.search(r"\$\{hydra[.:]job", templates)
     plain = [
         i
         for i in swept
         if read(jobs[0][i]).is_force_add()
         and not any(isinstance(read(job[i]).value(), dict) for job in jobs)
+        and not may_name_job
     ]
+    families: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for number, job in enumerate(jobs):
         families[tuple(job[i] for i in swept if i not in plain)].append(number)
-    values: dict[int, tuple[dict[str, Any], Preset]] = {}
+    values: dict[int, tuple[dict[str, Any], Preset, str]] = {}
     for numbers in families.values():
-        config = composer.compose(jobs[numbers[0]])
+        arguments = [*naming, *jobs[numbers[0]]]
+        config = composer.compose(arguments, sweep=True) if values else first
+        config.hydra.job.num = numbers[0]
+        config.hydra.job.id = numbers[0]
         preset = preset_of(composer, config)
         with resolving(config):
             for number in numbers:
@@ -114,7 +132,7 @@ def _values(
                     key = override.key_or_group
                     OmegaConf.update(config, key, override.value(), force_add=True)
                 composer.check_env(config)
-                values[number] = values_of(config), preset
+                values[number] = values_of(config), preset, config.hydra.sweep.get("subdir", "")
                 terminal.show_if_slow(len(values), len(jobs), "Checking the runs")
     return [values[number] for number in range(len(jobs))]
 
@@ -130,17 +148,10 @@ def check_sources(runs: Sequence[Settings]) -> None:
             simulator.Simulator(env).close()
 
 
-def _name(varied: list[str], taken: Container[str]) -> str:
-    """Names a run's folder for the arguments that vary, as in gamma-0.9_seed-1."""
-    words = []
-    for argument in varied:
-        key, _, value = argument.lstrip("+").partition("=")
-        sign = "-" if value.startswith("-") else ""
-        words.append(f"{key.rpartition('.')[2]}-{sign}{safe_name(value.replace(',', 'x'))}")
-    name = safe_name("_".join(words) or "run", longest=1000)
-    if len(name) > LONGEST_NAME or name.lower() in taken:
-        name = f"{name[:LONGEST_NAME]}_{zlib.crc32(json.dumps(varied).encode()):08x}"
-    return name
+def runs_in(out: Path) -> dict[str, RunFolder]:
+    """Returns the runs that a sweep's folder holds, by their paths inside it."""
+    found = {str(path.relative_to(out)): RunFolder(path) for _, path in folders_under([out])}
+    return {name: folder for name, folder in found.items() if name != "." and folder.holds_run()}
 
 
 def place(planned: Sequence[Planned], out: Path) -> list[Planned]:
@@ -149,11 +160,7 @@ def place(planned: Sequence[Planned], out: Path) -> list[Planned]:
     A run keeps the numbers that `auto` gave it, although they may follow from fewer steps. A new
     seed takes the same numbers, so that all the seeds of a setting stay one setting.
     """
-    held = {
-        folder.path.name: folder.read_config()
-        for folder in map(RunFolder, sorted(out.iterdir()))
-        if folder.holds_run()
-    }
+    held = {name: folder.read_config() for name, folder in runs_in(out).items()}
     # The folders that no run is named for are sorted by seed, which saves most comparisons.
     spare = defaultdict(list)
     for name in sorted(held.keys() - {run.name for run in planned}):

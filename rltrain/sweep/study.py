@@ -76,6 +76,10 @@ class Study:
         self.presets = [preset_of(composer, composed) for composed in configs]
         probed = [validate(resolve(composed)) for composed in configs]
         self.settings = probed[0]
+        # A searched key of the user's own changes the keys that refer to it.
+        values = [dotted(asdict(settings)) for settings in probed]
+        following = {key for other in values for key in other if other[key] != values[0].get(key)}
+        self.free = (*self.keys, *following)
         scorings = [scoring(asdict(settings)) for settings in probed]
         # Trials that differ in one of these ways cannot be ranked.
         self.unlike = [change for other in scorings for change in differences(scorings[0], other)]
@@ -107,7 +111,7 @@ class Study:
             raise BadInput(
                 f"{out} holds a study with other hydra.sweeper.seeds. Choose another out=."
             )
-        _, conflicts = continuation(first_run.read_config(), self.settings, free=self.keys)
+        _, conflicts = continuation(first_run.read_config(), self.settings, free=self.free)
         if conflicts:
             raise BadInput(
                 f"{out} holds a study with other settings ({'; '.join(conflicts)}). "
@@ -131,6 +135,7 @@ class Study:
             f"{number(objective(best))} over its last {LAST_EVALUATIONS} evaluations{seeds}"
         )
         for key, value in dotted(best[0].read_config()).items():
+            key = key.removeprefix("own.")
             if key in self.keys or key.partition(".")[0] in self.keys:
                 say(f"  {key}={value}")
         first = max(run.read_config()["seed"] for trial in done for run in trial) + 1

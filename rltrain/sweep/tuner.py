@@ -69,7 +69,7 @@ class Tuner:
 
     def _distributions(self) -> dict[str, Any]:
         """Returns what Optuna draws from, by the names that it stores."""
-        checked = dotted(asdict(self.search.settings))
+        checked = dotted(asdict(self.search.settings) | self.search.settings.own)
         named = {}
         known = {n: d for trial in self.study.trials for n, d in trial.distributions.items()}
         for key, dimension in zip(self.search.keys, self.search.space, strict=True):

@@ -36,9 +36,11 @@ from rltrain.runs.status import Display, Status
 from rltrain.runs.tensorboard import Board
 from rltrain.runs.trackers import Tracker
 from rltrain.support.arrays import derive
+from rltrain.support.memory import require
 from rltrain.training import offline_data
+from rltrain.training.callbacks import Callbacks
 from rltrain.training.collector import Collector, Episodes, Monitor
-from rltrain.training.device import Hardware, check_memory, choose
+from rltrain.training.device import Hardware, Needs, choose, find_device, memory_needs
 from rltrain.training.diagnostics import Diagnostics, Warnings, setup_faults
 from rltrain.training.environments import RunEnvironments, open_environments, spaces_of
 from rltrain.training.evaluation import Evaluator, Results, Value
@@ -110,10 +112,10 @@ class Wiring:
         settings = self.settings
         envs = self.envs.training if self.envs else None
         spaces = self.spaces()
-        hardware = choose(settings, self.slot.number)
-        self.stack.enter_context(hardware.in_use())
         training_spaces = spaces.for_training(envs.observations) if envs else spaces
         spec = NetworkSpec.of(training_spaces, settings.algo, settings.network)
+        hardware = choose(settings, self._device(spec))
+        self.stack.enter_context(hardware.in_use())
         updater, replay, collector, logged = self.training(
             spec, spaces, training_spaces.memory, hardware
         )
@@ -147,7 +149,23 @@ class Wiring:
             sinks=self._sinks(),
             status=Status(self.folder, self.display, hardware.describe()),
             diagnostics=diagnostics,
+            callbacks=self._callbacks(updater, collector is not None, evaluator is not None),
         )
+
+    def _device(self, spec: NetworkSpec) -> torch.device:
+        envs = [self.envs.training, self.envs.evaluation] if self.envs else []
+        # A resume is exact only on the kind of device that saved the run.
+        was_on_gpu = not self.is_new and "cuda" in self.folder.read_summary().get("device", "")
+        is_tied_to_gpu = was_on_gpu or any(part.is_on_gpu for part in envs if part)
+        needs = partial(self._memory_needs, spec)
+        return find_device(
+            self.settings, self.slot.number, is_tied_to_gpu, needs, self.display.warn
+        )
+
+    def _memory_needs(self, spec: NetworkSpec) -> Needs:
+        rows = self.log.estimated_rows if self.log else 0
+        hint = self.faults.get("picture", "")
+        return memory_needs(spec, self.settings, _capacity(self.settings), rows, hint)
 
     def spaces(self) -> Spaces:
         """Returns what the policy sees and does."""
@@ -161,15 +179,9 @@ class Wiring:
         """Builds a learner on replay. `memory` makes its inputs, the critics' entries included."""
         settings = self.settings
         device = hardware.device
-        check_memory(
-            spec,
-            settings,
-            device,
-            capacity=_capacity(settings),
-            logged_rows=self.log.estimated_rows if self.log else 0,
-            claims=self.slot.claims,
-            hint=self.faults.get("picture", ""),
-        )
+        needs = self._memory_needs(spec)
+        # Beside a GPU, the host needs room only for the copy of replay that saving makes.
+        require(needs.replay if device.type == "cuda" else needs.whole, self.slot.claims)
         logged = None
         if self.log:
             logged = offline_data.load(self.log, settings, spaces, device, self.display.say)
@@ -259,6 +271,13 @@ class Wiring:
             baseline = Baseline(settings, envs, policy, self.display.warn)
         return Evaluator(envs, settings.eval, value, settings.hparams.gamma), baseline
 
+    def _callbacks(self, updater: Updater, plays: bool, evaluates: bool) -> Callbacks | None:
+        if not self.settings.callbacks:
+            return None
+        callbacks = Callbacks(self.settings, updater.agent, self.display.warn)
+        callbacks.refuse_idle(plays, evaluates)
+        return callbacks
+
     def _video(self) -> bytes:
         return video.gif(self.settings, self.folder.policy("latest"))
 
@@ -279,12 +298,11 @@ def make_replay(
     size = _capacity(settings)
     generator = _generator(settings.seed, "sampling", device)
     if spec.picture:
-        frames = FrameStore(
-            size, spec.picture, env.frames, spec.action_size, env.num_envs, hparams, device
-        )
+        sizes = env.frames, spec.action_size, env.num_envs
+        frames = FrameStore(size, spec.picture, *sizes, hparams, device, keeps_successor(settings))
         return Replay(settings.replay, hparams.batch_size, frames, generator, device)
     store = Store(
-        size, spec.obs_size, spec.action_size, device, keeps_successor(hparams), env.keep_info
+        size, spec.obs_size, spec.action_size, device, keeps_successor(settings), env.keep_info
     )
     parts = settings.replay, hparams.batch_size, store, generator, device
     if logged:

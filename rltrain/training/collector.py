@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rltrain.envs.base import Environments, Outcome
+from rltrain.envs.info import Infos
 from rltrain.policy.actions import SATURATED
 from rltrain.policy.history import Memory
 from rltrain.policy.normalizer import RunningMoments
@@ -328,10 +329,13 @@ class Monitor(Stateful):
     def observe(self, steps: Steps, outcome: Outcome, noise_free: Array | None) -> None:
         if noise_free is not None:
             self.actions.append(noise_free)
-        for tag, total, count in outcome.infos.totals():
-            self._add(tag, total, count)
+        self.observe_infos(outcome.infos)
         if len(steps.ended):
             self._observe_ends(steps, outcome)
+
+    def observe_infos(self, infos: Infos) -> None:
+        for tag, total, count in infos.totals():
+            self._add(tag, total, count)
 
     def _observe_ends(self, steps: Steps, outcome: Outcome) -> None:
         """An episode that has failed is neither terminated nor truncated, and does not count."""

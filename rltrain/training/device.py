@@ -1,12 +1,11 @@
 """Chooses a run's device, precision and backend, and refuses a run that will not fit in memory."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,11 +20,15 @@ from rltrain.envs import isolation
 from rltrain.replay.buffer import column_widths, keeps_successor
 from rltrain.replay.frames import slot_bytes
 from rltrain.support.errors import BadInput
-from rltrain.support.memory import refuse_above, require
+from rltrain.support.memory import refuse_above
 
 TORCH = Backend("torch", torch_backend.record)
 CUDA = Backend("torch", cuda.record)
 
+CPU = torch.device("cpu")
+
+# From this width on, device=auto takes a GPU. The number is a guess, which gpu-check can test.
+NARROWEST_FOR_GPU = 256
 FLOAT_BYTES = 4
 COPIES_OF_WEIGHT = 6  # A weight has a gradient, two moments, a target and a saved copy.
 COPIES_OF_ACTIVATION = 2  # An activation has a gradient.
@@ -61,10 +64,58 @@ class Hardware:
             yield
 
 
-def choose(settings: Settings, slot: int = 0) -> Hardware:
+class Needs(NamedTuple):
+    """The bytes that a run needs. Each key names a part, and its remedy."""
+
+    whole: dict[str, int]
+    replay: dict[str, int]
+
+
+def find_device(
+    settings: Settings,
+    slot: int,
+    is_tied_to_gpu: bool,
+    needs: Callable[[], Needs],
+    warn: Callable[[str], None],
+) -> torch.device:
     """`slot` numbers the runs that a sweep has going on this machine, which share its GPUs."""
+    is_auto = settings.device == "auto"
+    needs_cpu = ALGORITHMS[settings.algo.name].unrolls or settings.backend == "native"
+    if is_auto and (needs_cpu or not (is_tied_to_gpu or _suits_gpu(settings))):
+        return CPU
+    device = _named(settings.device, slot)
+    fault = _gpu_fault(device, needs()) if device.type == "cuda" else None
+    if fault and not is_auto:
+        raise BadInput(f"{fault} To train without this GPU, use device=cpu.")
+    if fault:
+        warn(f"Training on the CPU. {fault}")
+    return CPU if fault else device
+
+
+def _suits_gpu(settings: Settings) -> bool:
+    """Guesses whether a GPU is faster than one core. The user's own networks may have any size."""
+    own_widths = [getattr(settings.algo, key, 0) for key in ("embedding", "critic_width")]
+    is_wide = max(*settings.network.hidden, *own_widths) >= NARROWEST_FOR_GPU
+    sees_pictures = ALGORITHMS[settings.algo.name].sees_pictures
+    return is_wide or sees_pictures or settings.network.has_users_class
+
+
+def _gpu_fault(device: torch.device, needs: Needs) -> str | None:
+    """Returns why the run cannot use this GPU, or None if it can."""
+    try:
+        ones = torch.ones(8, 8, device=device)
+        (ones @ ones).sum().item()
+        refuse_above(torch.cuda.mem_get_info(device)[0], needs.whole, str(device))
+    except RuntimeError as error:
+        return f"{device} fails its first kernel ({str(error).strip().splitlines()[0]})."
+    except BadInput as error:
+        return str(error)
+    return None
+
+
+def choose(settings: Settings, device: torch.device) -> Hardware:
+    """Returns how the run's updates are computed on this device."""
     algorithm = ALGORITHMS[settings.algo.name]
-    device = _device("cpu" if algorithm.unrolls else settings.device, slot)
     on_cpu = device.type == "cpu"
     bf16 = settings.precision == "bf16"  # `auto` means fp32, and docs/performance.md says why.
     if settings.backend == "native" and not on_cpu:
@@ -97,14 +148,14 @@ def _native(threads: int) -> Backend:
     return Backend("native", lambda *what: compiler().record(*what), rounds_like_torch=False)
 
 
-def _device(name: str, slot: int) -> torch.device:
+def _named(name: str, slot: int) -> torch.device:
     if name == "mps" and not torch.backends.mps.is_available():
         raise BadInput("device=mps, but torch finds no Apple GPU here. Use device=cpu.")
     if name in ("cpu", "mps"):
         return torch.device(name)
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if name == "auto" and not gpus:
-        return torch.device("cpu")
+        return CPU
     named = name.partition(":")[2]
     index = int(named) if named else slot % max(gpus, 1)
     if index >= gpus:
@@ -142,22 +193,13 @@ def _is_tf32_forced() -> bool:
     return by_the_driver or torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def check_memory(
-    spec: NetworkSpec,
-    settings: Settings,
-    device: torch.device,
-    capacity: int,
-    logged_rows: int,
-    claims: Path | None,
-    hint: str,
-) -> None:
-    """Refuses a run that will not fit, before anything is allocated. The message ends with `hint`.
-
-    `claims` is a folder in which the runs of a sweep say how much they are going to use.
-    """
+def memory_needs(
+    spec: NetworkSpec, settings: Settings, capacity: int, logged_rows: int, hint: str
+) -> Needs:
+    """Estimates a run's memory before anything is allocated. Each remedy ends with `hint`."""
     hparams = settings.hparams
     widths = column_widths(
-        spec.obs_size, spec.action_size, keeps_successor(hparams), settings.env.keep_info
+        spec.obs_size, spec.action_size, keeps_successor(settings), settings.env.keep_info
     )
     # All these sizes count floats.
     transition = sum(widths)
@@ -182,8 +224,4 @@ def check_memory(
         "a batch. Lower hparams.batch_size, or the networks' sizes": batch,
     }
     needs = {f"{part}. {hint}".strip(): FLOAT_BYTES * count for part, count in floats.items()}
-    if device.type == "cuda":
-        refuse_above(torch.cuda.mem_get_info(device)[0], needs, str(device))
-        # The host needs room only for the copy of replay that saving makes.
-        needs = {f"{for_replay}.": FLOAT_BYTES * floats[for_replay]}
-    require(needs, claims)
+    return Needs(whole=needs, replay={f"{for_replay}.": FLOAT_BYTES * floats[for_replay]})

@@ -1,5 +1,6 @@
 """Evaluates a run's policy on the same episodes each time, and keeps the scores and policies."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count, islice
@@ -29,15 +30,28 @@ class Evaluator:
     settings: Eval
     value: Value | None
     gamma: float
+    speed: float | None = None  # The last evaluation made this many steps a second.
 
     def __post_init__(self) -> None:
         self.limit = Limit(self.envs, self.settings.max_steps)
 
-    def episodes(self, policy: Policy) -> Iterator[Episode]:
-        """Yields `eval.episodes` episodes. One that fails is replaced by one of a later seed."""
+    def episodes(self, policy: Policy, plays_all: bool) -> Iterator[Episode]:
+        """Yields `eval.episodes` episodes, or as few as `eval.interim_steps` allows.
+
+        An episode that fails is replaced by one of a later seed.
+        """
         seeds = count(self.settings.seed, self.envs.size)
-        played = rollout(self.envs, policy, seeds, self.limit)
-        return islice(filter(None, played), self.settings.episodes)
+        played = filter(None, rollout(self.envs, policy, seeds, self.limit))
+        start = time.perf_counter()
+        steps = 0
+        for number, episode in enumerate(islice(played, self.settings.episodes), start=1):
+            yield episode
+            steps += len(episode.rewards)
+            is_enough = number >= self.settings.interim_episodes(steps / number)
+            # A vector environment has played the rest of its round already.
+            if is_enough and not plays_all and number % self.envs.size == 0:
+                break
+        self.speed = steps / (time.perf_counter() - start)
 
     def bias(self, policy: Policy, episode: Episode) -> float:
         """Returns by how much the critic overestimates this episode's returns."""

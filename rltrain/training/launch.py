@@ -16,14 +16,17 @@ from rltrain.config.problems import problem_of
 from rltrain.config.schema import Settings
 from rltrain.runs import changes, origin, provenance
 from rltrain.runs.folder import RunFolder, Summary, new_folder
-from rltrain.runs.status import RunTerminal
+from rltrain.runs.status import Display, QuietTerminal, RunTerminal
 from rltrain.support import search, startup
 from rltrain.support.errors import BadInput
 from rltrain.support.files import user_path
 
+# A single run takes these of Hydra's keys on its command line, unless `IGNORED_IN_A_RUN` objects.
+USED_IN_A_RUN = ("hydra.searchpath", "hydra.run.dir", "hydra.job.", "hydra.output_subdir")
+
 
 def train_one(
-    composer: Composer, config: DictConfig, request: Request, may_extend: bool = False
+    composer: Composer, config: DictConfig, may_extend: bool = False, quiet: bool = False
 ) -> Summary:
     """Checks the settings, picks the run's folder, and trains.
 
@@ -32,29 +35,27 @@ def train_one(
     """
     settings = validate(resolve(config))
     _refuse_sweep_settings(composer, config, settings)
-    preset = composer.describe_preset(config)
-    out = request.out or settings.out
-    if out:
-        folder = user_path(out)
+    display = QuietTerminal() if quiet else RunTerminal(composer.describe_preset(config))
+    if settings.out:
+        folder = user_path(settings.out)
         longer = _extended(RunFolder(folder), settings) if may_extend else None
         if longer:
-            return train_in(longer, folder, resume=True)
-        return train_in(settings, folder, preset=preset)
+            return train_in(longer, folder, display, resume=True)
+        return train_in(settings, folder, display)
     folder = new_folder(f"{settings.algo.name}_{problem_of(settings.env).label}")
     try:
-        return train_in(settings, folder, preset=preset)
+        return train_in(settings, folder, display)
     finally:
         with suppress(OSError):
             folder.rmdir()  # This succeeds only if the run has left the folder empty.
 
 
-def train_in(settings: Settings, folder: Path, resume: bool = False, preset: str = "") -> Summary:
-    """Trains in that folder, and shows the run on the terminal."""
+def train_in(settings: Settings, folder: Path, display: Display, resume: bool = False) -> Summary:
     with startup.importing():
         # The session is imported late, so that a message about bad input does not wait for torch.
         from rltrain.training import session
 
-    return session.train(settings, folder, RunTerminal(preset), resume)
+    return session.train(settings, folder, display, resume)
 
 
 def follow_repeated_run(request: Request) -> list[str]:
@@ -82,8 +83,8 @@ def is_sweep(config: DictConfig, request: Request) -> bool:
 
 def _refuse_sweep_settings(composer: Composer, config: DictConfig, settings: Settings) -> None:
     for override in config.hydra.overrides.hydra:
-        if not override.lstrip("+").startswith("hydra.searchpath"):
-            raise BadInput(f"{override} does nothing in a single run. Use out=FOLDER, or add -m.")
+        if not override.lstrip("+").startswith(USED_IN_A_RUN):
+            raise BadInput(f"{override} does nothing in a single run. Drop it, or add -m.")
     composer.refuse_ignored(config, IGNORED_IN_A_RUN)
     if settings.jobs > 1:
         raise BadInput("jobs= sets how many runs of a sweep go at a time. Add -m, or drop it.")

@@ -96,6 +96,10 @@ class Learner:
         self.agent = agent.eval()
         self.normalizer = normalizer
         self.reward_scale = reward_scale
+        # This puts a critic's Q in the units of the environment's rewards.
+        self.unscaled: Callable[[Tensor], Tensor] = (
+            reward_scale.value if reward_scale else torch.clone
+        )
         self.replay = replay
         self.users_code = users_code
         self.warn = warn
@@ -111,6 +115,10 @@ class Learner:
         self.graphs: dict[Phase, Function] = {}  # Each phase has its own compiled graph.
         self.inference: Inference | None = None  # This is `behaviour`, compiled.
         self.has_checked_users_code = False
+        # Callbacks and `load_agent` offer these two. They are no part of the agent's state.
+        for name, tool in {"normalizer": normalizer, "unscaled": self.unscaled}.items():
+            if not hasattr(agent, name):
+                vars(agent)[name] = tool
         if users_code and users_code.fault:
             self._train_eagerly(users_code.fault)
 
@@ -128,6 +136,8 @@ class Learner:
         if phase not in self.graphs:
             self._compile(phase)
         with self._users_context():
+            if self.agent.has_own_schedule:
+                self._follow_own_schedule(progress)
             if phase in self.graphs:
                 _run_graph(self.graphs[phase])
             else:
@@ -136,6 +146,20 @@ class Learner:
         self.meter.count(self.metric_names[phase])
         self.updates += 1
         self.replay.after_update(self.updates)
+
+    @torch.no_grad()
+    def _follow_own_schedule(self, progress: float) -> None:
+        """Calls a variant's `before_update`, and logs what that has logged or done to the rates."""
+        agent = self.agent
+        agent.before_update(self.updates + 1, progress)
+        assert agent.lr_share is not None
+        metrics = agent.logged | {
+            "hparams/actor_lr": agent.lr_share * agent.hparams.actor_lr,
+            "hparams/critic_lr": agent.lr_share * agent.hparams.critic_lr,
+        }
+        agent.logged = {}
+        self.meter.add(metrics)
+        self.meter.count(metrics)
 
     def _update(self, phase: Phase) -> None:
         """Makes one gradient step. This is the function that is compiled."""
@@ -199,9 +223,7 @@ class Learner:
         action_chunks = torch.from_numpy(action).to(self.device).split(rows)
         chunks = zip(obs_chunks, action_chunks, strict=True)
         q = torch.cat([self.agent.value(self.normalizer(s), a) for s, a in chunks])
-        if self.reward_scale:
-            q = self.reward_scale.value(q)
-        return q.cpu().numpy()
+        return self.unscaled(q).cpu().numpy()
 
     def take_means(self) -> dict[str, float]:
         self.check_finite()

@@ -6,9 +6,11 @@ state alone. So a run can stop after any pass, and a resumed run goes on where i
 
 from collections.abc import Callable
 
+from rltrain.envs.sync import SeparateInfos
 from rltrain.evaluation.rollout import Score, notices, summarize
 from rltrain.support.errors import BadInput, RunFailed
 from rltrain.training import resume
+from rltrain.training.collector import Monitor
 from rltrain.training.run import Run
 
 
@@ -19,6 +21,8 @@ def interact(run: Run, interrupted: Callable[[], bool]) -> bool:
     while not interrupted():
         if run.baseline and not run.baseline.returns:
             score_baseline(run, interrupted)
+        elif run.callbacks and run.callbacks.waiting:
+            run.call_back()
         elif schedule.owed and run.can_update():
             run.update()
         elif run.steps < timetable.next_due and run.clock.seconds <= timetable.save_by:
@@ -43,19 +47,23 @@ def evaluate(run: Run, interrupted: Callable[[], bool]) -> None:
     """Scores the policy without noise. An interrupted evaluation is due again after a resume."""
     assert run.evaluator
     count = run.settings.eval.episodes
+    # The score that ends a run always has all its episodes.
+    may_be_last = run.is_over() or run.settings.stop_at_return is not None or bool(run.callbacks)
     run.make_way_for_evaluation()
     with run.clock.paused():
         run.refresh_policy()
         scores = []
         biases = []
-        for episode in run.evaluator.episodes(run.policy):
+        infos = Monitor()
+        for episode in run.evaluator.episodes(run.policy, may_be_last):
             if interrupted():
                 return
             scores.append(Score.of(episode))
+            infos.observe_infos(SeparateInfos(episode.infos))
             if run.evaluator.value:
                 biases.append(run.evaluator.bias(run.policy, episode))
             run.status.show_evaluation(len(scores), count)
-        _record_scores(run, scores, biases)
+        _record_scores(run, scores, biases, infos.take_means())
         _record_video(run)
 
 
@@ -69,7 +77,9 @@ def score_baseline(run: Run, interrupted: Callable[[], bool]) -> None:
         run.sinks.scalars(run.steps, {"eval/baseline": run.baseline.mean})
 
 
-def _record_scores(run: Run, scores: list[Score], biases: list[float]) -> None:
+def _record_scores(
+    run: Run, scores: list[Score], biases: list[float], infos: dict[str, float]
+) -> None:
     seeds_tried = scores[-1].seed + 1 - run.settings.eval.seed
     run.skipped_evaluations += seeds_tried - len(scores)
     row = summarize(run.steps, scores)
@@ -81,9 +91,12 @@ def _record_scores(run: Run, scores: list[Score], biases: list[float]) -> None:
         "eval/length": row.length_mean,
         "eval/success_rate": row.success_rate,
         "q/bias": sum(biases) / len(biases) if biases else None,
+        **{f"eval/{tag}": mean for tag, mean in infos.items()},
     }
     run.sinks.scalars(run.steps, {tag: x for tag, x in scalars.items() if x is not None})
     run.timetable.done_at["evaluation"] = run.steps
+    if run.callbacks:
+        run.callbacks.note("on_evaluation", row._asdict())
     for kind, notice in notices(scores, run.settings.env.wanted_length):
         run.diagnostics.warn_once(kind, notice)
 

@@ -61,7 +61,7 @@ def load(
 ) -> Logged:
     """Reads the log into memory, and tells the user what it holds."""
     has_no_score = not settings.env.exists
-    logged = Logged(log, str(settings.data.path), spaces, settings.hparams, device, has_no_score)
+    logged = Logged(log, str(settings.data.path), spaces, settings, device, has_no_score)
     lines = list(logged.lines)
     repeat = settings.env.action_repeat
     if repeat > 1:

@@ -13,15 +13,17 @@ from typing import Any
 
 import torch
 
+from rltrain.config.names import ONLOOKERS
 from rltrain.config.schema import Settings
 from rltrain.config.stored import CHANGEABLE, HARMLESS, differences, scoring
-from rltrain.envs.registry import CALLER, find_spec
+from rltrain.envs.registry import find_spec
 from rltrain.runs import origin, provenance, tensor_file
 from rltrain.runs.folder import RunFolder
 from rltrain.runs.status import Display
 from rltrain.runs.tensor_file import State
 from rltrain.support.arrays import derive
 from rltrain.support.errors import BadInput
+from rltrain.support.imports import CALLER, locate
 from rltrain.training.learner import Learner
 from rltrain.training.run import Run
 
@@ -33,6 +35,8 @@ def save(run: Run) -> None:
     run.results.keep("latest", run.policy)
     run.timetable.done_at["checkpoint"] = run.steps
     state = {key: None if part is None else part.state_dict() for key, part in _parts(run).items()}
+    if run.callbacks:
+        state["callbacks"] = run.callbacks.state_dict()
     state["collector"] = state["collector"] or {"steps": run.steps}
     tensor_file.save(run.folder.checkpoint, "checkpoint", state | _facts(run))
     run.checkpoint_step = run.steps
@@ -52,6 +56,8 @@ def load(run: Run, state: State, display: Display) -> None:
     for key, part in _parts(run).items():
         if part is not None and state[key] is not None:
             part.load_state_dict(state[key])
+    if run.callbacks and "callbacks" in state:
+        run.callbacks.load_state_dict(state["callbacks"])
     _refuse_idle_changes(state["settings"], run)
     display.say(f"Resuming at step {run.steps:,}.")
     for warning in _inexactness(run, state):
@@ -161,6 +167,8 @@ def _refuse_idle_changes(saved: State, run: Run) -> None:
     extended_in_vain = ended_early and run.settings.steps > saved["steps"]
     if extended_in_vain or differences(saved, asdict(run.settings), apart_from=allowed):
         remedy = "stop_at_return=null" if ended_early else "more steps="
+        if run.stopped_by:
+            remedy = f"callbacks= without {run.stopped_by}, which has stopped it"
         raise BadInput(f"The run is over, so these settings would train nothing. Add {remedy}.")
 
 
@@ -202,7 +210,7 @@ def keep_code(run: Run, is_new: bool) -> None:
 
 def _users_files(run: Run) -> dict[str, Path]:
     by_key = provenance.files_by_key(run.settings)
-    del by_key["eval.baseline"]  # A baseline is only compared with the run.
+    by_key = {key: files for key, files in by_key.items() if key not in ONLOOKERS}
     if run.envs:  # An id may be registered far from its class.
         env_class = type(run.envs.training.simulator.env.unwrapped)
         bases = provenance.with_imports(base.__module__ for base in env_class.__mro__)
@@ -236,9 +244,14 @@ def edited_modules(folder: RunFolder, settings: Settings) -> list[str]:
 
 
 def _callers_source(settings: Settings) -> dict[str, bytes]:
-    """Returns the source of an environment's class that the calling script defines."""
+    """Returns the source of the environment and the agent, if the calling script defines them."""
+    defined: list[Any] = []
     if settings.env.id.startswith(f"{CALLER}:"):
+        defined.append(find_spec(settings.env.id).entry_point)
+    if str(settings.algo._target_).startswith(f"{CALLER}."):
+        defined.append(locate(str(settings.algo._target_), "algo._target_"))
+    source = ""
+    for item in defined:
         with suppress(OSError, TypeError):  # A notebook's classes have no source.
-            creator = find_spec(settings.env.id).entry_point
-            return {CALLER: inspect.getsource(creator).encode()} if callable(creator) else {}
-    return {}
+            source += inspect.getsource(item)
+    return {CALLER: source.encode()} if source else {}

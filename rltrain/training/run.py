@@ -3,6 +3,7 @@
 build.py makes the parts, and loop.py decides what the run does next.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.agents.base import Selection
+from rltrain.agents.base import Selection, share_of_rate
 from rltrain.config.schema import Hparams, Settings
 from rltrain.config.stored import OPERATIONAL, dotted
+from rltrain.config.unused import applicable
 from rltrain.evaluation.baseline import Baseline
 from rltrain.logs.logged import Logged
 from rltrain.policy.policy import Policy, Usage
@@ -23,6 +25,7 @@ from rltrain.runs.folder import RunFolder, Summary
 from rltrain.runs.sinks import Sink
 from rltrain.runs.status import Status
 from rltrain.support.state import Stateful
+from rltrain.training.callbacks import Callbacks
 from rltrain.training.collector import Collector, Monitor
 from rltrain.training.device import Hardware
 from rltrain.training.diagnostics import Diagnostics
@@ -59,6 +62,7 @@ class Run:
     sinks: Sink
     status: Status
     diagnostics: Diagnostics
+    callbacks: Callbacks | None
 
     steps: int = 0
     checkpoint_step: int | None = None
@@ -74,6 +78,8 @@ class Run:
             ends_or_begins_episode = len(steps.ended) or steps.length[0] == 1
             if ends_or_begins_episode or self.diagnostics.needs_every_step:
                 self.diagnostics.observe(steps, outcome)
+            if self.callbacks and len(steps.ended):
+                self.callbacks.note_episodes(steps, outcome)
         else:
             self.steps += 1
             self.schedule.observe(None, before, self.steps)
@@ -93,11 +99,24 @@ class Run:
         return self.replay is None or len(self.replay) > 0
 
     def is_over(self) -> bool:
-        """Returns whether the run has made all its steps, or has reached `stop_at_return`."""
+        """Returns whether the run has made all its steps, or has reason to end before that."""
         goal = self.settings.stop_at_return
         score = self.results.last_return
         has_reached_goal = goal is not None and score is not None and score >= goal
-        return has_reached_goal or self.steps >= self.settings.steps
+        return has_reached_goal or bool(self.stopped_by) or self.steps >= self.settings.steps
+
+    @property
+    def stopped_by(self) -> str | None:
+        """The name of the callback that has stopped the run, if one has."""
+        return self.callbacks.stopped_by if self.callbacks else None
+
+    def call_back(self) -> None:
+        """Makes the calls that the user's callbacks are owed."""
+        assert self.callbacks
+        with self.clock.paused():
+            self.callbacks.call(self.steps, self.folder, self.sinks)
+        if self.stopped_by:
+            self.timetable.next_due = self.steps
 
     def open(self) -> None:
         """Brings the folder's files in line with the run's state, be it new or loaded."""
@@ -107,8 +126,8 @@ class Run:
         self.folder.write_config(config)
         self.write_summary("running")
         self.results.rewrite(self.steps)
-        hparams = {key: value for key, value in dotted(config).items() if key not in OPERATIONAL}
-        self.sinks.open(self.steps, hparams)
+        shown = dotted(applicable(config))
+        self.sinks.open(self.steps, {key: shown[key] for key in shown if key not in OPERATIONAL})
         self.diagnostics.check_setup()
         self.clock.restart()
         self.timetable.note_saved(self.clock.seconds)
@@ -157,7 +176,8 @@ class Run:
 
     def write_metrics(self) -> None:
         """Logs each metric's mean since the last call, and checks the means for known faults."""
-        means = self.updater.take_means() | self.monitor.take_means() | self.clock.take_means()
+        means = self._scheduled_values() | self.updater.take_means()
+        means |= self.monitor.take_means() | self.clock.take_means()
         if self.skipped_episodes:
             means["train/skipped_episodes"] = self.skipped_episodes
         if self.logged and len(self.logged.held_out):
@@ -170,6 +190,19 @@ class Run:
             length = self.steps // self.settings.env.num_envs
             self.diagnostics.check_first_episode(length, self.is_over())
         self.timetable.done_at["log"] = self.steps
+
+    def _scheduled_values(self) -> dict[str, float]:
+        """Returns the rates and the noise at this step, where they change during the run."""
+        hparams = self.settings.hparams
+        values = {}
+        if hparams.lr_schedule != "constant":
+            share = share_of_rate(hparams, self.schedule.progress(self.steps, self.settings.steps))
+            values["hparams/actor_lr"] = share * hparams.actor_lr
+            if self.replay is not None:  # Only an algorithm with replay has critics.
+                values["hparams/critic_lr"] = share * hparams.critic_lr
+        if self.collector and self.settings.noise and self.settings.noise.decay_steps:
+            values["noise/sigma"] = self.collector.sigma
+        return values
 
     @property
     def skipped_episodes(self) -> int:
@@ -189,6 +222,7 @@ class Run:
         return {
             "steps": self.steps,
             "target_steps": self.settings.steps,
+            "stopped_by": self.stopped_by,
             "updates": self.updater.updates,
             "skipped_episodes": self.skipped_episodes,
             "skipped_evaluation_episodes": self.skipped_evaluations,
@@ -211,13 +245,30 @@ class Run:
         steps_left = max(self.settings.steps - self.steps, 0)
         speed = self.clock.speed()
         if speed:
-            return round(steps_left / speed, 1)
+            return round(steps_left / speed + self._evaluation_seconds_left(), 1)
         # In warm-up no update has been made, so the updates' time comes from a trial.
         warmup_speed = self.clock.warmup_speed()
         if not warmup_speed:
             return None
         updating = self.schedule.earned_by(self.settings.steps) * self.updater.seconds_per_update
-        return round(steps_left / warmup_speed + updating, 1)
+        return round(steps_left / warmup_speed + updating + self._evaluation_seconds_left(), 1)
+
+    def _evaluation_seconds_left(self) -> float:
+        """Until an evaluation has been timed, training's episodes and warm-up stand in for it."""
+        last = max(self.timetable.done_at["evaluation"], 0)
+        if not self.evaluator or (self.is_over() and last == self.steps):
+            return 0.0
+        length = self.evaluator.envs.time_limit or 0.0
+        if self.results.rows:
+            length = self.results.rows[-1].length_mean
+        elif self.collector and self.collector.episodes.numbers.any():
+            length = self.steps / int(self.collector.episodes.numbers.sum())
+        every = self.settings.eval.every
+        interim = max((self.settings.steps - 1) // every - last // every, 0)
+        episodes = interim * self.settings.eval.interim_episodes(length)
+        episodes += self.settings.eval.episodes
+        speed = self.evaluator.speed or self.clock.warmup_speed() or math.inf
+        return episodes * length / speed
 
 
 class Schedule:

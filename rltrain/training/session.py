@@ -193,7 +193,9 @@ class Ending:
             error.add_note(f"rltrain: the run could not be saved: {other}")
             return
         note = f"rltrain: the run is saved as of step {self.run.steps:,}, and can be resumed."
-        if self.run.settings.env.on_error == "stop" and not isinstance(error, BadInput):
+        if self.run.callbacks and self.run.callbacks.waiting:
+            note += " The callback that failed is then called again."
+        elif self.run.settings.env.on_error == "stop" and not isinstance(error, BadInput):
             note += " If the simulator fails only now and then, add env.on_error=skip_episode."
         error.add_note(note)
 

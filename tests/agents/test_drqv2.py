@@ -109,7 +109,7 @@ def test_sampled_stacks_and_returns_are_those_of_the_episodes(frames, n_step, en
     history = Frames(frames - 1, 3, 1)
     picture = Picture(1, 1, 2, 1, False, 0, 255, 3, False)
     hparams = settings(f"hparams.n_step={n_step}").hparams
-    store = FrameStore(capacity, picture, frames, 1, envs, hparams, torch.device("cpu"))
+    store = FrameStore(capacity, picture, frames, 1, envs, hparams, torch.device("cpu"), True)
     writers = [NStep(n_step, 0.99) for _ in range(envs)]
     inputs = [None] * envs
     lengths = [0] * envs
@@ -131,7 +131,7 @@ def test_sampled_stacks_and_returns_are_those_of_the_episodes(frames, n_step, en
         lengths[i] = 0 if ends else lengths[i]
     expected += [rows for writer in writers for rows in writer.cut(np.array([0]))]
     by_time = {row[3 * frames]: row for row in as_table(expected)}
-    larger = FrameStore(capacity + 7, picture, frames, 1, envs, hparams, torch.device("cpu"))
+    larger = FrameStore(capacity + 7, picture, frames, 1, envs, hparams, torch.device("cpu"), True)
     larger.load_state_dict(store.state_dict())
     assert len(store) >= min(capacity // 2, 120)
     for either in (store, larger):

@@ -93,6 +93,57 @@ def test_the_updates_number_is_a_tensor_that_a_recording_follows():
     assert curves("run")["own/number"] == [(80, 20.5), (120, 60.5)]
 
 
+def test_a_schedule_and_resets_stay_compiled_follow_their_eager_self_and_resume():
+    chosen = ("algo._target_=own_agents.Restarting", "log.every=40")
+    assert train("whole", *chosen)["graphs"]
+    train("eager", *chosen, "graphs=false", stop_at=66)
+    train("eager", *chosen, "graphs=false")
+    assert outcome("whole") == outcome("eager")
+    logged = curves("whole")
+    assert [rate for _, rate in logged["hparams/actor_lr"]] == pytest.approx([3e-4, 1.5e-4])
+    assert logged["own/weight"][0] == (80, pytest.approx(1 + 19.5 / 80))
+    assert checkpoint("whole")["learner"]["agent"]["critic_optimizer.steps"] == 21
+
+
+def test_a_schedule_that_a_graph_would_miss_trains_eagerly():
+    summary = train("run", "algo._target_=own_agents.Assigning", "steps=42")
+    assert "assigns to weight" in summary["warnings"][0]
+
+
+def test_reinitializing_a_layer_renews_its_weights_moments_and_target_and_no_others():
+    learner = filled_learner("graphs=false")
+    learner.update()
+    learner.update()
+    agent = learner.agent
+    before = {name: tensor.clone() for name, tensor in agent.state_dict().items()}
+    layer = agent.actor.mlp.linears[-1]
+    agent.reinitialize(layer)
+    changed = {
+        name for name, tensor in agent.state_dict().items() if not tensor.equal(before[name])
+    }
+    networks = ("actor", "target_actor.network")
+    weights = {f"{net}.mlp.linears.2.{part}" for net in networks for part in ("weight", "bias")}
+    assert changed == weights | {"actor_optimizer.mean", "actor_optimizer.square"}
+    assert agent.target_actor.network.mlp.linears[-1].weight.equal(layer.weight)
+    assert agent.actor_optimizer.square.any()
+
+
+def test_a_variant_gets_the_one_step_successor_beside_the_n_step_one():
+    train("run", THROTTLE, "algo._target_=own_agents.Foreseeing", "hparams.n_step=3", *BRIEF)
+    assert curves("run")["own/one_step"] == [(42, pytest.approx(0.1))]
+    assert curves("run")["own/n_steps"] == [(42, pytest.approx(0.3))]
+
+
+def test_replay_that_was_saved_without_successors_takes_next_obs_for_them():
+    keys = ("hparams.n_step=2", "env.keep_info=[cost]", "graphs=false")
+    old = filled_learner(*keys).replay.store
+    old.rows[:, -1] = 7
+    new = filled_learner(*keys, "algo._target_=own_agents.Foreseeing").replay.store
+    new.load_state_dict(old.state_dict())
+    assert new.columns().successor.equal(old.columns().next_obs)
+    assert (new.columns().info["cost"] == 7).all()
+
+
 @pytest.mark.parametrize("env", [[THROTTLE], ["env=lab_envs:throttles", "env.num_envs=2"]])
 def test_kept_info_is_summed_as_the_rewards_are(env):
     keys = ["env.keep_info=[cost,clock/t]", "hparams.n_step=2", "hparams.gamma=0.5"]

@@ -44,7 +44,7 @@ CASES = {
     "device=cuda:99": "CUDA devices",
     "backend=native graphs=false": "backend=auto",
     "jobs=2": "Add -m",
-    "hydra.run.dir=x": "out=",
+    "hydra.sweep.dir=x": "add -m",
     "steps=${nope}": "nope",
     "--nonsense": "--help",
     "replay=her": "goal environment",

@@ -11,6 +11,7 @@ import yaml
 from helpers import ROOT, tiny, toy, train
 
 import rltrain
+from rltrain.config.yaml_files import escaped
 from rltrain.runs import evaluations
 from rltrain.runs.folder import new_folder
 
@@ -44,7 +45,7 @@ def test_training_from_python_leaves_the_documented_files():
 
 def test_the_printed_commands_can_be_pasted(cli):
     name = "it's [bold]a=b,c $HOME ${x}"
-    printed = cli(*tiny(f"out={name}")).out.splitlines()[-2]
+    printed = cli(*tiny(f"out={escaped(name)}")).out.splitlines()[-2]
     assert shlex.split(printed) == ["rltrain", "eval", name] and cli("eval", name).code == 0
 
 

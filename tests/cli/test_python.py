@@ -7,11 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import toy_envs
 import yaml
-from helpers import ROOT, outcome, tiny, train
+from helpers import BRIEF, ROOT, curves, outcome, tiny, train, weights
 
 import rltrain
+from rltrain.agents import SAC
 from rltrain.runs.folder import RunFolder
 
 SMALL = [o for o in tiny("env.max_episode_steps=10") if not o.startswith("env=")]
@@ -40,7 +42,7 @@ def test_an_interrupted_run_of_a_local_class_is_saved_and_says_how_to_go_on(tmp_
 
     with pytest.raises(KeyboardInterrupt):
         rltrain.train([*SMALL, "out=run"], env=Local)
-    assert "with the same env= and the override 'out=run'" in capsys.readouterr().out
+    assert "with the same arguments and the override 'out=run'" in capsys.readouterr().out
     assert "repeat that call" in cli("resume", "run").err
     rltrain.train([*SMALL, "out=run"], env=Local)
     assert "cannot tell whether what env= takes" in capsys.readouterr().err
@@ -53,6 +55,44 @@ def test_an_interrupted_run_of_a_local_class_is_saved_and_says_how_to_go_on(tmp_
         ("policy", s, 10) for s in (1000, 1001, 1002)
     ]
     assert cli("eval", "run", "episodes=2", "env=toy_envs:Aim").code == 0
+
+
+def test_an_id_an_agents_class_and_a_callbacks_class_train_quietly(capsys):
+    class Mine(SAC):
+        def update_extras(self, batch):
+            self.log("own/number", self.update_number)
+
+    class Seeing:
+        def on_evaluation(self, run, result):
+            seen.append(type(run.agent))
+
+    seen = []
+    values = {key: yaml.safe_load(value) for key, _, value in (o.partition("=") for o in SMALL)}
+    values |= {"steps": 42, "graphs": False, "callbacks": [Seeing], "out": "${run}"}
+    rltrain.train(values, env="Pendulum-v1", agent=Mine, quiet=True)
+    assert capsys.readouterr() == ("", "")
+    assert issubclass(*seen, Mine) and curves("${run}")["own/number"] == [(42, 1.5)]
+    assert isinstance(rltrain.load_agent("${run}", agent=Mine), Mine)
+    with pytest.raises(rltrain.BadInput, match="Mine was defined in a script"):
+        rltrain.load_agent("${run}")
+    with pytest.raises(rltrain.BadInput, match="does not go with algo=ddpg"):
+        rltrain.train(["algo=ddpg"], agent=SAC)
+
+
+@pytest.mark.parametrize(
+    "more", [["algo._target_=own_agents.Scaled"], ["env=lab_envs:Windy", "env.critic_only=[gust]"]]
+)
+def test_load_agent_gives_the_networks_of_the_checkpoint(more):
+    train("run", *BRIEF, *more, "network.normalize_obs=true", "hparams.reward_scale=4")
+    agent = rltrain.load_agent("run")
+    assert {k: v.numpy().tobytes() for k, v in agent.state_dict().items()} == weights("run")
+    policy = rltrain.load_policy("run")
+    raw = torch.linspace(-1, 1, 5 * agent.obs_size).reshape(5, -1)
+    obs = agent.normalizer(raw)
+    action = agent.actor(obs)
+    assert action.equal(policy.network(raw[:, : policy.memory.size]))
+    q = agent.critics(obs, action)
+    assert q.shape == (2, 5) and agent.unscaled(q).numpy() == pytest.approx(q.numpy() / 4)
 
 
 def test_a_class_in_the_calling_script():

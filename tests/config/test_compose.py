@@ -11,6 +11,7 @@ from rltrain.config import yaml_files
 from rltrain.config.checks import validate
 from rltrain.config.compose import Composer
 from rltrain.config.interpolation import resolve
+from rltrain.config.unused import applicable
 
 
 def compose(*overrides, folders=(), name="train"):
@@ -136,7 +137,8 @@ def test_a_yaml_error_names_the_file(cli, text, says):
 
 
 def test_cfg_job_prints_the_settings(cli):
-    assert yaml.safe_load(cli("--cfg", "job", "algo=ddpg").out) == asdict(compose("algo=ddpg"))
+    shown = yaml.safe_load(cli("--cfg", "job", "algo=ddpg", "+tag=a").out)
+    assert shown == applicable(asdict(compose("algo=ddpg"))) | {"tag": "a"}
     assert cli("--cfg", "job", "-p", "hparams.batch_size").out == "64\n"
 
 

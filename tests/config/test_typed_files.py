@@ -44,7 +44,7 @@ def test_a_main_file_is_read_as_meant(cli, name, text):
         ("a0: &a0 x\n" + ALIASES, "20,000 values"),
         ("env:\n  kwargs:\n    a0: x\n" + REFERENCES, "references come to"),
         ("#" * 1_000_000, "larger than"),
-        ("hydra: {run: {dir: mine}}\n", "hydra.run.dir"),
+        ("step: 9\n", "Did you mean steps?"),
         ("hydra: {job: {env_set: {A: b}}}\n", "hydra.job.env_set"),
         ("hydra: {callbacks: {mine: {_target_: a.B}}}\n", "hydra.callbacks"),
     ],
@@ -72,7 +72,7 @@ def test_files_that_include_each_other_are_refused(cli):
         ("eval.episodes=1e9", "to 100,000"),
         ("env.kwargs.a=" + "[" * 99 + "]" * 99, "20 levels"),
         ("+experiment=mine", "--config-dir"),
-        ("+rate=3", "Unknown key rate"),
+        ("rate=3", "Unknown key rate"),
     ],
 )
 def test_the_command_line_has_limits(cli, arguments, says):
@@ -84,7 +84,7 @@ def test_a_large_sweep_is_composed_once_for_each_choice_of_groups(monkeypatch):
     composer = Composer()
     compose = Composer.compose
     calls = []
-    monkeypatch.setattr(Composer, "compose", lambda *a: calls.append(1) or compose(*a))
+    monkeypatch.setattr(Composer, "compose", lambda *a, **k: calls.append(1) or compose(*a, **k))
     swept = ("algo=td3,ddpg", "seed=range(20)", "hparams.actor_lr=0.1,0.2", "preset=auto")
     runs = plan.grid(composer, composer.prepare(tiny(*swept, "hparams.critic_lr=${.actor_lr}")))
     chosen = {(r.settings.algo.name, r.settings.seed, r.settings.hparams.critic_lr) for r in runs}

@@ -57,7 +57,7 @@ def read(path, *overrides):
     chosen = settings(*NO_PLANT, "data.path=log.csv", *overrides)  # Composing is slow, but cached.
     log = open_log(replace(chosen.data, path=path))
     spaces = spaces_of(log, chosen.env)
-    return Logged(log, path, spaces, chosen.hparams, torch.device("cpu"), holds_out=False)
+    return Logged(log, path, spaces, chosen, torch.device("cpu"), holds_out=False)
 
 
 def stored(logged):

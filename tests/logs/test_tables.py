@@ -71,7 +71,7 @@ def read(content, *overrides, name="log.csv", holds_out=False):
     chosen = settings(*OFFLINE, *NAMED, "data.path=log.csv", *overrides)  # The result is cached.
     log = open_log(replace(chosen.data, path=name))
     spaces = spaces_of(log, chosen.env)
-    return Logged(log, name, spaces, chosen.hparams, torch.device("cpu"), holds_out)
+    return Logged(log, name, spaces, chosen, torch.device("cpu"), holds_out)
 
 
 def rows_of(logged):

@@ -22,6 +22,7 @@ from helpers import (
 from shortcuts import without_drawing
 
 from rltrain.config.compose import Composer
+from rltrain.config.yaml_files import escaped
 from rltrain.runs.folder import RunFolder
 from rltrain.support import processes
 from rltrain.sweep import driver, plan
@@ -174,7 +175,7 @@ def test_a_sweep_with_the_default_preset_warns_once_and_is_repeated_and_extended
 @pytest.mark.fresh_interpreters
 def test_a_sweep_writes_only_in_its_folder_whatever_its_name(cli):
     out = r"it's ${odd}, \${too}"
-    assert cli("-m", *tiny("steps=50", f"out={out}")).code == 0
+    assert cli("-m", *tiny("steps=50", f"out={escaped(out)}")).code == 0
     assert [p.name for p in Path().iterdir()] == [out] and statuses(out) == {"run": "finished"}
 
 

@@ -119,14 +119,7 @@ def test_bf16_is_used_only_when_asked_for(asked, used, monkeypatch):
     assert summary["precision"] == used and len(summary["warnings"]) == (used == "bf16")
 
 
-def test_a_sweeps_runs_are_spread_over_the_gpus(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert [device.choose(settings("device=auto"), s).device.index for s in range(3)] == [0, 1, 0]
-    assert device.choose(settings("device=cuda:1"), 0).device.index == 1
-
-
 def test_threads_apply_during_the_run_only():
-    with device.choose(settings("threads=2", "backend=torch")).in_use():
+    with device.choose(settings("threads=2", "backend=torch"), device.CPU).in_use():
         assert torch.get_num_threads() == 2
     assert torch.get_num_threads() == 1

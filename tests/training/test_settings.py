@@ -59,7 +59,7 @@ CHANGE_TRAINING = {
 CHANGE_REPORTS = {
     ("scores", "curves"): "eval.every=51 eval.episodes=2 eval.seed=1 eval.max_steps=6",
     ("curves",): "log.every=26",
-    (): "checkpoint.every=7 log.label=mine log.preset=mine",
+    (): "checkpoint.every=7 log.label=mine log.preset=mine own={tag:mine}",
 }
 # These choose a path with a test of its own, which is named here.
 TESTED_BY = {
@@ -67,6 +67,7 @@ TESTED_BY = {
     "algo.checkpoint_after": "test_a_negative_best_is_lowered_too",
     "algo.checkpoint_reset": "test_later_the_worst_of_several_decides_against_a_lowered_best",
     "backend": "test_a_resume_with_other_torch_threads_says_that_it_may_not_be_exact",
+    "callbacks": "test_a_callback_finishes_a_run_which_goes_on_without_it",
     "checkpoint.keep_policies": "test_the_policy_of_each_evaluation_can_be_kept_and_picked",
     "checkpoint.replay_episode": (
         "test_an_episode_that_cannot_be_replayed_is_replaced_and_that_is_said"
@@ -95,6 +96,7 @@ TESTED_BY = {
     "env.subprocess": "test_a_dead_process_is_replaced_and_too_many_failures_stop_the_run",
     "env.success": "test_success_counts_at_the_last_step_or_at_any",
     "eval.baseline": "test_a_baseline_in_training_is_scored_once_and_changes_nothing",
+    "eval.interim_steps": "test_only_the_evaluations_before_the_last_are_shortened",
     "eval.video": "test_videos",
     "graphs": "test_a_variant_is_compiled_and_follows_its_eager_self",
     "init_from": "test_init_from_starts_where_the_other_run_ended",

@@ -4,6 +4,7 @@ An update is a hundred tiny kernels. One after another, they leave most of a GPU
 """
 
 import gc
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -55,7 +56,9 @@ def record(function: Function, generators: Sequence[torch.Generator], opaque: bo
                 with warnings.catch_warnings(action="ignore"):
                     for generator in generators:
                         graph.register_generator_state(generator)
-            with _no_collection(), torch.cuda.graph(graph, stream=main):
+            # By default, a CUDA call in any other thread, such as a simulator's, ends a capture.
+            capture = torch.cuda.graph(graph, stream=main, capture_error_mode="thread_local")
+            with _no_collection(), capture:
                 function()
     finally:
         torch.cuda.current_stream().wait_stream(main)
@@ -97,13 +100,19 @@ def _refuse_host_reads(function: Function) -> None:
     """Raises if the function reads a tensor on the host.
 
     Such a read would also stop the capture, but half-way, which leaves torch's generators unusable.
+    torch's check applies to every thread, so it only warns, and only this thread's warnings count.
     """
-    with warnings.catch_warnings(action="ignore"):
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        function()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    caught = []
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = lambda text, *_, **__: caught.append((threading.get_ident(), text))
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            function()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    for thread, text in caught:
+        if thread == threading.get_ident() and "called a synchronizing" in str(text):
+            raise RuntimeError(str(text))
 
 
 @cache
