@@ -117,6 +117,10 @@ class Agent(nn.Module, ABC):
         self.has_own_schedule = type(self).before_update is not Agent.before_update
         rates_change = self.has_own_schedule or hparams.lr_schedule != "constant"
         self.lr_share = like.new_ones(()) if rates_change else None
+        # NumPy writes one number faster than torch does.
+        self.host_lr_share = None
+        if self.lr_share is not None and like.is_cpu:
+            self.host_lr_share = self.lr_share.numpy()
         self.cloning = like.new_tensor(hparams.cloning)
         self.network = spec.network
         self.like = like
@@ -192,7 +196,9 @@ class Agent(nn.Module, ABC):
             self.update_number.fill_(updates + 1)
         if self.hparams.cloning:
             self.cloning.fill_(self.hparams.cloning * max(1 - updates / CLONING_UPDATES, 0))
-        if self.lr_share is not None:
+        if self.host_lr_share is not None:
+            self.host_lr_share[()] = share_of_rate(self.hparams, share)
+        elif self.lr_share is not None:
             self.lr_share.fill_(share_of_rate(self.hparams, share))
 
     def set_noise(self, sigma: float) -> None:

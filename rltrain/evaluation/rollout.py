@@ -13,6 +13,7 @@ import numpy as np
 
 from rltrain.envs.base import Environments, Outcome
 from rltrain.policy.base import Controller, Readings, close_loop
+from rltrain.policy.policy import Policy
 from rltrain.runs.evaluations import Evaluation
 from rltrain.support.arrays import on_host
 from rltrain.support.errors import placed
@@ -101,6 +102,8 @@ def rollout(
     for an episode that failed and may be skipped. `watch` sees every observation, and `disturb`
     changes the controller's actions.
     """
+    if isinstance(controller, Policy):
+        controller.allow_recording()
     for seed in seeds:
         played = _Round(envs, seed, limit.furthest, watch, disturb)
         try:

@@ -4,13 +4,17 @@ An observation is flattened (observations.py), joined with the past (history.py)
 (normalizer.py). The actor maps it to [-1, 1], which is scaled to the action space (actions.py).
 """
 
+from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
+from rltrain.compiler.backends.torch import TORCH
+from rltrain.compiler.capture import CaptureFailed, Inference
 from rltrain.config.problems import NO_BUILT_IN
 from rltrain.config.schema import Env
 from rltrain.policy.actions import Actions, refuse_nan
@@ -21,6 +25,7 @@ from rltrain.policy.observations import Observations
 from rltrain.policy.pictures import Picture, shrunk
 from rltrain.support.errors import BadInput, RunFailed
 
+CALLS_BEFORE_RECORDING = 100  # Recording a network takes about as long as this many calls.
 ONE_AT_A_TIME = "Give the policy one observation, as the environment returns it, and no batch."
 ONE_A_ROW = "Give policy.batch a sequence of observations, each as the environment returns it."
 
@@ -93,6 +98,9 @@ class Policy:
         self.step = 0  # Training had made this many steps.
         self.places: np.ndarray | None = None  # It reads these entries of a larger observation.
         self.usage: Usage | None = None  # An old file that has left its run's folder lacks this.
+        # The keys of these two are the shapes of inputs. Calls count once recording is allowed.
+        self.calls: Counter[tuple[int, ...]] | None = None
+        self.graphs: dict[tuple[int, ...], Inference] = {}
         self.reset()
 
     @staticmethod
@@ -181,7 +189,18 @@ class Policy:
 
     def outputs(self, inputs: np.ndarray) -> np.ndarray:
         """Returns actions in [-1, 1], for inputs that hold their history already."""
-        return self.network(torch.from_numpy(inputs)).numpy()
+        if self.calls is not None:
+            self.calls[inputs.shape] += 1
+            if self.calls[inputs.shape] == CALLS_BEFORE_RECORDING:
+                with suppress(CaptureFailed):  # The network then goes on as it is.
+                    self.graphs[inputs.shape] = Inference(self.network, torch.tensor(inputs), TORCH)
+        graph = self.graphs.get(inputs.shape)
+        return graph(inputs) if graph else self.network(torch.from_numpy(inputs)).numpy()
+
+    def allow_recording(self) -> None:
+        """Lets a built-in actor run as a graph, which gives the same bits but suits one thread."""
+        if self.calls is None and not self.settings["network"]["actor"]:
+            self.calls = Counter()
 
     def _read(self, observations: list[Any], remedy: str) -> Readings:
         if self.picture and self.picture.is_rendered:  # A frame may come at its full size.

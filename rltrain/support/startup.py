@@ -16,7 +16,12 @@ def own_the_process() -> None:
     """Allows `importing` to act. A program that calls rltrain keeps its collector as it is."""
     global _owns_the_process
     _owns_the_process = True
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collections)
+
+
+def _skip_last_collections() -> None:
+    gc.collect()  # This flushes the files that the user's code has left open.
+    gc.freeze()
 
 
 @contextmanager

@@ -4,6 +4,7 @@ That template never trains, and runs none of the user's code. So each fork start
 interpreter would after its imports, and a run has the same bits as it has alone.
 """
 
+import atexit
 import os
 import signal
 import sys
@@ -14,6 +15,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from rltrain.runs.provenance import versions
 from rltrain.support import processes, startup
 from rltrain.support.errors import RunFailed
 from rltrain.support.processes import Child, ChildDied
@@ -62,14 +64,22 @@ class Fork:
         self.kill()
 
 
+def _end_template() -> None:
+    global _template
+    if _template:
+        _template[1].kill()
+        _template[1].close()
+    _template = None
+
+
 def _template_with(variables: dict[str, str]) -> Child:
     """Libraries read variables as they are imported, so other variables need another template."""
     global _template
     if _template and (_template[0] != variables or _template[1].wait(0) is not None):
-        _template[1].close()
-        _template = None
+        _end_template()
     if not _template:
         _template = variables, Child(_Template, variables=variables, ignores_signals=True)
+        atexit.register(_end_template)
     return _template[1]
 
 
@@ -80,6 +90,7 @@ class _Template:
         with startup.importing():
             for module in PRELOADED:
                 import_module(module)
+            versions()  # Its answers are cached, and slow to find.
 
     def fork(self, arguments: tuple[Any, ...], log: Path, cwd: Path) -> int:
         """Returns the worker's id. The worker leaves by SystemExit, so its files are flushed."""

@@ -22,10 +22,12 @@ def main(order: Order, out: Path, mailbox: Mailbox, slot: int, hides_gpus: bool)
 
 def _train(order: Order, out: Path, mailbox: Mailbox, slot: int) -> int:
     with startup.importing():  # The job imports this module too, and needs no torch.
+        from rltrain.compiler.backends.native import jit
         from rltrain.training.build import Slot
         from rltrain.training.session import train
 
     processes.when_orphaned(lambda: os.kill(os.getpid(), signal.SIGTERM))
+    jit.share_code_in(mailbox.path)
     settings = validate(order.settings)
     terminal = ForwardingTerminal(order, mailbox)
     place = Slot(slot, mailbox.path, sweep=out.name)

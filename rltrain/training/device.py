@@ -12,7 +12,7 @@ import torch
 from rltrain.agents.base import NetworkSpec, agent_class
 from rltrain.compiler import cpu
 from rltrain.compiler.backends import cuda
-from rltrain.compiler.backends import torch as torch_backend
+from rltrain.compiler.backends.torch import TORCH
 from rltrain.compiler.capture import Backend
 from rltrain.config.algorithms import ALGORITHMS
 from rltrain.config.schema import Settings
@@ -22,7 +22,6 @@ from rltrain.replay.frames import slot_bytes
 from rltrain.support.errors import BadInput
 from rltrain.support.memory import refuse_above
 
-TORCH = Backend("torch", torch_backend.record)
 CUDA = Backend("torch", cuda.record)
 
 CPU = torch.device("cpu")

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rltrain.compiler.capture import Backend
 from rltrain.compiler.program import Function, Program, View, reuse_scratch, substitute
 from rltrain.compiler.trace import trace
 
@@ -32,6 +33,9 @@ def record(function: Function, generators: Sequence[torch.Generator], opaque: bo
             call()
 
     return run
+
+
+TORCH = Backend("torch", record)
 
 
 def run_and_bind(program: Program) -> list[Call]:

@@ -1,7 +1,11 @@
 """Has LLVM turn functions into machine code in this process. Each is compiled only once."""
 
+import hashlib
 from collections.abc import Sequence
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Protocol
 
 from llvmlite import binding as llvm
@@ -10,6 +14,8 @@ from rltrain.compiler.backends.native.cpus import Cpu
 
 # Without these, LLVM would use only half of each AVX-512 register.
 ATTRIBUTES = 'attributes #0 = { "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
+
+_shared: Path | None = None  # This folder holds machine code, named for its text and its CPU.
 
 
 class Function(Protocol):
@@ -31,6 +37,24 @@ def module_text(functions: Sequence[Function]) -> str:
     return "\n".join([*texts.values(), ATTRIBUTES])
 
 
+def share_code_in(folder: Path) -> None:
+    """Makes this process use the machine code that others leave in the folder, and add its own."""
+    global _shared
+    _shared = folder
+
+
+def _keep(folder: Path, module: llvm.ModuleRef, code: bytes) -> None:
+    with suppress(OSError):  # The other processes then compile it themselves.
+        with NamedTemporaryFile(dir=folder, delete=False) as file:
+            file.write(code)
+        Path(file.name).replace(folder / f"{module.name}.o")
+
+
+def _kept(folder: Path, module: llvm.ModuleRef) -> bytes | None:
+    file = folder / f"{module.name}.o"
+    return file.read_bytes() if file.exists() else None
+
+
 @cache
 def compiler(cpu: Cpu) -> "Compiler":
     """Returns the one compiler that this process has for the kind of CPU."""
@@ -48,6 +72,9 @@ class Compiler:
         target = llvm.Target.from_triple(llvm.get_process_triple())
         machine = target.create_target_machine(cpu.name, cpu.features, opt=2, jit=True)
         self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+        if _shared:
+            self.engine.set_object_cache(partial(_keep, _shared), partial(_kept, _shared))
+        self.cpu = cpu
         self.known: dict[str, int] = {}  # each compiled function's address, by name
 
     def addresses(self, functions: Sequence[Function]) -> list[int]:
@@ -56,7 +83,9 @@ class Compiler:
         new = {name: f for name, f in zip(names, functions, strict=True) if name not in self.known}
         if new:
             # The text is already as it should run, so none of LLVM's slow optimisers is needed.
-            module = llvm.parse_assembly(module_text(list(new.values())))
+            text = module_text(list(new.values()))
+            module = llvm.parse_assembly(text)
+            module.name = hashlib.sha256(f"{self.cpu}{text}".encode()).hexdigest()
             module.verify()
             self.engine.add_module(module)
             self.engine.finalize_object()
