@@ -12,6 +12,7 @@ class WD3(TD3):
     beta: float = 0.45  # algo.beta
 
     def td_target(self, batch):
+        # next_obs is n steps ahead, and reward is the n rewards' sum, shifted and scaled.
         action = self.target_actor(batch.next_obs)
         limit = self.algo.target_noise_clip
         noise = (self.algo.target_noise * torch.randn_like(action)).clamp(-limit, limit)

@@ -1,5 +1,6 @@
 """Each script in scripts/ runs at a tiny size, as far as it can without special equipment."""
 
+import json
 import os
 import re
 import runpy
@@ -14,6 +15,8 @@ from unittest import mock
 import pytest
 from helpers import ROOT, summary, train
 from shortcuts import with_rough_fits, without_drawing
+
+from rltrain.cli.main import main
 
 SCRIPTS = ROOT / "scripts"
 FEW_STEPS = ["steps=12", "hparams.batch_size=4", "backend=torch"]
@@ -107,6 +110,32 @@ def test_benchmark_times_rltrain_and_leaves_out_missing_peers(script):
     assert re.findall(r"(\w+) is left out", output) == [p for p in peers if p not in installed]
 
 
+def test_benchmark_times_commands_and_shares(monkeypatch, capsys):
+    """Each command runs in this process, at a tiny size, and is said to have taken 100 s."""
+    benchmark = runpy.run_path(str(SCRIPTS / "benchmark"))
+    times = benchmark["command_times"]
+    small = " ".join([*SHORT, "eval.episodes=1", "graphs=false"])
+
+    def pinned(command):
+        output = []
+        if "--work" in command:
+            function, arguments = json.loads(command[-1])
+            output = getattr(times, function)(arguments)
+        else:
+            with mock.patch("rltrain.report.report.report"):
+                assert main(command[3:]) == 0
+        return benchmark["Result"](output, 100, 100, 0)
+
+    monkeypatch.setitem(benchmark["command"].__globals__, "pinned", pinned)
+    commands = {"train": [f"{small} out=run"], "eval": ["eval run episodes=2"]}
+    sizes = {"ALGORITHMS": {"td3": [small]}, "EVALUATED": [small], "SWEPT": small}
+    with mock.patch.multiple(times, COMMANDS=commands, **sizes):
+        for name in ("time_commands", "time_evaluation", "time_sweep"):
+            benchmark[name](None)
+    lines = ("train in Python (#)", "a step of td3 # ms", "#% of # s: steps=12", "sweep: #% of the")
+    assert_says(capsys.readouterr().out, *lines)
+
+
 def test_data_check_learns_from_logs(script):
     arguments = ["--seeds=0", "--episodes=2", "--overrides", *FEW_STEPS]
     assert_says(script("data-check", "crane", "copying", *arguments), "crane: #", "copying: #")
@@ -135,6 +164,7 @@ def test_gpu_check_runs_on_the_cpu_and_fails_what_has_not_learnt(script):
     few_updates = [*FEW_STEPS, "hparams.warmup_steps=10", "env.max_episode_steps=50"]
     output = script("gpu-check", "--device=cpu", "--overrides", *few_updates, code=1)
     assert_says(output, "graphs=true: # steps/s", "graphs=false: # steps/s", "84x84: # updates/s")
+    assert_says(output, "width 256: # steps/s, and # on one core")
     assert output.endswith("FAILED: learning\n")
 
 

@@ -33,11 +33,12 @@ Some keys
   env.kwargs.NAME=VALUE  env.num_envs=4  eval.every=5000  stop_at_return=200
   env.history=4, for delays and unmeasured speeds  env.max_episode_steps=500
   eval.baseline=motor:PID  data.path=log.csv  init_from=RUN  env.pixels=84
-  algo._target_=mine.MyTD3  'log.to=[wandb,mlflow]'
+  algo._target_=mine.MyTD3  'log.to=[wandb,mlflow]'  'callbacks=[mine.Watcher]'
+  +tag=ablation, a key of your own  'out=runs/${{algo.name}}_${{seed}}'
 
 Options
   -m, --multirun          sweep over comma-separated values
-  --cfg job               print every key and its value, without training
+  --cfg job               print the keys that apply, without training
   --config-dir FOLDER     look for YAML files there first
   --config-name FILE      start from this file, such as a run's config.yaml
 

@@ -5,6 +5,7 @@ The worker is a process of its own, so a crash or a leak in a simulator costs on
 
 import os
 import signal
+import sys
 import time
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -76,7 +77,8 @@ class Job:
         with folder.log.open("a") as log, mailbox.slot() as slot:
             arguments = (order, self.out, mailbox, slot, self._reserved_no_gpu(order))
             child: Child | Fork
-            if self.launcher in LOCAL_LAUNCHERS:
+            # The libraries of macOS do not work in a fork.
+            if self.launcher in LOCAL_LAUNCHERS and sys.platform == "linux":
                 child = Fork(arguments, variables, folder.log, self.cwd)
             else:
                 child = Child(

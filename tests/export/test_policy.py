@@ -59,3 +59,13 @@ def test_an_exported_policy_takes_raw_observations_and_gives_real_actions(cli, n
     np.testing.assert_allclose(actions, [policy(obs) for obs in raw], rtol=1e-4, atol=1e-5)
     assert all(env.action_space.contains(action) for action in actions)
     assert str(ROOT).encode() not in file.read_bytes()
+
+
+def test_an_evaluations_recorded_policy_gives_the_same_bits():
+    train("run", "preset=auto", "steps=42", "graphs=false")
+    plain = rltrain.load_policy("run")
+    recorded = rltrain.load_policy("run")
+    recorded.allow_recording()
+    for inputs in np.random.default_rng(0).normal(size=(110, 2, 1)).astype(np.float32):
+        assert recorded.outputs(inputs).tobytes() == plain.outputs(inputs).tobytes()
+    assert recorded.graphs and not plain.graphs

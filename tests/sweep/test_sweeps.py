@@ -4,6 +4,7 @@ import shlex
 import signal
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -21,6 +22,7 @@ from helpers import (
 )
 from shortcuts import without_drawing
 
+from rltrain.compiler.backends.native import backend, jit
 from rltrain.config.compose import Composer
 from rltrain.config.yaml_files import escaped
 from rltrain.runs.folder import RunFolder
@@ -177,6 +179,16 @@ def test_a_sweep_writes_only_in_its_folder_whatever_its_name(cli):
     out = r"it's ${odd}, \${too}"
     assert cli("-m", *tiny("steps=50", f"out={escaped(out)}")).code == 0
     assert [p.name for p in Path().iterdir()] == [out] and statuses(out) == {"run": "finished"}
+
+
+def test_runs_that_share_machine_code_have_the_bits_that_they_have_alone(cli, monkeypatch):
+    monkeypatch.setattr("rltrain.sweep.launch.shutil", mock.Mock())  # The mailbox then stays.
+    monkeypatch.setattr(backend, "compiler", jit.Compiler)  # The usual one has earlier tests' code.
+    compiled = ("algo=ddpg", "network.hidden=[4]", "backend=native", "steps=45")
+    assert cli("-m", *tiny(*compiled, "seed=0,1", "out=sweep")).code == 0
+    assert list(Path("sweep").glob(".launch-*/*.o"))
+    train("alone", *compiled, "seed=1")
+    assert outcome("alone") == outcome("sweep/seed-1")
 
 
 def test_failed_runs_are_reported_and_the_others_go_on(cli):
