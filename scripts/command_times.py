@@ -86,7 +86,8 @@ def train_timed(arguments: str) -> list[float]:
 
         return mock.patch.object(module, name, timed)
 
-    with timing(session, "interact"), timing(loop, "evaluate"):
+    processors_clock = mock.patch("time.perf_counter", time.process_time)  # for the run's speed
+    with timing(session, "interact"), timing(loop, "evaluate"), processors_clock:
         start = time.process_time()
         summary = rltrain.train(arguments, quiet=True)
         whole = time.process_time() - start

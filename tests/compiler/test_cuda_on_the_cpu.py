@@ -23,7 +23,7 @@ def graphs(monkeypatch):
     captured = []
 
     @contextmanager
-    def capture(graph, stream):
+    def capture(graph, **options):
         assert not gc.isenabled()
         captured.append(weakref.ref(graph))
         yield
