@@ -30,12 +30,15 @@ IDLE = {
 def lines(settings: Settings, summary: Summary, preset: str) -> Iterator[str]:
     """`preset` describes where the run's settings come from."""
     config = asdict(settings)
-    yield from wrapped(
-        f"Training {method_name(config)} on {settings.env.id} for {settings.steps:,} steps: "
+    title = f"Training {method_name(config)} on {settings.env.id} for {settings.steps:,} steps:"
+    details = (
         f"seed {settings.seed}, device {summary['device']}, precision {summary['precision']}, "
-        f"backend {summary['backend']}",
-        WIDTH,
+        f"backend {summary['backend']}"
     )
+    if len(f"{title} {details}") <= WIDTH:
+        yield f"{title} {details}"
+    else:
+        yield from [*wrapped(title, WIDTH), f"  {details}"]
     yield from _row("preset", preset)
     if preset_name(config) == "paper":
         yield from _row("paper", ALGORITHMS[settings.algo.name].paper)

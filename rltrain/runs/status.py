@@ -88,12 +88,14 @@ class RunTerminal(Terminal):
 
     def start(self, settings: Settings, summary: Summary) -> None:
         self.shown_evaluations = len(summary["eval_seconds"])
-        self.next_line = time.monotonic() + 1
+        self.next_line = math.inf
         self.owes_forecast = self.preset == FOR_MUJOCO and settings.steps >= PAPERS_STEPS
         for line in header.lines(settings, summary, self.preset):
             say(line)
 
     def progress(self, summary: Summary) -> None:
+        if self.next_line == math.inf:  # The first step alone would give a wild estimate.
+            self.next_line = time.monotonic() + 1
         if self.owes_forecast and summary["steps"] >= FORECAST_STEP and summary["seconds_left"]:
             self.owes_forecast = False
             minutes = math.ceil(summary["seconds_left"] / 60)
