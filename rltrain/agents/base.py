@@ -117,7 +117,13 @@ class Agent(nn.Module, ABC):
         self.hparams = hparams
         self.error_loss = error_loss
         self.generator = generator
-        self.lr_share = like.new_ones(()) if hparams.lr_schedule != "constant" else None
+        self.has_own_schedule = type(self).before_update is not Agent.before_update
+        rates_change = self.has_own_schedule or hparams.lr_schedule != "constant"
+        self.lr_share = like.new_ones(()) if rates_change else None
+        # NumPy writes one number faster than torch does.
+        self.host_lr_share = None
+        if self.lr_share is not None and like.is_cpu:
+            self.host_lr_share = self.lr_share.numpy()
         self.cloning = like.new_tensor(hparams.cloning)
         self.network = spec.network
         self.like = like
@@ -134,6 +140,13 @@ class Agent(nn.Module, ABC):
 
     def build_extras(self) -> None:
         """A variant makes its further networks here, with their optimisers and targets."""
+
+    def before_update(self, number: int, progress: float) -> None:
+        """A variant follows its schedules and resets its networks here, by changing tensors.
+
+        This runs outside the compiled graph, so it may branch. `number` counts the updates from 1,
+        and `progress` runs from 0 to 1 over the steps after warm-up.
+        """
 
     def update_extras(self, batch: Batch) -> None:
         """A variant trains its further networks here, after each of the algorithm's own updates."""
@@ -159,6 +172,18 @@ class Agent(nn.Module, ABC):
             "target_of needs a trained network. Keep its self.optimizer() on self first."
         )
 
+    @torch.no_grad()
+    def reinitialize(self, network: nn.Module) -> None:
+        """Gives a network or a layer new weights, and restarts its optimiser and its targets."""
+        for layer in network.modules():
+            reset = getattr(layer, "reset_parameters", None)
+            if reset:
+                reset()
+        followers = [module for module in self.modules() if isinstance(module, TargetNetwork)]
+        for optimizer in self.modules():
+            if isinstance(optimizer, Adam):
+                optimizer.restart(list(network.parameters()), followers)
+
     def log(self, name: str, value: Tensor | float) -> None:
         """Adds the value's mean to the run's curves. A variant's loss may call this."""
         self.logged[name] = torch.as_tensor(value).detach().float().mean()
@@ -174,7 +199,9 @@ class Agent(nn.Module, ABC):
             self.update_number.fill_(updates + 1)
         if self.hparams.cloning:
             self.cloning.fill_(self.hparams.cloning * max(1 - updates / CLONING_UPDATES, 0))
-        if self.lr_share is not None:
+        if self.host_lr_share is not None:
+            self.host_lr_share[()] = share_of_rate(self.hparams, share)
+        elif self.lr_share is not None:
             self.lr_share.fill_(share_of_rate(self.hparams, share))
 
     def set_noise(self, sigma: float) -> None:
