@@ -10,6 +10,7 @@ from rltrain.config.parse import parse_value, refuse_unknown_keys
 from rltrain.config.schema import Data
 from rltrain.control.sysid import data, results
 from rltrain.control.sysid.fit import identify
+from rltrain.control.sysid.logged_pid import find_loops
 from rltrain.envs import isolation
 from rltrain.logs.open import need_libraries
 from rltrain.support.errors import BadInput
@@ -46,7 +47,9 @@ def main(arguments: list[str]) -> int:
         test_log.stride(dt)  # This refuses a log of another rate before the long fit.
     with isolation.standard(threads=1):
         experiments = [experiment for log in logs for experiment in log.resampled(dt)]
-        found = identify(experiments, dt, inputs, outputs, options.seed, say)
+        longest = max(logs, key=lambda log: len(log.outputs))
+        loops = find_loops(longest, inputs, outputs, dt / longest.stride(dt))
+        found = identify(experiments, dt, inputs, outputs, loops, options.seed, say)
         test = found.test(test_log) if test_log else None
     for line in results.describe(found, test):
         say(line)

@@ -29,7 +29,7 @@ from rltrain.control.models.base import Draws, StateModel
 from rltrain.control.task import Task, ends
 from rltrain.support.errors import BadInput, suggest
 
-FORMAT = 1
+FORMAT = 2  # Format 1 has no loops.
 LARGEST_STATE = 1e3  # States are clipped far outside the log, so an unstable model stays finite.
 EXTRAPOLATION = 0.1  # A setpoint may lie outside the log's range by this share of that range.
 ARRAYS = ("states", "centre", "scale", "lowest", "highest", "noise", "loads")  # They are in a Fit.
@@ -42,6 +42,11 @@ class StateSpace(NamedTuple):
     hidden: np.ndarray  # W
     mixing: np.ndarray  # V
     delays: np.ndarray  # Each input's dead time is in samples.
+
+    @classmethod
+    def of_linear(cls, matrix: np.ndarray, delays: np.ndarray) -> "StateSpace":
+        order, size = matrix.shape
+        return cls(matrix, hidden=np.zeros((0, size)), mixing=np.zeros((order, 0)), delays=delays)
 
     @property
     def order(self) -> int:
@@ -69,6 +74,21 @@ class StateSpace(NamedTuple):
         return StateSpace._make(map(np.reshape, parts, shapes))
 
 
+class Loop(NamedTuple):
+    """A PID controller that made the log, in the plant's units. sysid/logged_pid.py has its law."""
+
+    input: str
+    output: str
+    setpoint: str  # This is the name of the log's column.
+    kp: float
+    ki: float
+    kd: float
+    filter: float
+    b: float
+    c: float
+    bias: float
+
+
 class Fit(NamedTuple):
     """The content of model.json. All but the ensemble and its states is in the plant's units."""
 
@@ -83,10 +103,12 @@ class Fit(NamedTuple):
     highest: np.ndarray
     noise: np.ndarray  # This is the standard deviation of each sensor's noise.
     loads: np.ndarray  # This is the standard deviation of the load on each input.
+    loops: list[Loop]
 
     def text(self) -> str:
         values = self._asdict()
         members = [model._asdict() for model in values.pop("ensemble")]
+        values["loops"] = [loop._asdict() for loop in self.loops]
         header = {"rltrain": "model", "format": FORMAT, "members": members}
         return json.dumps(header | values, default=np.ndarray.tolist)
 
@@ -106,6 +128,7 @@ class Fit(NamedTuple):
                 dt=float(values["dt"]),
                 inputs=list(values["inputs"]),
                 outputs=list(values["outputs"]),
+                loops=[Loop(**loop) for loop in values.get("loops", [])],
                 **{key: np.array(values[key], float) for key in ARRAYS},
             )
         except (KeyError, TypeError, ValueError) as error:

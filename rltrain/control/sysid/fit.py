@@ -1,7 +1,9 @@
 """Identifies a plant from experiments in its own units, and measures how well the fit predicts.
 
 Every signal is first standardised, as (value - centre) / scale with the log's mean and standard
-deviation. search.py then finds the ensemble. The best model's errors e give each sensor's noise:
+deviation. Transfer functions come first (ensemble.py), and give the figures. If they leave a
+pattern in their errors or predict poorly, a general model (search.py) may take their place. The
+best model's errors e give each sensor's noise:
 
     noise = std(e[t + 1] - 2 e[t] + e[t - 1]) / sqrt(6)
 
@@ -14,14 +16,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rltrain.control.models.fitted import Fit
+from rltrain.control.models.fitted import Fit, Loop
+from rltrain.control.sysid import search as general
 from rltrain.control.sysid.data import (
     HOW_TO_LOG,
     SHORTEST_EXPERIMENT,
     Experiment,
     PlantLog,
     check_excitation,
+    is_step_test,
 )
+from rltrain.control.sysid.ensemble import (
+    OutputFit,
+    all_figures,
+    fit_output,
+    linear_choice,
+    linear_ensemble,
+)
+from rltrain.control.sysid.figures import Figures
 from rltrain.control.sysid.optimiser import Candidate
 from rltrain.control.sysid.search import SEEN, Choice, Search, predict, seen_and_unseen
 from rltrain.control.sysid.simulation import Simulation, Windows
@@ -30,6 +42,8 @@ from rltrain.support.errors import BadInput
 MOST_ROWS = 100_000  # Only this many of the latest samples are fitted, to bound time and memory.
 STATES = 64  # Each model keeps this many of the log's states, for episodes to start from.
 POOR = 0.5  # A model is refused if its held-out error is this share of an output's spread.
+DOUBTFUL = 0.3  # Above this held-out error, a general model is tried beside the transfer functions.
+FAR_BETTER = 0.5  # Unless it explains a bend, it must bring the error down to this share.
 
 
 class Validation(NamedTuple):
@@ -53,6 +67,9 @@ class Identified(NamedTuple):
     held_out: Validation  # It comes from models that were fitted without those rows.
     typical_length: int  # An experiment usually has this many samples.
     starts_idle: bool  # The inputs were at their mean before each experiment.
+    starts_at_rest: bool  # The plant is taken to have settled before the log.
+    figures: list[Figures]
+    is_quoted: bool  # The ensemble consists of the transfer functions that the figures describe.
 
     def test(self, log: PlantLog) -> Validation:
         """Simulates each experiment of a log. The result has a row for each of the log's rows."""
@@ -84,6 +101,7 @@ def identify(
     dt: float,
     inputs: list[str],
     outputs: list[str],
+    loops: list[Loop],
     seed: int,
     say: Callable[[str], None],
 ) -> Identified:
@@ -95,9 +113,20 @@ def identify(
     scale = signals.std(axis=0)
     search = Search([e.standardised(centre, scale) for e in experiments], seed, say)
     with np.errstate(all="ignore"):  # Poor guesses overflow, and the search discards them.
-        choice = search.choose()
-        held_out = _validate(search, choice, outputs)
-        ensemble = search.fit_ensemble(choice)
+        rng = np.random.default_rng([seed, 1])
+        fits = [fit_output(search, output, rng) for output in range(len(outputs))]
+        figures = all_figures(fits, inputs, outputs, scale, dt)
+        choice, is_quoted = _choose(search, fits, outputs)
+        held_out, standing = _held_out(search, choice)
+        # What transfer functions leave unexplained is a drift, unless it has a pattern.
+        if not is_quoted or any(output.leaves_a_pattern for output in fits):
+            _refuse_poor_fit(held_out, standing, outputs)
+        if not len(choice.ensemble[0].model.hidden):
+            _refuse_open_gains(figures, outputs)
+        if is_quoted:
+            ensemble = linear_ensemble(fits, search, choice, general.ENSEMBLE_SIZE)
+        else:
+            ensemble = search.fit_ensemble(choice)
     best = ensemble[0]
     input_scale, output_scale = np.split(scale, [len(inputs)])
     loads = best.local[:, best.model.order :].std(axis=0) if best.has_loads else 0
@@ -115,48 +144,94 @@ def identify(
         highest=signals.max(axis=0),
         noise=_sensor_noise(best, Windows.of(search.experiments, choice.window)) * output_scale,
         loads=loads * input_scale,
+        loops=loops,
     )
     held_out = held_out._replace(
         measured=_in_plant_units(fit, held_out.measured),
         simulated=_in_plant_units(fit, held_out.simulated),
     )
-    return Identified(fit, ensemble, held_out, search.typical_length, search.starts_idle)
+    return Identified(
+        fit=fit,
+        ensemble=ensemble,
+        held_out=held_out,
+        typical_length=search.typical_length,
+        starts_idle=search.starts_idle,
+        starts_at_rest=any(output.starts_at_rest for output in fits),
+        figures=figures,
+        is_quoted=is_quoted,
+    )
+
+
+def _choose(search: Search, fits: Sequence[OutputFit], outputs: list[str]) -> tuple[Choice, bool]:
+    """Returns the structure, and whether it is the transfer functions and not a general model."""
+    is_one_step = is_step_test(search.experiments)  # One step can show no bend.
+    silent = [name for name, fit in zip(outputs, fits, strict=True) if not fit.on_training.channels]
+    if silent and is_one_step:
+        raise _open_gain(silent[0])
+    # Outputs that never settle must share their states, or no input could steer them all.
+    slowest = 1 / search.typical_length
+    unsettled = [pole for fit in fits for pole in fit.transfers[0].pole if pole < slowest]
+    if silent or len(unsettled) > search.experiments[0].u.shape[1]:
+        return search.choose(), False
+    quoted = linear_choice(fits, search)
+    search.shorten_horizon(quoted.ensemble)
+    has_pattern = any(fit.leaves_a_pattern for fit in fits)
+    is_doubtful = (_held_out(search, quoted)[0].errors > DOUBTFUL).any()
+    if (has_pattern or is_doubtful) and not is_one_step:
+        other = search.choose()
+        explains_it = has_pattern and len(other.ensemble[0].model.hidden)
+        if search.beats(other, quoted, general.IMPROVEMENT if explains_it else FAR_BETTER):
+            return other, False
+    return quoted, True
+
+
+def _refuse_open_gains(figures: Sequence[Figures], outputs: list[str]) -> None:
+    """Refuses a linear model unless the log shows, for each output, which way an input moves it."""
+    for name in outputs:
+        if not any(f.output == name and f.gain.low * f.gain.high > 0 for f in figures):
+            raise _open_gain(name)
+
+
+def _open_gain(name: str) -> BadInput:
+    return BadInput(
+        f"The log does not show how far the inputs move {name}. They moved too little, or only "
+        f"before the plant had settled. {HOW_TO_LOG}"
+    )
 
 
 def _latest(experiments: list[Experiment], say: Callable[[str], None]) -> list[Experiment]:
     """Returns the last MOST_ROWS rows."""
     kept = []
     room = MOST_ROWS
-    for u, y, _ in reversed(experiments):
+    for u, y, first in reversed(experiments):
         if room >= SHORTEST_EXPERIMENT:
-            kept.append(Experiment(u[-room:], y[-room:]))
-        room -= len(y)
+            kept.append(Experiment(u[-room - first :], y[-room - first :], first))
+        room -= len(y) - first
     if room < 0:
         say(f"Only the last {MOST_ROWS:,} samples are fitted. A larger dt= would cover more.")
     return kept[::-1]
 
 
-def _validate(search: Search, choice: Choice, outputs: list[str]) -> Validation:
-    """Returns the held-out simulation in standardised units, and refuses a poor model.
-
-    A model must also clearly beat the guess that the outputs stand still, unless they nearly do.
-    """
+def _held_out(search: Search, choice: Choice) -> tuple[Validation, Validation]:
+    """Returns the standardised held-out simulation, and the guess that the outputs stand still."""
     windows = Windows.of(search.held_out, search.horizon)
     seen, is_unseen = seen_and_unseen(windows)
     is_row = windows.weights > 0
     simulated = predict(choice.ensemble, windows, seen)
     validation = Validation(windows.y[is_row], simulated[is_row], is_unseen[is_row])
     last_seen = windows.y[:, seen - 1 : seen].repeat(windows.length, axis=1)
-    standing = validation._replace(simulated=last_seen[is_row])
-    for name, error, naive in zip(outputs, validation.errors, standing.errors, strict=True):
+    return validation, validation._replace(simulated=last_seen[is_row])
+
+
+def _refuse_poor_fit(held_out: Validation, standing: Validation, outputs: list[str]) -> None:
+    """A model must also clearly beat the guess that the outputs stand still, unless they do."""
+    for name, error, naive in zip(outputs, held_out.errors, standing.errors, strict=True):
         if not error < POOR or (naive > 0.15 and error > 0.7 * naive):
             raise BadInput(
                 f"No model was found that foresees {name}. On held-out data the best is off by "
                 f"{error:.0%} of its spread, and taking it to stand still is off by {naive:.0%}. "
-                f"Check that the inputs are those that move it, and that the plant is stable or "
-                f"integrating. {HOW_TO_LOG}"
+                f"Check that the inputs are those that move it. {HOW_TO_LOG}"
             )
-    return validation
 
 
 def _sensor_noise(candidate: Candidate, windows: Windows) -> np.ndarray:

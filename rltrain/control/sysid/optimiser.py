@@ -104,7 +104,7 @@ def estimate_local(candidate: Candidate, windows: Windows, seen: int) -> np.ndar
         return ((run.errors * scale) ** 2).sum(axis=(1, 2)) + prior.sum(axis=1)
 
     step_size = np.ones((count, 1))
-    for _ in range(LOCAL_ITERATIONS):
+    for _ in range(LOCAL_ITERATIONS if len(model.hidden) else 1):
         run = Simulation(model, local, head)
         jacobian = run.sensitivities(by_model=False) * scale[..., None]
         jacobian = jacobian.reshape(count, -1, len(mean))

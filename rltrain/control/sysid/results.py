@@ -1,6 +1,7 @@
 """Describes a fit, and writes its folder: the model, a task file, a table and a page."""
 
 import base64
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,9 @@ import numpy as np
 
 from rltrain.config import yaml_files
 from rltrain.control.kinds import MODEL_FILE
-from rltrain.control.models.fitted import Fit
+from rltrain.control.models.fitted import Fit, Loop
 from rltrain.control.sysid.data import Experiment
+from rltrain.control.sysid.figures import Figures
 from rltrain.control.sysid.fit import Identified, Validation
 from rltrain.control.sysid.simulation import Simulation, Windows
 from rltrain.support import files
@@ -40,14 +42,28 @@ def check_folder(folder: Path) -> None:
 
 
 def describe(found: Identified, test: Validation | None) -> list[str]:
-    """Returns a line on the model, one on each input and one on each output."""
+    """Returns lines on the model, its channels, the loads, the outputs and the log's loops."""
     fit = found.fit
     best = fit.ensemble[0]
-    kind = f"with a nonlinear part of {len(best.hidden)} units" if len(best.hidden) else "linear"
-    lines = [f"The model is of order {best.order}, {kind}, at dt={fit.dt:g}."]
-    for name, delay, load in zip(fit.inputs, best.delays, fit.loads, strict=True):
-        slow = f", and a slow load of about ±{load:.2g}" if load else ""
-        lines.append(f"{name} has a dead time of {round(delay, 2) * fit.dt:.3g}{slow}.")
+    lines = [f"The model is linear, at dt={fit.dt:g}. The log leaves open what is in brackets."]
+    if not found.is_quoted:
+        units = len(best.hidden)
+        kind = f"with a nonlinear part of {units} units" if units else "linear"
+        lines = [f"The model is of order {best.order}, {kind}, at dt={fit.dt:g}."]
+        if found.figures:
+            lines.append(
+                "The figures are those of the nearest transfer functions, and only a guide."
+            )
+    if found.starts_at_rest:
+        lines.append("The plant is taken to have been at rest before the log.")
+    lines += map(_quoted, found.figures)
+    shown = {(figures.input, figures.output) for figures in found.figures}
+    for name, output in product(fit.inputs, fit.outputs):
+        if found.is_quoted and (name, output) not in shown:
+            lines.append(f"{name} to {output}: the log shows no effect.")
+    for name, load in zip(fit.inputs, fit.loads, strict=True):
+        if load:
+            lines.append(f"{name} has a slow load of about ±{load:.2g}.")
     for i, name in enumerate(fit.outputs):
         spread = fit.scale[len(fit.inputs) + i]
         error = found.held_out.errors[i]
@@ -56,7 +72,29 @@ def describe(found: Identified, test: Validation | None) -> list[str]:
             f"{name} runs free over held-out data with an RMS error of {number(error)}, a fit "
             f"of {1 - error / spread:.0%}. Its sensor's noise is {fit.noise[i]:.2g}.{tested}"
         )
-    return lines
+    return lines + [_described(loop) for loop in fit.loops]
+
+
+def _quoted(figures: Figures) -> str:
+    parts = [f"gain {figures.gain}", f"dead time {figures.dead_time}"]
+    if figures.integrates:
+        parts[0] = f"integrating, {parts[0]} per unit of time"
+    if figures.time_constant:
+        parts.append(f"time constant {figures.time_constant}")
+        if figures.time_constant.best < 0:
+            parts.insert(0, "unstable")
+    if figures.period:
+        parts.append(f"ringing with a period of {figures.period}")
+    return f"{figures.input} to {figures.output}: {', '.join(parts)}."
+
+
+def _described(loop: Loop) -> str:
+    integral = f", Ti {loop.kp / loop.ki:.3g}" if loop.ki else ""
+    derivative = f", Td {loop.kd / loop.kp:.3g}" if loop.kd else ""
+    return (
+        f"A controller with Kp {loop.kp:.3g}{integral}{derivative} moved {loop.input} to hold "
+        f"{loop.output} at {loop.setpoint}."
+    )
 
 
 def write(folder: Path, found: Identified, test: Validation | None) -> None:

@@ -1,4 +1,4 @@
-"""Chooses a model's structure by held-out data, and fits an ensemble of that structure.
+"""Chooses a general model's structure by held-out data, and fits an ensemble of that structure.
 
 A quarter of the log is held out. Two figures judge a model: its `objective` on the training data,
 which is about log(mean squared error), and its RMS `error` on the held-out data. The search goes
@@ -26,7 +26,13 @@ from typing import NamedTuple
 import numpy as np
 
 from rltrain.control.sysid import structures
-from rltrain.control.sysid.data import Experiment
+from rltrain.control.sysid.data import (
+    MANY,
+    SHORTEST_EXPERIMENT,
+    Experiment,
+    is_step_test,
+    moving_rows,
+)
 from rltrain.control.sysid.optimiser import Candidate, estimate_local, optimise
 from rltrain.control.sysid.simulation import Simulation, Windows
 from rltrain.control.sysid.structures import Guess
@@ -38,10 +44,12 @@ COMPLEXITY_PRICE = 0.4  # This fall of the objective is a third of the mean squa
 CLEAR_GAIN = 1  # A fall of the objective this large counts even if held-out data barely shows it.
 CLOSE_ENOUGH = 0.01  # Below this standardised error, a larger network would only learn quirks.
 ERROR_OFFSET = 1e-3  # Held-out errors include this, so that a gain in rounding counts for nothing.
+DRIFTING = 0.5  # A long free run with a larger standardised error has lost the output.
 TRIALS = 3  # Each shape of network is judged by the median of this many random starts.
 STARTS = 30  # The chosen shape gets this many starts, since many end in poor minima.
-KEPT = 10  # This many of the best starts go on to the ensemble.
-ENSEMBLE_SIZE = 10  # The ensemble has this many models. Each costs time in every step of training.
+KEPT = 20  # This many of the best go on. Networks differ so much that fewer give a noisy median.
+JUDGED = 10  # The median of this many of the best must beat the linear model.
+ENSEMBLE_SIZE = 10  # An ensemble has at least this many models. Each costs time in training.
 BLOCKS = 24  # The bootstrap weighs blocks and not rows, since neighbouring errors are alike.
 QUICK_ITERATIONS = 15  # This many iterations rank first guesses.
 ITERATIONS = 60  # A full fit takes at most this many.
@@ -55,6 +63,7 @@ class Choice(NamedTuple):
 
     ensemble: list[Candidate]
     window: int
+    further: Sequence[Candidate] = ()  # These are not judged, but start the final fits too.
 
 
 class Search:
@@ -88,14 +97,27 @@ class Search:
         if not has_loads:
             nonlinear = self._on_long_windows(nonlinear.ensemble)
         kept = sorted(nonlinear.ensemble, key=lambda candidate: self._error([candidate]))[:KEPT]
-        fits_better = _median_objective(kept) < best.ensemble[0].objective - 0.1
-        if fits_better and self._error(kept) < IMPROVEMENT * self._error(best.ensemble):
-            return Choice(kept, nonlinear.window)
+        gain = best.ensemble[0].objective - _median_objective(kept[:JUDGED])
+        # The held-out rows may reach a bend that the others lack, which few networks then guess.
+        count = TRIALS if gain > CLEAR_GAIN else JUDGED
+        if gain > 0.1 and self._error(kept[:count]) < IMPROVEMENT * self._error(best.ensemble):
+            return Choice(kept[:count], nonlinear.window, further=kept[count:])
         return best
+
+    def beats(self, choice: Choice, rival: Choice, share: float) -> bool:
+        """Tells whether a choice's held-out error is below that share of a rival's."""
+        error = self._error if choice.ensemble[0].has_loads else self._free_error
+        return self._error(choice.ensemble) < share * error(rival.ensemble)
+
+    def shorten_horizon(self, *ensembles: Sequence[Candidate]) -> None:
+        """Judges only the near future if a drifting load leaves no more that is predictable."""
+        if min(map(self._free_error, ensembles)) > DRIFTING:
+            self.horizon = min(self.horizon, self.short)
 
     def fit_ensemble(self, choice: Choice) -> list[Candidate]:
         """Fits the chosen structure to the whole log, once plainly and then by the bootstrap."""
-        starts = (choice.ensemble * ENSEMBLE_SIZE)[:ENSEMBLE_SIZE]
+        starts = [*choice.ensemble, *choice.further]
+        starts = (starts * ENSEMBLE_SIZE)[: max(ENSEMBLE_SIZE, len(starts))]
         return [
             self._refit(start, self.experiments, choice.window, start.has_loads, bootstrap=k > 0)
             for k, start in enumerate(starts)
@@ -164,8 +186,7 @@ class Search:
         """Keeps the loads only for a large gain, as they absorb what a network should learn."""
         steady = self._refit(loaded, self.training, self.short, has_loads=False)
         unloaded = self._on_long_windows([steady])
-        if min(self._free_error(unloaded.ensemble), self._free_error([loaded])) > 0.5:
-            self.horizon = self.short  # A drifting load leaves only the near future predictable.
+        self.shorten_horizon(unloaded.ensemble, [loaded])
         allowed = 1.3 if loaded.objective < steady.objective - CLEAR_GAIN else 0.65
         if self._free_error([loaded]) < allowed * self._free_error(unloaded.ensemble):
             return Choice([loaded], self.short)
@@ -197,6 +218,8 @@ class Search:
             if objective < 2 * np.log(CLOSE_ENOUGH):
                 break
         chosen = int(np.argmin(costs))
+        if _median_objective(trials[chosen]) < 2 * np.log(CLOSE_ENOUGH):
+            return Choice(trials[chosen], self.short)
         base, columns = shapes[chosen]
         more = [random_start(base, columns) for _ in range(STARTS - TRIALS)]
         return Choice(trials[chosen] + more, self.short)
@@ -265,7 +288,14 @@ def _median_objective(candidates: Sequence[Candidate]) -> float:
 def _split(experiments: Sequence[Experiment]) -> tuple[list[Experiment], list[Experiment]]:
     """Holds out a quarter: every fourth experiment if many are alike, or else a part of each."""
     lengths = [experiment.length for experiment in experiments]
-    if len(experiments) >= 4 and max(lengths) < 3 * np.median(lengths):
+    if is_step_test(experiments):  # The rows of the step itself cannot be spared.
+        spare = [
+            max((e.length - moving_rows(e).stop) // 4, SHORTEST_EXPERIMENT // 2)
+            for e in experiments
+        ]
+        ends = [(e, e.length - rows) for e, rows in zip(experiments, spare, strict=True)]
+        return [e.between(0, k) for e, k in ends], [e.between(k, e.length) for e, k in ends]
+    if len(experiments) >= MANY and max(lengths) < 3 * np.median(lengths):
         return [e for k, e in enumerate(experiments) if k % 4 != 1], list(experiments[1::4])
     training = []
     held_out = []

@@ -17,7 +17,7 @@ The sensitivity s[t] = dx[t]/dp to a parameter p follows from the model by the c
     D[t] = L + V diag(1 - tanh(W z[t])^2) W
 
 g[t] is the derivative of the step by p with x[t] held, and s[0] is 0 unless p is an initial state.
-These equations, for all rows together, are one banded triangular system, which LAPACK solves.
+These equations, for all rows together, are one banded triangular system.
 """
 
 import math
@@ -35,6 +35,7 @@ from rltrain.control.sysid.data import Experiment
 
 LONGEST_DELAY = 200  # Each window carries this many samples of past inputs, which cost memory.
 PAST = LONGEST_DELAY + 1  # Interpolation reads one row further back.
+WIDE = 100  # With this many sensitivities in a row, a loop over the rows is quicker than LAPACK.
 
 
 class Windows(NamedTuple):
@@ -118,21 +119,22 @@ class Simulation:
         slopes = mixing * (1 - activations**2)[:, None]  # [row, state, unit]
         by_z = linear + slopes @ hidden  # D
         by_u = by_z[:, :, n:-1]
-        by_loads = by_u[..., : self.local.shape[1] - n]
-        parts = [np.zeros((len(z), n, n)), by_loads]  # The initial state acts through s[0] alone.
-        if by_model:
-            each_state = np.eye(n)[None, :, :, None]
-            by_weights = (
-                each_state * z[:, None, None],  # L
-                slopes[..., None] * z[:, None, None],  # W
-                each_state * activations[:, None, None],  # V
-            )
-            by_delays = by_u * self.by_delays.reshape(len(z), 1, -1)
-            parts = [*(part.reshape(len(z), n, -1) for part in by_weights), by_delays, *parts]
+        local = self.local.shape[1]
+        parameters = by_model * len(self.model.flat()) + local
         # g[t] drives row t + 1, which frees each window's first row for s[0].
-        g = np.roll(np.concatenate(parts, axis=2), 1, axis=0).reshape(count, length, n, -1)
-        parameters = g.shape[3]
-        g[:, 0] = np.eye(n, parameters, parameters - self.local.shape[1])
+        g = np.zeros((len(z) + 1, n, parameters))
+        drive = g[1:]
+        drive[..., parameters - local + n :] = by_u[..., : local - n]
+        if by_model:
+            sizes = np.cumsum([array.size for array in self.model])
+            by_linear, by_hidden, by_mixing, by_delays, _ = np.split(drive, sizes, axis=2)
+            for state in range(n):
+                np.split(by_linear[:, state], n, axis=1)[state][:] = z
+                np.split(by_mixing[:, state], n, axis=1)[state][:] = activations
+            by_hidden[:] = np.einsum("rsu,rz->rsuz", slopes, z).reshape(len(z), n, -1)
+            by_delays[:] = by_u * self.by_delays.reshape(len(z), 1, -1)
+        g = g[:-1].reshape(count, length, n, parameters)
+        g[:, 0] = np.eye(n, parameters, parameters - local)
         a = (np.eye(n) + by_z[:, :, :n]).reshape(count, length, n, n)
         a[:, -1] = 0  # Nothing carries over to the next window.
         return _solve_recurrence(a, g)[:, :, : self.outputs.shape[2]]
@@ -141,6 +143,10 @@ class Simulation:
 def _solve_recurrence(a: np.ndarray, g: np.ndarray) -> np.ndarray:
     """Returns s, with s[t] - a[t - 1] s[t - 1] = g[t] along all windows' rows."""
     count, length, n, parameters = g.shape
+    if n * parameters >= WIDE:
+        for t in range(1, length):
+            g[:, t] += a[:, t - 1] @ g[:, t - 1]
+        return g
     bands = np.zeros((count * length, n, 2 * n))  # LAPACK stores a column from the diagonal down.
     for i, j in np.ndindex(n, n):
         bands[:, j, n + i - j] = -a[..., i, j].ravel()

@@ -46,7 +46,9 @@ def simplest(windows: Windows) -> Iterator[Guess]:
         delays = np.full(inputs, delay + DELAY_OFFSET)
         u, _ = windows.delayed(delays)
         gains = np.linalg.lstsq(u[:, :-1][is_known], changes)[0].T
-        yield Guess(_linear(np.hstack([lags, gains, np.zeros((outputs, 1))]), delays), local)
+        yield Guess(
+            StateSpace.of_linear(np.hstack([lags, gains, np.zeros((outputs, 1))]), delays), local
+        )
 
 
 def two_lags(windows: Windows) -> Iterator[Guess]:
@@ -81,7 +83,7 @@ def with_a_state(
         matrix, local = _grown(model, candidate.local, 1)
         matrix[n] = rng.normal(0, 0.5 / lag, matrix.shape[1])
         matrix[n, n] = -1 / lag
-        yield Guess(_linear(matrix, model.delays), local)
+        yield Guess(StateSpace.of_linear(matrix, model.delays), local)
 
 
 def with_a_resonance(candidate: Candidate, windows: Windows) -> Guess:
@@ -97,7 +99,7 @@ def with_a_resonance(candidate: Candidate, windows: Windows) -> Guess:
     matrix, local = _grown(model, candidate.local, 2)
     matrix[n:, n : n + 2] = [[pole.real, pole.imag], [-pole.imag, pole.real]]
     matrix[n + 1, n + 2 : -1] = frequency
-    return Guess(_linear(matrix, model.delays), local)
+    return Guess(StateSpace.of_linear(matrix, model.delays), local)
 
 
 def standardised(candidate: Candidate, outputs: int) -> Candidate:
@@ -121,6 +123,18 @@ def standardised(candidate: Candidate, outputs: int) -> Candidate:
         model=candidate.model._replace(linear=matrix),
         local=np.hstack([candidate.local[:, :n] @ transform.T - mean, candidate.local[:, n:]]),
         states=candidate.states @ transform.T - mean,
+    )
+
+
+def padded(candidate: Candidate, order: int) -> Candidate:
+    """Returns the same linear model with further states, which stay at zero."""
+    n = candidate.model.order
+    matrix, local = _grown(candidate.model, candidate.local, order - n)
+    matrix[n:, n:order] = -np.eye(order - n)
+    return candidate._replace(
+        model=StateSpace.of_linear(matrix, candidate.model.delays),
+        local=local,
+        states=np.pad(candidate.states, ((0, 0), (0, order - n))),
     )
 
 
@@ -160,13 +174,6 @@ def with_a_network(
     return Guess(StateSpace(linear, hidden, mixing, delays), candidate.local)
 
 
-def _linear(matrix: np.ndarray, delays: np.ndarray) -> StateSpace:
-    order, size = matrix.shape
-    return StateSpace(
-        matrix, hidden=np.zeros((0, size)), mixing=np.zeros((order, 0)), delays=delays
-    )
-
-
 def _grown(model: StateSpace, local: np.ndarray, more: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns L and the local parameters with `more` states, which do nothing yet."""
     places = [model.order] * more
@@ -187,4 +194,4 @@ def _with_a_lag(
     matrix[n, n:-1] = np.append(-1, direction) / lag
     u, _ = windows.delayed(delays)
     local[:, n] = u[:, 0] @ direction
-    return Guess(_linear(matrix, delays), local)
+    return Guess(StateSpace.of_linear(matrix, delays), local)
