@@ -43,6 +43,7 @@ class Kind(NamedTuple):
     file: str | None = None
     is_binary: bool = False  # That file holds compiled code, which runs when the plant is opened.
     reservation: str = ""  # A verdict ends with this sentence, which starts with a space.
+    advice: str = ""  # So does a verdict of failure.
 
 
 def kind_of(plant: str, names_entries: bool) -> Kind:
@@ -143,6 +144,7 @@ FITTED = Kind(
     has_gradients=True,
     file=MODEL_FILE,
     reservation=" This was reached on a model that is fitted to a log, not on the plant itself.",
+    advice=" If only some of the fit's models fail, log larger steps for longer, and fit again.",
 )
 GYMNASIUM = Kind(
     find=_find_gymnasium,

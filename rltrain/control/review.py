@@ -88,6 +88,7 @@ class TaskFindings(Findings):
         with isolation.standard(threads=1), ClosedLoop(settings.env, training=False) as loop:
             self.task: Task = loop.task
             self.scorer = Scorer(loop)
+            self.logged_cost = self.scorer.logged_cost
             self.reviews = {"policy": examine(self.scorer, lambda _: policy, self.seeds)}
             rivals = {self.name: self.reviews["policy"]}
             if options.baseline:
@@ -119,7 +120,10 @@ class TaskFindings(Findings):
         if self.name == POLICY and not is_hopeless:
             costs = {name: review.costs for name, review in self.rivals.items()}
             parts.append(verdict.recommendation(cards, costs))
-        return " ".join(parts) + (self.wording.reservation() if self.passes else "")
+        if self.passes:
+            parts[-1] += verdict.beside_the_log(self.name, cards[self.name], self.logged_cost)
+            parts[-1] += self.wording.reservation()
+        return " ".join(parts)
 
     def table(self) -> Table:
         columns = [review.card.figures for review in self.reviews.values()]

@@ -16,6 +16,7 @@ point of settling.py, keeps its limits to 2% of the output's range, and meets ea
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,6 +87,14 @@ class Scorer:
                 self.bounds[name, figure] = TOLERANCE * width
         for name, signal in self.task.signals.items():
             self.bounds |= {(name, figure): bound for figure, bound in signal.require.items()}
+
+    @cached_property
+    def logged_cost(self) -> float | None:
+        """The mean cost of the controller that made the plant's log, if that is known."""
+        controller = self.loop.model.logged_controller()
+        if controller is None:
+            return None
+        return float(self.loop.run(controller, self.episodes).costs().sum(axis=0).mean())
 
     def score(self, controller_for: ControllerFor, in_full: bool = False) -> Scorecard:
         """Unless it is `in_full`, the card lacks the margins, if the task requires none."""

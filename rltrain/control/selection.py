@@ -51,6 +51,7 @@ class ModelSelection(Selection):
         self.last_step = settings.steps
         self.explores = not ALGORITHMS[settings.algo.name].unrolls
         self.candidate = candidate
+        candidate.allow_recording()
         self.scorer = scorer
         self.loop = scorer.loop
         law = candidate.law
@@ -83,7 +84,7 @@ class ModelSelection(Selection):
     def complete(self, policy: TaskPolicy) -> None:
         policy.use(policy.law._replace(gate=self.gate))
         cards = self.cards | {verdict.POLICY: self.kept_card}
-        policy.verdict = verdict.stored(self.loop.task, cards, self.explores)
+        policy.verdict = verdict.stored(self.scorer, cards, self.explores)
 
     def _try(self) -> bool:
         """Keeps the candidate if it is better. Returns whether it was cheaper, but too daring."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.control.scorer import Scorecard
+from rltrain.control.scorer import Scorecard, Scorer
 from rltrain.control.task import LQG, MARGINS, PID, Task
 from rltrain.evaluation.paired import Mean, Paired, Verdict
 from rltrain.support.terminal import command
@@ -53,13 +53,15 @@ class TaskVerdict(Verdict):
         return Task.of(self.env).kind.reservation
 
 
-def stored(task: Task, cards: dict[str, Scorecard], explores: bool) -> dict[str, Any]:
+def stored(scorer: Scorer, cards: dict[str, Scorecard], explores: bool) -> dict[str, Any]:
     """Returns a run's verdict, as its policy file and its summary keep it."""
+    task = scorer.task
     costs = {name: card.costs for name, card in cards.items()}
     is_hopeless = all(card.faults for card in cards.values())
     text = judgement(task, POLICY, cards[POLICY], is_hopeless, explores)
     if not cards[POLICY].faults:
-        text += f" {recommendation(cards, costs)}{task.kind.reservation}"
+        text += f" {recommendation(cards, costs)}"
+        text += beside_the_log(POLICY, cards[POLICY], scorer.logged_cost) + task.kind.reservation
     return {
         "passes": not cards[POLICY].faults,
         "text": text,
@@ -76,7 +78,7 @@ def judgement(task: Task, name: str, card: Scorecard, is_hopeless: bool, explore
     text += failure(name, [fault.text for fault in card.faults])
     if is_hopeless:
         remedies = dict.fromkeys(REMEDIES.get(fault.kind, OTHERWISE) for fault in card.faults)
-        text += f" {' '.join(remedies)}"
+        text += f" {' '.join(remedies)}{task.kind.advice}"
     if is_hopeless and not card.settles and not explores:
         text += f" {EXPLORE}\n{command('rltrain', f'env={task.file}', 'algo=td3')}"
     return text
@@ -112,6 +114,15 @@ def recommendation(cards: dict[str, Scorecard], costs: dict[str, np.ndarray]) ->
     if len(passing) == 1:
         return _use(best, "no other controller passes")
     return _use(best, "it is the simplest that passes, and none costs less")
+
+
+def beside_the_log(name: str, card: Scorecard, logged_cost: float | None) -> str:
+    """Returns a sentence, after a space, on the controller that made the log, if there is one."""
+    if not logged_cost:
+        return ""
+    change = card.costs.mean() / logged_cost - 1
+    how = f"{abs(change):.0%} {'below' if change < 0 else 'above'}"
+    return f" The {TITLES[name]}'s cost is {how} that of the controller that made the log."
 
 
 def _use(name: str, reason: str) -> str:

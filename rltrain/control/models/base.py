@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rltrain.control.task import Task
+from rltrain.policy.base import Controller
 
 # A state's h is this share of its typical size. A smaller share loses digits to rounding, and a
 # larger one to the plant's curvature.
@@ -64,6 +65,10 @@ class Model(ABC):
     def delays(self, draws: Draws) -> Any:
         """Returns the plant's own dead times in samples, which the actuators must apply for it."""
         return 0.0
+
+    def logged_controller(self) -> Controller | None:
+        """Returns the controller that the plant was under in its log, if the model knows of one."""
+        return None
 
     def loads(self) -> Any:
         """Returns the size of the unmeasured load on each input, if the model knows of one."""
