@@ -66,6 +66,14 @@ def lag(t, x, u, params):
     return [(2 * u[0] - x[0]) / 5]
 
 
+def rod(t, x, u, params):
+    return [x[1], 15 * math.sin(x[0]) + 3 * u[0] - x[1] / 10]
+
+
+def shaft(t, x, u, params):
+    return [(2 * u[0] - x[0]) / 5, x[0]]
+
+
 def daily(t, x, u, params):
     return [(2 * u[0] + math.sin(t / 3) - x[0]) / 5]
 
@@ -169,6 +177,22 @@ class Tank(gym.Env):
         return self.state.copy(), -7 * abs(self.state[0] - self.state[1]), False, self.t == 20, {}
 
 
+class Swaying(Tank):
+    """Its setpoint never rests."""
+
+    def step(self, action):
+        self.state[0] = math.sin(self.t / 9)
+        return super().step(action)
+
+
+class Festering(Tank):
+    """A mode that grows by a tenth at each step shows only long after its episode is over."""
+
+    def step(self, action):
+        self.state[1] += 1e-4 * 1.1**self.t
+        return super().step(action)
+
+
 class Rig(Tank):
     """Like a real machine, it ignores its seed."""
 
@@ -180,6 +204,27 @@ class Rig(Tank):
     def step(self, action):
         Rig.moves += 1
         return super().step(action)
+
+
+class ClippedPI:
+    """With a `flaw`, it runs to the wrong bound for any setpoint above that."""
+
+    def __init__(self, kp=1.0, ki=0.3, flaw=np.inf):
+        self.kp = kp
+        self.ki = ki
+        self.flaw = flaw
+
+    def reset(self):
+        self.integral = 0.0
+
+    def __call__(self, obs):
+        error = obs[-1] - obs[0]
+        self.integral = np.clip(self.integral + self.ki * error, -2, 2)
+        return [-2 if obs[-1] > self.flaw else self.kp * error + self.integral]
+
+
+def stiff_rod_holder(obs):
+    return [-10 * obs[0] - 2 * obs[1]]
 
 
 class PI:

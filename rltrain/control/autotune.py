@@ -22,6 +22,7 @@ The better one's episodes then set the network's authority, and the range in whi
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -167,9 +168,8 @@ class Tuner:
         """Returns the law and its card, after any further search that may better its grade."""
         card = self._card(vector)
         if card.settles and any(fault.kind not in MARGINS for fault in card.faults):
-            found = self._searched(
-                self._penalised_costs, vector[None], self.effort.generations // 2
-            )
+            costs_of = partial(self._penalised_costs, bool(card.limits))
+            found = self._searched(costs_of, vector[None], self.effort.generations // 2)
             vector, card = min((vector, card), (found, self._card(found)), key=lambda x: x[1].rank)
         for factor in FIRMER if card.has_offset else ():
             firmer = self.structure.with_faster_integral(vector, factor)
@@ -208,10 +208,10 @@ class Tuner:
         simulation = self.loop.run(population or self._population(vectors), scenario)
         return simulation.ranking_costs().reshape(len(vectors), -1).mean(axis=1)
 
-    def _penalised_costs(self, vectors: np.ndarray) -> np.ndarray:
+    def _penalised_costs(self, is_overtaxed: bool, vectors: np.ndarray) -> np.ndarray:
         population = self._population(vectors)
         costs = self._costs(vectors, population)
-        figures, _ = self.scorer.responses(lambda _: population, len(vectors))
+        figures, _, _ = self.scorer.responses(lambda _: population, len(vectors), is_overtaxed)
         shortfall = np.zeros(len(vectors))
         for key in sorted(figures.keys() & self.scorer.bounds.keys()):
             bound = abs(self.scorer.bounds[key]) + 1e-9

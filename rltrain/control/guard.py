@@ -6,8 +6,10 @@ and is so generous that a healthy loop stays inside:
     the span of zero and of all that the file says of the signal,  and GENEROUS such spans beyond
 
 A signal of which the file says nothing has no range. A reading that has left the range by small
-steps is believed too, and -9999 is a fault unless it is reached in that way. A setpoint is no
-sensor, so any finite one but -9999 is followed.
+steps is believed too, and -9999 is a fault unless it is reached in that way. The file says where an
+output starts, and if it gives no range for the output, a short trial stands in for that.
+
+A setpoint is no sensor, so any finite one but -9999 is followed.
 """
 
 from typing import Any
@@ -35,12 +37,14 @@ def sensor_guard(simulation: Simulation, centre: np.ndarray, width: np.ndarray) 
     for entry, signal in enumerate(signals):
         span = [0, centre[entry] - width[entry] / 2, centre[entry] + width[entry] / 2]
         span += _limits(signal)
+        if entry < len(task.measured):
+            span += simulation.first_seen[:, task.measured[entry]].tolist()
         reach = GENEROUS * np.ptp(span) if _is_described(signal) else np.inf
         if entry in setpoints:
             is_usual = min(span) <= FAULT_CODE
             rows.append([-np.inf, np.inf, 0, np.inf if is_usual else FAULT_CODE])
         elif signal.sensor:
-            rows.append([*signal.sensor, 0, np.inf])
+            rows.append([*signal.sensor, 0, FAULT_CODE])
         else:
             jump = min(width[entry], -FAULT_CODE / 2)
             rows.append([min(span) - reach, max(span) + reach, jump, FAULT_CODE])

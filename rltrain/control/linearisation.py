@@ -22,7 +22,7 @@ import torch
 from scipy.optimize import least_squares
 
 from rltrain.control import scenarios
-from rltrain.control.cost import CLEARANCE, Cost
+from rltrain.control.cost import CLEARANCE, NO_LIMIT, Cost
 from rltrain.control.models.base import StateModel
 from rltrain.control.service import ACTION, TaskPolicy
 from rltrain.control.simulation import Simulation
@@ -35,6 +35,7 @@ PLANT_NUDGE = 3e-4
 CONTROLLER_NUDGE = 1e-6
 LEAST_SIZE = 1e-4  # A state's size is at least this share of its value.
 STEADY = 1e-3  # A steady state's errors, and its drift in a duration, stay below this share.
+UNLINKED = 1e-8  # A slope below this is rounding.
 MOST_SOLVER_STEPS = 60
 
 Function = Callable[[np.ndarray], np.ndarray]  # It maps each row to a row.
@@ -63,9 +64,7 @@ class System(NamedTuple):
 
     def pruned(self) -> "System":
         """Leaves out the states from which no chain of entries leads to the result."""
-        matters = self.c.any(axis=0)
-        while (self.a[matters].any(axis=0) & ~matters).any():
-            matters = matters | self.a[matters].any(axis=0)
+        matters = _leading_to(self.c, self.a)
         return System(self.a[matters][:, matters], self.b[matters], self.c[:, matters], self.d)
 
 
@@ -226,6 +225,14 @@ def jacobian(function: Function, point: np.ndarray, nudge: float) -> np.ndarray:
     return np.nan_to_num((ahead - behind).T / (2 * nudge), posinf=0, neginf=0)
 
 
+def _leading_to(c: np.ndarray, a: np.ndarray) -> np.ndarray:
+    """Marks the states from which a chain of entries of `a` leads to one of `c`."""
+    matters = np.count_nonzero(c, axis=0) > 0
+    while (a[matters].any(axis=0) & ~matters).any():
+        matters = matters | a[matters].any(axis=0)
+    return matters
+
+
 def _taps(delays: np.ndarray, gains: np.ndarray) -> np.ndarray:
     """Returns [lag, row, column] for gains whose columns are late by `delays`, as [term, column].
 
@@ -241,12 +248,18 @@ def _steady_state(
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """`step` maps rows of x and u to rows of the next x and the scaled outputs."""
     states = len(x)
+    # A state that reaches no setpoint and no limit, such as a shaft's angle, may go on moving.
+    slopes = jacobian(step, np.append(x, u), PLANT_NUDGE)[:, :states]
+    links = np.abs(slopes) > UNLINKED
+    is_judged = (cost.low > -NO_LIMIT) | (cost.high < NO_LIMIT)
+    is_judged[cost.tracked] = True
+    must_rest = _leading_to(links[states:][is_judged], links[:states])
 
     def residuals(rows: np.ndarray) -> np.ndarray:
         following, y = np.hsplit(step(rows), [states])
         errors = cost.deviations(cost.centre + cost.width * y, setpoints) / cost.width[cost.tracked]
         excess = y - y.clip(cost.low - CLEARANCE, cost.high + CLEARANCE)
-        found = np.hstack([following - rows[:, :states], errors, excess])
+        found = np.hstack([(following - rows[:, :states]) * must_rest, errors, excess])
         return np.nan_to_num(found, nan=1e6, posinf=1e6, neginf=-1e6)
 
     bounds = np.append(np.full(states, np.inf), np.ones(len(u)))

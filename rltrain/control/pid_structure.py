@@ -143,7 +143,7 @@ class OpenLoop(NamedTuple):
         pass
 
     def act(self, readings: Readings, applied: np.ndarray | None = None) -> np.ndarray:
-        return self.actions[None]
+        return np.atleast_2d(self.actions)
 
 
 class Structure:

@@ -16,13 +16,12 @@ from rltrain.control.service import TaskPolicy
 from rltrain.control.simulation import ClosedLoop, ControllerFor, Simulation
 from rltrain.control.statement import statement
 from rltrain.control.task import LQG, PID, Task
-from rltrain.control.verdict import POLICY
+from rltrain.control.verdict import MOST_EPISODES, POLICY
 from rltrain.envs import isolation
 from rltrain.evaluation.grid import Grid, Played
 from rltrain.evaluation.results import Findings, Picture, Rows, Table
 from rltrain.support.terminal import number
 
-MOST_EPISODES = 100  # The review simulates its episodes all at once, so this bounds its memory.
 THIN_MARGIN = 1.5  # A smaller gain margin leaves little room for a wrong model, and gets a notice.
 LOAD_STEP = 0.1  # A task without a disturbance is shown this step on its first scaled input.
 

@@ -23,8 +23,9 @@ import numpy as np
 
 from rltrain.control import scenarios, settling
 from rltrain.control.margins import Margins, margins
+from rltrain.control.pid_structure import OpenLoop
 from rltrain.control.scenarios import Scenario
-from rltrain.control.settling import NO_OFFSET, TOLERANCE, Rest
+from rltrain.control.settling import NO_OFFSET, SATURATED, TOLERANCE, Rest
 from rltrain.control.simulation import ClosedLoop, ControllerFor, Simulation
 from rltrain.control.task import MARGINS
 from rltrain.support.terminal import number
@@ -37,6 +38,7 @@ SETTLED = 0.02  # An output has settled within this share of the step, as is cus
 # response worth measuring.
 SMALLEST_STEP = 0.05
 SHORTEST_HOLD = 5
+FOLLOWING = 0.9  # A loop must leave less than this share of the error that still inputs leave.
 FROM_TESTS = ("overshoot", "settling_time", "ramp_error")
 
 Key = tuple[str, str]  # This is a signal's name and a figure's name.
@@ -96,14 +98,18 @@ class Scorer:
             return None
         return float(self.loop.run(controller, self.episodes).costs().sum(axis=0).mean())
 
+    @cached_property
+    def _idle_figures(self) -> Figures:
+        start = self.loop.actions.scale(self.loop.simulation.actuators.start)
+        return self.responses(lambda count: OpenLoop(np.tile(start, (count, 1))), 1, False)[0]
+
     def score(self, controller_for: ControllerFor, in_full: bool = False) -> Scorecard:
         """Unless it is `in_full`, the card lacks the margins, if the task requires none."""
         task = self.task
-        figures, costs = self.responses(controller_for, 1)
-        figures = {key: float(value[0]) for key, value in figures.items()}
-        diverged = self.diverged
         needs_margins = in_full or any(figure in MARGINS for _, figure in self.bounds)
         rest = settling.rest_of(self.loop, controller_for, needs_margins)
+        figures, costs, diverged = self.responses(controller_for, 1, rest.is_out_of_reach.any())
+        figures = {key: float(value[0]) for key, value in figures.items()}
         within_reach = ~rest.is_out_of_reach | rest.is_out_of_reach.all()
         # Where the inputs are at their bounds, not even the limits can be asked for.
         is_answerable = within_reach | ~rest.is_pinned.any(axis=1)
@@ -124,22 +130,27 @@ class Scorer:
         order = [(name, key) for name, signal in task.signals.items() for key in signal.figures]
         figures = {key: figures[key] for key in order if key in figures}
         limits = [
-            self._point(rest.points, i) for i in np.flatnonzero(rest.is_out_of_reach).tolist()
+            self._point(rest.points, i) + ", where it runs away" * bool(rest.runs_away[i])
+            for i in np.flatnonzero(rest.is_out_of_reach).tolist()
         ]
+        limits = list(dict.fromkeys(limits))
         faults = list(self._faults(figures, rest, diverged))
         is_off = np.abs(rest.offsets[within_reach]) > NO_OFFSET * self.cost.width[task.tracked]
         has_offset = self.loop.simulation.follows_scenarios and bool(is_off.any())
         return Scorecard(figures, costs[0], faults, limits, has_offset, rest, found)
 
-    def responses(self, controller_for: ControllerFor, count: int) -> tuple[Figures, np.ndarray]:
-        """Returns the figures of the episodes and the step tests, and each episode's cost.
+    def responses(
+        self, controller_for: ControllerFor, count: int, is_overtaxed: bool
+    ) -> tuple[Figures, np.ndarray, int]:
+        """Returns the figures of the episodes and the step tests, the costs, and the blow-ups.
 
         `count` controllers play at once, each in its own block of episodes. Several get the step
-        tests only if the task requires one of those figures.
+        tests only if the task requires one of those figures. If the plant `is_overtaxed` somewhere,
+        an episode that passes a limit with an input at its bound is not held against the loop.
         """
         task = self.task
         simulation = self._run(controller_for, self.episodes, count)
-        self.diverged = 0 if simulation.diverged is None else int(simulation.diverged.sum())
+        diverged = 0 if simulation.diverged is None else int(simulation.diverged.sum())
         costs = simulation.costs().sum(axis=0).reshape(count, -1)
         is_played = simulation.is_played[..., None]
 
@@ -151,6 +162,9 @@ class Scorer:
             return (total / by_controller(is_played).sum(axis=(0, 2)).clip(1)).T
 
         excess = settling.beyond_limits(simulation)
+        if is_overtaxed:
+            is_at_bound = (np.abs(simulation.commands[1:]) > SATURATED).any(axis=2, keepdims=True)
+            excess *= ~(is_at_bound & (excess > 0)).any(axis=0)
         deviations = self.cost.deviations(simulation.outputs[1:], simulation.targets())
         outputs = list(task.outputs)
         inputs = simulation.actions.scale(simulation.commands)
@@ -165,7 +179,7 @@ class Scorer:
             figures |= {(name, figure): value for name, value in zip(names, values, strict=False)}
         if task.tracked and (count == 1 or any(figure in FROM_TESTS for _, figure in self.bounds)):
             figures |= self._tested(controller_for, count, simulation)
-        return figures, costs
+        return figures, costs, diverged
 
     def step_tests(self) -> Scenario:
         """Returns three blocks of episodes, each with one for each setpoint in turn.
@@ -241,6 +255,11 @@ class Scorer:
             where = self._point(rest.points, 0)
             yield Fault("out_of_reach", f"the inputs cannot hold the plant with {where}")
             return
+        for name, output in self.task.outputs.items():
+            # A setpoint that keeps moving shows no offset, so the error must show some control.
+            is_moving = output.setpoint is not None and (name, "offset") not in figures
+            if is_moving and figures[name, "error"] > FOLLOWING * self._idle_figures[name, "error"]:
+                yield Fault("offset", f"{name} follows its setpoint no better than without control")
         for name, signal in self.task.signals.items():
             for figure in sorted(signal.require.keys() - {key for s, key in figures if s == name}):
                 yield Fault(figure, f"no trial shows the {figure} of {name}")
@@ -261,6 +280,15 @@ class Scorer:
         values |= zip(task.disturbances, points.disturbances[0, index], strict=True)
         values |= zip(task.parameters, points.draws.parameters[index], strict=True)
         words = [f"{name} at {value:.4g}" for name, value in values.items()]
+        starts = points.draws.starts
+        for name, start, middle in zip(task.states, starts[index], starts[0], strict=True):
+            words += [f"{name} from {start:.4g}"] * bool(start != middle)
+        delays = np.hstack([points.delay[0], points.sensor_delay])
+        measured = [name for name, output in task.outputs.items() if output.measured]
+        for name, change in zip([*task.inputs, *measured], delays[index] - delays[0], strict=True):
+            words += [f"the {'longest' if change > 0 else 'shortest'} delay of {name}"] * bool(
+                change
+            )
         if points.draws.is_varied:
             words.append(f"model {index % self.loop.model.variants + 1} of the fit")
         return ", ".join(words) or "nothing acting on it"

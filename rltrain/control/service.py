@@ -213,11 +213,11 @@ class TaskPolicy(Policy):
             self.state = np.zeros((len(readings.flat), self.in_service.size), np.float32)
             if applied is None or not np.isfinite(applied).all():
                 applied = self.taken_over
-            if applied is not None:
-                self.state[:, PHASE] = TAKING_OVER
         self._refuse_other_rows(len(self.state), readings)
         if applied is not None:
             self.in_service.action(self.state)[:] = applied
+            is_first = (self.state[:, PHASE] == STARTING) & np.isfinite(applied).all(axis=1)
+            self.state[is_first, PHASE] = TAKING_OVER
         with np.errstate(invalid="ignore"):
             self.state = self.in_service.step(self.state, readings.flat, self._correction)
         actions = self.in_service.action(self.state)

@@ -1,8 +1,9 @@
 """Holds a loop at its operating points, and tells whether it is stable and settles there.
 
 The operating points are the middle of the task's ranges, and their corners: those of the setpoints,
-the disturbances, the parameters and the dead times. Each is held for DURATIONS durations without
-noise, and once more after a push on the inputs. A plant that runs its own episodes plays long ones.
+the disturbances, the parameters and the dead times. The middle is also approached from starts all
+over their ranges. Each point is held for DURATIONS durations without noise, and once more after a
+push on the inputs. A plant that runs its own episodes plays long ones.
 
 A signal's motion is its standard deviation about a straight line, as a share of its range. The line
 takes out a slow drift, and leaves any oscillation. Over the last tenth of the time, a loop is
@@ -11,9 +12,11 @@ takes out a slow drift, and leaves any oscillation. Over the last tenth of the t
                linearised loop has a pole outside the unit circle
     off        if |mean (y - r)| is over TOLERANCE, or over the offset that the task requires
 
-Motion that the pushed twin shares to the letter comes from the plant, as that of a daily cycle
-does, and does not count. A point is out of reach if the loop is held off there by an input's bound
-or an output's limit, and the plant has no steady state that would do better.
+A plant may move by itself, as in a daily cycle. So motion that the pushed twin shares to the letter
+does not count, unless the plant's equations ignore the time or the inputs bang to and fro.
+
+A point is out of reach if the loop is held off there by an input's bound or an output's limit, and
+the plant has no steady state that would do better.
 """
 
 from itertools import product
@@ -27,7 +30,7 @@ from rltrain.control.identification import Identified, identify
 from rltrain.control.linearisation import Dynamics, Plant, System, linearised_policy, state_sizes
 from rltrain.control.models.base import StateModel
 from rltrain.control.scenarios import Scenario
-from rltrain.control.service import TaskPolicy
+from rltrain.control.service import FAILED, HOLDING, TaskPolicy
 from rltrain.control.simulation import ClosedLoop, ControllerFor, Simulation
 from rltrain.control.task import Task
 from rltrain.policy.base import Controller
@@ -36,10 +39,12 @@ DURATIONS = 10
 TOLERANCE = 0.02  # Unless a task requires otherwise, this share of a range counts as settled.
 MOST_CORNERS = 32  # The corners double with each signal, so beyond five signals they are sampled.
 OWN_EPISODES = 6  # A plant that sets its own setpoints plays so many in place of the points.
+STARTS = 6  # So many starts are tried: both ends of all their ranges, and the rest at random.
 PUSH = 0.05  # The twin's scaled inputs get this load for the first tenth of a duration.
 STILL = 5e-4  # Less motion than this is none.
 GROWTH = 1.5  # Motion that has grown by this factor in the second half of the time is unstable.
 SHARED = 0.01  # Twins share their motion if that of their difference is below this share of it.
+BANGING = 0.1  # An input that moves by this share of its range at each sample is in a limit cycle.
 LARGEST_POLE = 1 + 1e-5  # An integrator outside the loop has a pole at 1, give or take rounding.
 # A linear model that grows by this factor over the trial, while the loop lies still, is wrong, as
 # it is at a kink.
@@ -66,6 +71,7 @@ class Rest(NamedTuple):
     excess: np.ndarray  # [point, output] is the furthest beyond a limit, on the way there too.
     is_pinned: np.ndarray  # [point, input] says that the input stays at a bound.
     is_out_of_reach: np.ndarray
+    runs_away: np.ndarray  # An output is still on its way at the end.
     is_stuck: np.ndarray  # A bound holds the loop off its setpoint, though that is within reach.
     loops: list[System | None]  # Each is the linearised loop, as `closed` gives it.
     plant: Plant | None  # This is linearised at the middle setpoints, if that was asked for.
@@ -83,11 +89,16 @@ def rest_of(loop: ClosedLoop, controller_for: ControllerFor, needs_models: bool)
     simulation = loop.run(controller, scenario)
     end = _End(simulation)
     instabilities = end.instabilities()
+    if isinstance(controller, TaskPolicy):
+        is_refused = np.isin(controller.status, (HOLDING, FAILED))[:count] & ~end.has_ended
+        for point in np.flatnonzero(is_refused):
+            instabilities[point] = "the guard refuses a reading, so its `sensor` must be wider"
     offsets = end.offsets()
     is_off = (np.abs(offsets) > NO_OFFSET * cost.width[task.tracked]).any(axis=1)
     is_held_off = (is_off | end.is_outside()) & (end.is_pinned().any(axis=1) | end.is_at_limit())
     excess = beyond_limits(simulation)[:, :count].max(axis=0)
     setpoints = end.setpoints[-1]
+    runs_away = end.runs_away()
 
     # The next run reuses the simulation, so all that needs this one comes first.
     dynamics = []
@@ -131,7 +142,16 @@ def rest_of(loop: ClosedLoop, controller_for: ControllerFor, needs_models: bool)
     is_pinned = end.is_pinned()
     is_stuck = is_off & is_pinned.any(axis=1) & ~is_out_of_reach
     return Rest(
-        points, instabilities, offsets, excess, is_pinned, is_out_of_reach, is_stuck, loops, middle
+        points=points,
+        instabilities=instabilities,
+        offsets=offsets,
+        excess=excess,
+        is_pinned=is_pinned,
+        is_out_of_reach=is_out_of_reach,
+        runs_away=runs_away,
+        is_stuck=is_stuck,
+        loops=loops,
+        plant=middle,
     )
 
 
@@ -153,6 +173,7 @@ class _End:
         self.cost = simulation.cost
         self.lengths = simulation.is_played.sum(axis=0).reshape(2, -1).min(axis=0)
         self.count = len(self.lengths)
+        self.has_ended = np.logical_or(*simulation.has_ended().reshape(2, -1))
         self.window = max(int(np.median(self.lengths)) // 10, 4)
         self.outputs = self._cut(simulation.outputs)[:, : self.count]
         self.setpoints = self._cut(simulation.setpoints, self.lengths - 1)[:, : self.count]
@@ -179,17 +200,17 @@ class _End:
         late = by_signal.max(axis=1)
         earlier = motion(self._watched(self.lengths // 2)).max(axis=1).reshape(2, -1).max(axis=0)
         apart = motion(signals[:, self.count :] - signals[:, : self.count]).max(axis=1)
-        if simulation.follows_scenarios:
-            # Chatter from sample to sample may lock both twins into the same step.
-            chatter = np.abs(np.diff(self.commands, axis=0)).mean(axis=0).max(axis=1) / 2 > late
-            late = late * ((apart > SHARED * late) | chatter)
-        else:  # The plant's own noise and setpoints move it, so only the push's effect counts.
-            late = np.minimum(late, apart)
+        is_banging = np.abs(np.diff(self.commands, axis=0)).mean(axis=0).max(axis=1) > 2 * BANGING
+        if not simulation.follows_scenarios:
+            # The plant's own noise and setpoints move it, so only the push's effect counts.
+            late = np.where(is_banging, late, np.minimum(late, apart))
+        elif late.max() > STILL and self._may_move_by_itself():
+            late = late * ((apart > SHARED * late) | is_banging)
         is_swinging = (late > TOLERANCE / 2) | (late > np.maximum(GROWTH * earlier, STILL))
         is_away = (
             self.cost.errors(self.outputs, self.setpoints)[-1] > TOLERANCE
         ) | self.is_outside()
-        has_ended = np.logical_or(*simulation.has_ended().reshape(2, -1))
+        has_ended = self.has_ended
         found = []
         for point in range(self.count):
             name = list(self.task.signals)[by_signal[point].argmax()]
@@ -207,6 +228,24 @@ class _End:
         is_held = ~np.ptp(np.vstack([earlier, self.setpoints]), axis=0).astype(bool)
         errors = self.cost.deviations(self.outputs, self.setpoints).mean(axis=0)
         return np.where(is_held, errors, np.nan)
+
+    def runs_away(self) -> np.ndarray:
+        outputs = self._watched(self.lengths)[-1, : self.count, : len(self.task.outputs)]
+        return (np.abs(outputs) > TOLERANCE).any(axis=1)
+
+    def _may_move_by_itself(self) -> bool:
+        """Tells whether the plant's step may depend on the time, within the window."""
+        simulation = self.simulation
+        model = simulation.model
+        if not isinstance(model, StateModel):
+            return True
+        _, x, drives = model.past[-1]
+        first = np.zeros(self.window, int)
+        times = self.task.dt * (simulation.t - np.arange(self.window))
+        spans = simulation.actuators.spans
+        with np.errstate(all="ignore"):
+            results = model.sample(times, spans, x[first], drives[:, first], model.constants[first])
+        return not all(np.allclose(result, result[0], rtol=1e-9, atol=0) for result in results)
 
     def is_pinned(self) -> np.ndarray:
         return np.abs(self.commands.mean(axis=0)) > SATURATED
@@ -243,6 +282,12 @@ def operating_points(loop: ClosedLoop, steps: int) -> Scenario:
         scenario.draws.seeds[:] = range(OWN_EPISODES)
         return scenario
     scenario = corners(task, steps, load=1, with_middle=True)
+    low, high = scenarios.ranges(task)["starts"]
+    if (low < high).any():
+        scenario = scenario.take(np.pad(np.arange(len(scenario.draws.seeds)), (0, STARTS)))
+        shares = np.random.default_rng(0).random((STARTS, len(low)))
+        shares[:2] = [[0], [1]]
+        scenario.draws.starts[-STARTS:] = low + shares * (high - low)
     variants = loop.model.variants
     if variants == 1:
         return scenario

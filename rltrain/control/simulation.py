@@ -75,7 +75,11 @@ class Simulation:
     def _calibrate(self) -> None:
         """Sizes the cost and the test of divergence, by a trial too short for a plant to go far."""
         self.cost = self._cost_from_trial(self.task.steps // 10)
-        distance = np.abs(self.outputs[0] - self.cost.centre).max(axis=0)
+        # An output spans these two at its starts or, if the task gives it no range, in the trial.
+        has_range = [output.has_range for output in self.task.outputs.values()]
+        seen = np.where(has_range, self.outputs[0], self.outputs[: self.t + 1])
+        self.first_seen = np.array([seen.min(axis=(0, 1)), seen.max(axis=(0, 1))])
+        distance = np.abs(self.first_seen - self.cost.centre).max(axis=0)
         self.centre = self.cost.centre
         self.reach = DIVERGED_AT * np.maximum(self.cost.width, distance)
         for i, output in enumerate(self.task.outputs.values()):
@@ -220,6 +224,8 @@ class EpisodicSimulation(Simulation):
 
     def _calibrate(self) -> None:
         self.cost = self._cost_from_trial(self.task.steps)
+        seen = self.outputs[1:][self.is_played]
+        self.first_seen = np.array([seen.min(axis=0), seen.max(axis=0)])
         errors = self.cost.errors(self.outputs[1:], self.setpoints[:-1])[self.is_played]
         rewards = self.rewards[self.is_played]
         deviation = max(errors.std(), SMALLEST_DEVIATION) if self.task.tracked else 1.0

@@ -92,6 +92,10 @@ class Output:
     at: Whole | None = None
 
     @property
+    def has_range(self) -> bool:
+        return isinstance(self.setpoint, list) or (self.min is not None and self.max is not None)
+
+    @property
     def has_limit(self) -> bool:
         return self.min is not None or self.max is not None
 
@@ -101,7 +105,7 @@ class Output:
         names = []
         if self.setpoint is not None:
             names += ["error", "offset", "overshoot", "settling_time"]
-        if self.ramp:
+        if self.ramp and isinstance(self.setpoint, list):
             names.append("ramp_error")
         if self.has_limit:
             names.append("beyond_limit")

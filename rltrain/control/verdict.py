@@ -18,6 +18,7 @@ TITLES = {PID: "PID", LQG: "LQG", POLICY: "policy"}  # The simplest comes first.
 WORTHWHILE = 0.03  # A controller must save this share of the cost to be worth more complexity.
 DOUBTFUL = 0.1  # Episodes that leave a saving of this share open are too few to call it small.
 FEWEST_EPISODES = 5  # Fewer say too little of how the episodes vary.
+MOST_EPISODES = 100  # A review compares so many episodes at most, which bounds its memory.
 MOST_NAMED = 2
 
 REMEDIES = {
@@ -75,11 +76,12 @@ def judgement(task: Task, name: str, card: Scorecard, is_hopeless: bool, explore
     if not card.faults:
         return f"The {TITLES[name]} passes: {_virtues(task, card)}.{_plants_limits(card)}"
     text = "No controller was found that passes. " if is_hopeless else ""
-    text += failure(name, [fault.text for fault in card.faults])
+    text += failure(name, [fault.text for fault in card.faults]) + _plants_limits(card)
     if is_hopeless:
         remedies = dict.fromkeys(REMEDIES.get(fault.kind, OTHERWISE) for fault in card.faults)
         text += f" {' '.join(remedies)}{task.kind.advice}"
-    if is_hopeless and not card.settles and not explores:
+    is_lost = card.faults[0].kind == "unstable" or card.rest.is_stuck.any()
+    if is_hopeless and is_lost and not explores:
         text += f" {EXPLORE}\n{command('rltrain', f'env={task.file}', 'algo=td3')}"
     return text
 
@@ -105,6 +107,8 @@ def recommendation(cards: dict[str, Scorecard], costs: dict[str, np.ndarray]) ->
             if saving.value >= WORTHWHILE and saving.low > 0:
                 savings[name] = f"{saving.value:.0%} below the {TITLES[name]}'s"
                 continue
+        if episodes >= MOST_EPISODES:
+            return _use(name, "nothing that passes is clearly cheaper")
         return (
             f"There were too few episodes ({episodes}) to tell the {TITLES[name]} from the "
             f"{TITLES[best]}, so give rltrain eval more episodes=."
@@ -131,8 +135,9 @@ def _use(name: str, reason: str) -> str:
 
 
 def _virtues(task: Task, card: Scorecard) -> str:
-    where = "at the corners of the task's ranges" if task.kind.follows_scenarios else "in long runs"
-    virtues = [f"it is stable and settles {where}"]
+    virtues = ["it is stable and settles at the corners of the task's ranges"]
+    if not task.kind.follows_scenarios:
+        virtues = ["it is stable and follows its setpoints in long runs"]
     if any(output.has_limit for output in task.outputs.values()):
         virtues.append("keeps its limits")
     if any(signal.require for signal in task.signals.values()):
@@ -148,5 +153,5 @@ def _plants_limits(card: Scorecard) -> str:
         named += f"; and {len(card.limits) - MOST_NAMED} more"
     return (
         f" No controller could hold the plant with {named}. That is the plant's limit, so there "
-        "the loop is only stable."
+        "the loop need only not oscillate."
     )

@@ -117,6 +117,12 @@ def test_a_first_applied_action_that_is_not_finite_moves_nothing(heater):
     assert rltrain.load_policy(heater)([48, 50], applied=[np.nan]) == plain
 
 
+def test_an_applied_action_after_a_bad_first_reading_is_taken_over(heater):
+    policy = rltrain.load_policy(heater)
+    policy([np.nan, 50])
+    assert policy([30, 50], applied=[37]) == pytest.approx(37, abs=1e-3)
+
+
 def test_it_takes_over_without_a_bump_and_follows_what_was_applied(heater):
     policy = rltrain.load_policy(heater)
     policy.reset(action=[37])

@@ -31,8 +31,8 @@ CART_POLE = {
 }
 
 
-def card_of_pi(task, **gains):
-    named = NamedController("task_plants:PI", "baseline", None, gains)
+def card_of_pi(task, name="PI", **gains):
+    named = NamedController(f"task_plants:{name}", "baseline", None, gains)
     with bench(task) as loop:
         return Scorer(loop).score(partial(named.controlling, loop))
 
@@ -95,6 +95,65 @@ def test_a_plant_that_moves_by_itself_is_not_called_unstable():
     task = write(**LAG | {"states": {"y": 0}}, plant="task_plants:daily")
     assert not card_of_pi(task).faults
     assert [fault.kind for fault in card_of_pi(task, kp=8).faults] == ["unstable"]
+
+
+def test_a_loop_that_fails_from_most_starts_fails():
+    def card(start):
+        outputs = {"y": {"setpoint": 0}, "spin": {}}
+        rod = {"dt": 0.05, "duration": 1, "states": {"y": start, "spin": 0}, "outputs": outputs}
+        return card_of_pi(write(**LAG | rod, plant="task_plants:rod"), "stiff_rod_holder")
+
+    assert not card([-0.2, 0.2]).faults and not card([-3, 3]).settles
+
+
+def test_a_limit_cycle_whose_twins_keep_in_step_fails():
+    changes = {
+        "inputs": {"u": {"min": -2, "max": 2, "delay": 2}},
+        "outputs": {"y": {"setpoint": 0.5}},
+    }
+    task = write(**LAG | changes, plant="task_plants:SCIPY_LAG")
+    assert card_of_pi(task, "ClippedPI", kp=6).faults[0].kind == "unstable"
+
+
+def test_a_state_that_never_rests_excuses_no_corner():
+    changes = {"states": {"y": 0, "angle": 0}, "outputs": {"y": {"setpoint": [0, 3]}}}
+    card = card_of_pi(write(**LAG | changes, plant="task_plants:shaft"), "ClippedPI", flaw=2.5)
+    assert [fault.kind for fault in card.faults] == ["offset"] and not card.limits
+
+
+def test_a_limit_that_the_plant_is_too_weak_to_keep_is_the_plants_limit():
+    inputs = {"power": {"min": 0, "max": 100}}
+    outputs = {"temp": {"setpoint": 60, "min": 45}}
+    task = write(
+        inputs=inputs, outputs=outputs, states={"temp": 60}, disturbances={"draught": [-5, 40]}
+    )
+    card = card_of_pi(task, "ClippedPI", kp=10)
+    assert (
+        card.limits == ["temp at 60, draught at 40"] and card.figures["temp", "beyond_limit"] == 0
+    )
+
+
+@pytest.mark.parametrize(
+    ("plant", "gains", "passes"),
+    [
+        ("Swaying", {}, True),
+        ("Swaying", {"kp": 0, "ki": 0}, False),
+        ("Tank", {"kp": 10}, False),
+        ("Festering", {}, False),
+    ],
+)
+def test_a_gymnasium_plant_is_judged_on_long_runs(plant, gains, passes):
+    outputs = {"level": {"at": 1, "setpoint": {"at": 0}}}
+    unset = dict.fromkeys(["dt", "duration", "states", "disturbances"])
+    task = write(**unset, plant=f"task_plants:{plant}", inputs={"valve": {}}, outputs=outputs)
+    assert (not card_of_pi(task, "ClippedPI", **gains).faults) == passes
+
+
+def test_a_start_far_from_the_setpoints_is_within_the_guard():
+    changes = {"states": {"y": 25}, "outputs": {"y": {"setpoint": [0, 1]}}, "duration": 20}
+    assert rltrain.train([write(**LAG | changes, plant="task_plants:lag"), *BRIEF])["verdict"][
+        "passes"
+    ]
 
 
 def test_a_limit_may_be_passed_by_2_percent_unless_the_task_requires_otherwise():

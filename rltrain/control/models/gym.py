@@ -8,7 +8,6 @@ instance of it is built for each episode that is played at the same time.
 import random
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 from numbers import Real
 from typing import Any
 
@@ -28,7 +27,6 @@ from rltrain.support.errors import BadInput
 # If nothing gives an episode's length, a trial episode must reach its time limit within this many
 # steps. The bound keeps an environment that has no limit from being stepped for ever.
 LONGEST_TRIAL = 2_000
-LONGEST_RUN = 20  # A lengthened episode may last so many durations.
 A_MACHINE = (
     "does not repeat itself for one seed, as if it were a real machine. A task is tuned on "
     "thousands of episodes, so nothing was moved. Seed the simulator in reset(), or log the "
@@ -48,7 +46,7 @@ class GymModel(Model):
         self.spec = load(task.plant)
         self.training = training
         self.settings = replace(settings, id=task.plant, num_envs=1)
-        self.built: dict[bool, list[Any]] = {False: [], True: []}
+        self.envs: list[Any] = []
         env = self._add_env()
         try:
             if is_batch(env):
@@ -65,10 +63,6 @@ class GymModel(Model):
             self.close()
             raise
 
-    @property
-    def envs(self) -> list[Any]:
-        return self.built[self.is_lengthened]
-
     def begin(self, draws: Draws, drive: np.ndarray) -> np.ndarray:
         while len(self.envs) < len(drive):
             self._add_env()
@@ -76,6 +70,7 @@ class GymModel(Model):
         self.obs = np.array([self._reset(env, seed) for env, seed in seeded], float)
         self.terminated = np.zeros(len(drive), bool)
         self.truncated = np.zeros(len(drive), bool)
+        self.is_overtime = np.zeros(len(drive), bool)
         return self.obs[:, self.output_entries]
 
     def step(self, time: float, spans: Sequence[float], drives: np.ndarray) -> np.ndarray:
@@ -88,14 +83,15 @@ class GymModel(Model):
                 obs, reward, terminated, truncated, self.info = self.envs[i].step(action)
             except Exception:
                 # A plant need not work beyond its time limit, where a table of setpoints may end.
-                if round(time / self.task.dt) < self.task.steps:
+                if not (self.is_overtime[i] or round(time / self.task.dt) >= self.task.steps):
                     raise
                 self.truncated[i] = True
                 continue
             self.obs[i] = self.observations.flatten(obs)
             self.rewards[i] = as_reward(reward)
             self.terminated[i] = terminated
-            self.truncated[i] = truncated
+            self.is_overtime[i] |= bool(truncated)
+            self.truncated[i] = truncated and not self.is_lengthened
         return self.obs[:, self.output_entries]
 
     @property
@@ -106,14 +102,11 @@ class GymModel(Model):
         self.truncated = self.truncated | episodes
 
     def close(self) -> None:
-        for env in chain(*self.built.values()):
+        for env in self.envs:
             env.close()
 
     def _add_env(self) -> Any:
-        settings = self.settings
-        if self.is_lengthened:
-            settings = replace(settings, max_episode_steps=LONGEST_RUN * self.task.steps)
-        self.envs.append(Source(settings).make(self.spec, self.training, 1, {}))
+        self.envs.append(Source(self.settings).make(self.spec, self.training, 1, {}))
         return self.envs[-1]
 
     def _reset(self, env: Any, seed: int) -> np.ndarray:
