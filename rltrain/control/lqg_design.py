@@ -228,11 +228,14 @@ def _reduced(plant: Plant, weighed: list[int], discount: float) -> Plant:
     order = min(np.count_nonzero(values > NEGLIGIBLE * min(values[0], 1)), MOST_STATES)
     to_old = reached @ right[:order].T / np.sqrt(values[:order])
     to_new = (observed @ left[:, :order] / np.sqrt(values[:order])).T
-    return plant._replace(
+    return Plant(
         a=to_new @ plant.a @ to_old,
         b=to_new @ b,
         outputs=plant.outputs @ to_old,
         sensed=plant.sensed @ to_old,
+        # A loop that comes to rest at 0 leaves dust, which would be too small for a float32.
+        y0=plant.y0 * (np.abs(plant.y0) > TINY),
+        u0=plant.u0 * (np.abs(plant.u0) > TINY),
     )
 
 

@@ -108,7 +108,8 @@ class Scorer:
         task = self.task
         needs_margins = in_full or any(figure in MARGINS for _, figure in self.bounds)
         rest = settling.rest_of(self.loop, controller_for, needs_margins)
-        figures, costs, diverged = self.responses(controller_for, 1, rest.is_out_of_reach.any())
+        is_overtaxed = bool(rest.is_out_of_reach.any())
+        figures, costs, diverged = self.responses(controller_for, 1, is_overtaxed)
         figures = {key: float(value[0]) for key, value in figures.items()}
         within_reach = ~rest.is_out_of_reach | rest.is_out_of_reach.all()
         # Where the inputs are at their bounds, not even the limits can be asked for.

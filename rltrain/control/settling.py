@@ -91,7 +91,7 @@ def rest_of(loop: ClosedLoop, controller_for: ControllerFor, needs_models: bool)
     instabilities = end.instabilities()
     if isinstance(controller, TaskPolicy):
         is_refused = np.isin(controller.status, (HOLDING, FAILED))[:count] & ~end.has_ended
-        for point in np.flatnonzero(is_refused):
+        for point in np.flatnonzero(is_refused).tolist():
             instabilities[point] = "the guard refuses a reading, so its `sensor` must be wider"
     offsets = end.offsets()
     is_off = (np.abs(offsets) > NO_OFFSET * cost.width[task.tracked]).any(axis=1)

@@ -104,7 +104,7 @@ def test_an_episode_follows_from_its_seed_and_only_training_varies_the_loop():
         many = scenarios.drawn(closed_loop.model, range(9))
         one = scenarios.drawn(closed_loop.model, [7])
         varied = scenarios.drawn(closed_loop.model, range(200), spread=1)
-    assert all(np.array_equal(a[:, 7:8], b) for a, b in zip(many[1:-1], one[1:-1], strict=True))
+    assert all(map(np.array_equal, many.take(np.array([7]))[1:], one[1:]))
     assert (many.gain == 1).all() and not many.delay.any() and not many.load.any()
     assert (many.setpoints[0] != many.setpoints[-1]).all()
     assert [varied.gain.min(), varied.gain.max()] == pytest.approx([0.5, 2], abs=0.02)

@@ -5,7 +5,7 @@ DAMAGE = {
     "truncated": lambda data: data[: len(data) // 2],
     "empty": lambda data: b"",
     "one bit": lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:],
-    "newer": lambda data: data.replace(rb"format\": 3", rb"format\": 9"),
+    "newer": lambda data: data.replace(rb"format\": 4", rb"format\": 9"),
 }
 
 
@@ -28,7 +28,7 @@ def test_other_lost_or_newer_files_are_named(name, tmp_path, cli):
         file.unlink()
     else:
         file.write_text(
-            file.read_text().replace("format 1", "format 2").replace('t": 1,', 't": 2,')
+            file.read_text().replace("format 1", "format 2").replace('t": 2,', 't": 3,')
         )
     result = cli("resume", "run")
     assert result.code == 2 and name in result.err

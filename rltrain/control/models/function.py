@@ -6,6 +6,7 @@ it later discards, and for many simulations in turn, so a function with a memory
 """
 
 import dis
+import gc
 import io
 import linecache
 import math
@@ -163,6 +164,8 @@ class BatchFunction:
                 self.code[frame.f_code] = frame.f_globals
 
         profiler = sys.getprofile()
+        was_collecting = gc.isenabled()
+        gc.disable()  # The collector's callbacks would pass for the plant's code.
         sys.setprofile(note)
         try:
             yield
@@ -170,6 +173,8 @@ class BatchFunction:
             sys.setprofile(profiler if callable(profiler) else None)
             if isinstance(profiler, Profile):  # cProfile can only be put back by its own method.
                 profiler.enable()
+            if was_collecting:
+                gc.enable()
 
     def _place_of(self, error: Exception) -> str:
         """Returns where in the user's code the error arose, as the words " at FILE, line N"."""

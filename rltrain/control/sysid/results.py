@@ -28,6 +28,8 @@ STEP = 0.5  # A step of this share of an input's spread stays within what the lo
 # samples show slower dynamics but make training slower.
 SHORTEST_RESPONSE = 150
 LONGEST_RESPONSE = 600
+# A log shows a plant on one day, so its controller is trained to bear more change than is usual.
+SPREAD = 1.3
 SETPOINT_MARGIN = 0.05  # Setpoints keep this share of the log's range away from its ends.
 ADVICE = """\
 # A task to start from. The inputs' bounds are the widest that the log shows, and the setpoints lie
@@ -180,7 +182,8 @@ def _task(fit: Fit, steps: int) -> dict[str, Any]:
         high = _rounded(fit.highest[i] - margin[i])
         outputs[name]["setpoint"] = [low, high]
     duration = _rounded(steps * fit.dt)
-    return {"plant": ".", "duration": duration, "inputs": inputs, "outputs": outputs}
+    signals = {"inputs": inputs, "outputs": outputs}
+    return {"plant": ".", "duration": duration, "spread": SPREAD} | signals
 
 
 def _rounded(value: float, digits: int = 6) -> float:
