@@ -66,11 +66,13 @@ def _with_one_onnx_registry():
 
 @pytest.fixture(scope="module")
 def quick_tuning():
-    """Tunes a task's bases with little effort, and tries its network seldom."""
+    """Tunes a task's bases with little effort, and tries its controllers seldom and briefly."""
     little = autotune.Effort(1, 8, 6, 0)
     with (
         mock.patch.multiple(autotune, WHERE_FAST=little, WHERE_SLOW=little, MOST_COUNTED=4),
         mock.patch("rltrain.control.selection.TRIALS", 2),
+        mock.patch("rltrain.control.selection.LAST_TRIES", ((0.0, 1), (0.15, 1))),
+        mock.patch("rltrain.control.settling.DURATIONS", 6),
         mock.patch.multiple("rltrain.control.scorer", FAST_EPISODES=16, SLOW_EPISODES=6),
     ):
         yield

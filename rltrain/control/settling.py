@@ -10,7 +10,7 @@ takes out a slow drift, and leaves any oscillation. Over the last tenth of the t
 
     unstable   if it has diverged, its motion is over half of TOLERANCE or still grows, or its
                linearised loop has a pole outside the unit circle
-    off        if |mean (y - r)| is over TOLERANCE, or over the offset that the task requires
+    off        if |mean (y - r)|, less its motion, is over TOLERANCE or what the task requires
 
 A plant may move by itself, as in a daily cycle. So motion that the pushed twin shares to the letter
 does not count, unless the plant's equations ignore the time or the inputs bang to and fro.
@@ -226,8 +226,11 @@ class _End:
     def offsets(self) -> np.ndarray:
         earlier = self._cut(self.simulation.setpoints, self.lengths - self.window)[:, : self.count]
         is_held = ~np.ptp(np.vstack([earlier, self.setpoints]), axis=0).astype(bool)
-        errors = self.cost.deviations(self.outputs, self.setpoints).mean(axis=0)
-        return np.where(is_held, errors, np.nan)
+        errors = self.cost.deviations(self.outputs, self.setpoints)
+        # The mean over a part of a cycle is no offset, so only what exceeds the motion counts.
+        swing = motion(errors)
+        mean = errors.mean(axis=0)
+        return np.where(is_held, mean - mean.clip(-swing, swing), np.nan)
 
     def runs_away(self) -> np.ndarray:
         outputs = self._watched(self.lengths)[-1, : self.count, : len(self.task.outputs)]

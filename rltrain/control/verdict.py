@@ -80,7 +80,7 @@ def judgement(task: Task, name: str, card: Scorecard, is_hopeless: bool, explore
     if is_hopeless:
         remedies = dict.fromkeys(REMEDIES.get(fault.kind, OTHERWISE) for fault in card.faults)
         text += f" {' '.join(remedies)}{task.kind.advice}"
-    is_lost = card.faults[0].kind == "unstable" or card.rest.is_stuck.any()
+    is_lost = not card.settles and len(task.tracked) <= len(task.inputs)
     if is_hopeless and is_lost and not explores:
         text += f" {EXPLORE}\n{command('rltrain', f'env={task.file}', 'algo=td3')}"
     return text

@@ -64,6 +64,9 @@ def plot_signals(panels: Sequence[Panel], xlabel: str, columns: int = 1) -> byte
                 legend["limit"] = axes.axhline(limit, **LIMIT_STYLE)
             if panel.is_logarithmic:
                 axes.loglog()
+                for axis in (axes.xaxis, axes.yaxis):  # The usual labels would need parsed maths.
+                    axis.set_major_formatter("{x:g}")
+                    axis.set_minor_formatter("")
             axes.set_title(panel.title, loc="left", fontsize=10)
             is_lowest = place + columns >= len(panels)
             axes.tick_params(labelbottom=is_lowest)

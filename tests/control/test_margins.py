@@ -11,7 +11,10 @@ from rltrain.control.scorer import Scorer
 from rltrain.control.task import MARGINS
 from rltrain.evaluation.baseline import NamedController
 
-pytestmark = pytest.mark.usefixtures("quick_tuning")
+
+@pytest.fixture(autouse=True)
+def _with_few_episodes(monkeypatch):
+    monkeypatch.setattr("rltrain.control.scorer.FAST_EPISODES", 4)
 
 
 def card_of(loop, name, **arguments):
