@@ -1,4 +1,4 @@
-"""A task's cost, which tunes the PID, trains the network and scores both.
+"""A task's cost, which tunes the bases, trains the network and scores them all.
 
 For the outputs y, the setpoints r and the inputs u, one sample costs
 

@@ -66,7 +66,8 @@ class LqgStructure:
         widths = pid.reading_widths
         self.noise = np.array([sensor.noise or 0.0 for sensor in task.sensors]) / widths
 
-        a, b = self.plant.a, self.plant.b
+        a = self.plant.a
+        b = self.plant.b
         states, loads = b.shape
         fed = self.inputs + np.array(task.fed_forward, int)
         # The filter's state is (x, d).

@@ -109,7 +109,9 @@ def rest_of(loop: ClosedLoop, controller_for: ControllerFor, needs_models: bool)
     if isinstance(controller, TaskPolicy) and (dynamics or needs_models):
         laws += linearised_policy(controller, simulation.observation()[:count], len(task.measured))
     models = [Identified(None, None, False)] * count
-    if not laws if dynamics else needs_models or is_held_off.any():
+    lacks_law = dynamics and not laws
+    lacks_plant = not dynamics and (needs_models or is_held_off.any())
+    if lacks_law or lacks_plant:
         start = IDENTIFIED_FROM * task.steps if simulation.follows_scenarios else 0
         stirred = operating_points(loop, start + max(task.steps, FEWEST_STIRRED))
         models = identify(loop, controller_for, stirred, start)

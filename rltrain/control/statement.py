@@ -99,7 +99,8 @@ def _pid(policy: TaskPolicy) -> Iterator[str]:
             yield f"  further terms: {_sum(terms, distances + [f'd({n})' for n in names])}"
         if pid.guard[:, j].any():
             guarded = _sum(pid.guard[:, j] * radius / widths, distances)
-            low, high = radius * pid.guard_low[j], radius * pid.guard_high[j]
+            low = radius * pid.guard_low[j]
+            high = radius * pid.guard_high[j]
             yield f"  near a limit, I's change plus {guarded} stays from {low:.7g} to {high:.7g}"
 
 

@@ -40,7 +40,7 @@ def start(run: Run) -> str:
     latest = state["results"]["policies"]["latest"]
     if latest["loop"]:
         raise BadInput(
-            f"init_from: {source.path} corrects a task's PID, so no run can start from it."
+            f"init_from: {source.path} corrects a task's PID or LQG, so no run can start from it."
         )
     if not (state["learner"]["updates"] or saved["init_from"]):
         raise BadInput(f"init_from: {source.path} has made no updates yet. Let it train first.")
