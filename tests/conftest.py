@@ -73,6 +73,7 @@ def quick_tuning():
         mock.patch("rltrain.control.selection.TRIALS", 2),
         mock.patch("rltrain.control.selection.LAST_TRIES", ((0.0, 1), (0.15, 1))),
         mock.patch("rltrain.control.settling.DURATIONS", 6),
+        mock.patch("rltrain.control.margins.GRID_INTERVALS", (6,)),
         mock.patch.multiple("rltrain.control.scorer", FAST_EPISODES=16, SLOW_EPISODES=6),
     ):
         yield

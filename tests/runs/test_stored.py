@@ -135,7 +135,9 @@ def test_a_run_acts_as_it_did_and_resumes_to_where_its_release_took_it(version, 
 
 
 @pytest.mark.parametrize(("version", "name"), RUNS)
-def test_a_run_is_evaluated_and_exported_without_being_changed(version, name, cli):
+def test_a_run_is_evaluated_and_exported_without_being_changed(version, name, cli, monkeypatch):
+    monkeypatch.setattr("rltrain.control.scorer.SLOW_EPISODES", 6)  # A task's review is brief.
+    monkeypatch.setattr("rltrain.control.margins.GRID_INTERVALS", (2,))
     before = files(name)
     if name == "td3-bc":  # It has no environment of its own, and so no best policy.
         assert "return" in cli("eval", name, "episodes=1", "env=Pendulum-v1").out
