@@ -8,6 +8,7 @@ from unittest import mock
 
 import forking
 import pytest
+import quick_hydra
 import torch
 from joblib.externals.loky.backend import context as loky_context
 
@@ -44,6 +45,12 @@ def _with_usual_signals():
 def _without_waiting_for_the_disk():
     """A tiny run syncs some 30 times, which only a power cut could tell from not syncing."""
     with mock.patch("os.fsync", lambda descriptor: None):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _with_quick_hydra():
+    with quick_hydra.installed():
         yield
 
 

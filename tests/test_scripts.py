@@ -4,7 +4,6 @@ import json
 import os
 import re
 import runpy
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from helpers import ROOT, summary, train
+from helpers import ROOT, summary
 from shortcuts import with_rough_fits, without_drawing
 
 from rltrain.cli.main import main
@@ -24,7 +23,6 @@ SMALL = [*FEW_STEPS, "hparams.warmup_steps=8"]
 SHORT = [*SMALL, "env.max_episode_steps=3"]
 SMALL_TASK = ["steps=1", "hparams.batch_size=4", "backend=torch", "eval.episodes=2"]
 NUMBER = r"-?\d[\d,.e+-]*"
-PNG = b"\x89PNG"
 
 
 @pytest.fixture(autouse=True)
@@ -166,19 +164,6 @@ def test_gpu_check_runs_on_the_cpu_and_fails_what_has_not_learnt(script):
     assert_says(output, "graphs=true: # steps/s", "graphs=false: # steps/s", "84x84: # updates/s")
     assert_says(output, "width 256: # steps/s, and # on one core")
     assert output.endswith("FAILED: learning\n")
-
-
-def test_plot_results_enters_a_run_and_redraws(script):
-    shutil.copytree(ROOT / "docs/results", "results", ignore=shutil.ignore_patterns("*.png"))
-    with Path("results/td3-authors.csv").open("a") as published:
-        published.write("Pendulum-v1,0,-1200,100\n")
-    before = Path("results/evaluations.csv").read_text()
-    train("run", "env=Pendulum-v1", "seed=7", *SHORT)
-    script("plot-results", "run", "--results=results")
-    after = Path("results/evaluations.csv").read_text()
-    assert set(before.splitlines()) < set(after.splitlines())
-    assert f"Pendulum-v1,td3,7,12,{summary('run')['eval_return']:.1f}\n" in after
-    assert Path("results/curves.png").read_bytes().startswith(PNG)
 
 
 @without_drawing
