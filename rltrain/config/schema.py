@@ -58,7 +58,7 @@ class AnyAlgo:
     critics: Count = fixed()
     """The number of critics. `hparams.min_q` says how the target combines them."""
     _target_: str | None = fixed(earlier=None)
-    """[Your own agent](own-algorithm.md)."""
+    """The class of [your own agent](own-algorithm.md)."""
     kwargs: dict[str, Any] = adjustable(earlier={})
     """Your agent's own keys, which are set as `algo.NAME`."""
 
@@ -66,7 +66,7 @@ class AnyAlgo:
 @dataclass(frozen=True)
 class TD3Family(AnyAlgo):
     policy_delay: Count = adjustable()
-    """The critic updates for each update of the actor, and of TD3's targets."""
+    """The number of critic updates for each update of the actor and of TD3's target networks."""
     target_noise: NonNegative = adjustable()
     """The standard deviation of the smoothing noise on the target action."""
     target_noise_clip: NonNegative = adjustable()
@@ -82,7 +82,8 @@ class TD3Algo(TD3Family):
 class TD3BCAlgo(TD3Family):
     name: Literal["td3_bc"] = fixed()
     alpha: NonNegative = adjustable()
-    """The weight of Q against the logged action."""
+    """The weight of Q against the logged action. `auto` gives 2.5, or 0.1 with
+    `hparams.reward_scale=auto`."""
 
 
 @dataclass(frozen=True)
@@ -95,12 +96,12 @@ class TD7Algo(TD3Family):
     critic_activation: Activation = fixed()
     """The activation in the critics and the encoder; the actor uses `network.activation`."""
     target_every: Count = fixed()
-    """Updates between hard copies of the targets."""
+    """The number of updates between hard copies of the target networks."""
     policy_checkpoints: bool = fixed()
-    """Evaluate and save the best policy so far rather than the live one. Updates then wait for an
-    episode's end, or 10,000 steps; those of a last, unfinished episode are not made."""
+    """Whether the best policy so far is evaluated and saved, rather than the current one. Updates
+    then wait for an episode's end or 10,000 steps, so a last, unfinished episode gets none."""
     checkpoint_episodes: Count = fixed()
-    """The episodes that assess a policy late in training; before that, one episode does."""
+    """The episodes that assess a policy late in training. Before that, one episode does."""
     checkpoint_after: Whole = fixed()
     """The update from which `algo.checkpoint_episodes` applies."""
     checkpoint_reset: Rate = fixed()
@@ -126,7 +127,7 @@ class SACAlgo(SACFamily):
 class XQCAlgo(SACFamily):
     name: Literal["xqc"] = fixed()
     critic_width: Count = fixed()
-    """The width of the critics' layers, which are as many as the actor's."""
+    """The width of the critics' layers. They have as many layers as the actor."""
     atoms: Annotated[int, within(2, 255)] = fixed()
     """The atoms of a critic's distribution."""
 
@@ -159,46 +160,47 @@ Algo = TD3Algo | TD3BCAlgo | TD7Algo | SACAlgo | XQCAlgo | DrQv2Algo | APGAlgo
 @dataclass(frozen=True)
 class Env:
     id: str = fixed()
-    """Set by `env=`. An id, `module:Id`, or `module:name` of a class or function."""
+    """The environment, which `env=` sets: a Gymnasium id, `module:Id`, or `module:name` for a class
+    or a function."""
     kwargs: dict[str, Any] = adjustable()
-    """Passed to the environment as plain Python values."""
+    """The environment's keyword arguments, which are set as `env.kwargs.NAME`."""
     max_episode_steps: Count | None = adjustable()
-    """Replaces the registered time limit."""
+    """A time limit that replaces the registered one."""
     wrappers: list[str | UserClass] = fixed()
-    """Innermost first: `module.Class`, or `{_target_: module.Class, ...}` with arguments."""
+    """Gymnasium wrappers, innermost first. Each is `module.Class`, or `{_target_: module.Class,
+    ...}` with arguments."""
     train_kwargs: dict[str, Any] = adjustable(earlier={})
-    """Merged over `env.kwargs` in training only."""
+    """Keyword arguments that override `env.kwargs` in training, but not in evaluation."""
     train_wrappers: list[str | UserClass] = fixed(earlier=[])
-    """Added outside `env.wrappers` in training only."""
+    """Wrappers that go around `env.wrappers` in training, but not in evaluation."""
     history: Annotated[int, within(0, 100)] = fixed(earlier=0)
-    """The policy also sees the [last N steps](environments.md#delays-and-unmeasured-speeds), up to
-    100."""
+    """The number of [past steps](environments.md#delays-and-unmeasured-speeds) that the policy also
+    sees, up to 100."""
     critic_only: list[str] = fixed(earlier=[])
-    """[Parts of a `Dict`](environments.md#help-that-only-training-gets) that only the critics
-    see."""
+    """The [parts of a `Dict` observation](environments.md#help-that-only-training-gets) that only
+    the critics see."""
     keep_info: list[str] = fixed(earlier=[])
-    """Numbers from `info` that replay keeps for [your agent](own-algorithm.md); `a/b` is a nested
-    one."""
+    """The numbers from `info` that the replay buffer keeps for [your agent](own-algorithm.md).
+    `a/b` names a nested one."""
     pixels: Annotated[int, within(12, 1_024)] | None = fixed(earlier=None)
-    """Observe [the rendered picture](pixels.md), at this size."""
+    """If set, the observation is [the rendered image](pixels.md), at this size."""
     frames: Annotated[int, within(1, 100)] = fixed(earlier=1)
-    """Pictures that the policy sees at once."""
+    """The number of images that the policy sees at once."""
     action_repeat: Annotated[int, within(1, 1_000)] = fixed(earlier=1)
-    """Repeats each action for this many steps."""
+    """The number of simulator steps for which each action is repeated."""
     action_low: float | list[Any] | None = fixed()
-    """Narrows the action space from below: one number, or one for each dimension."""
+    """A lower bound that narrows the action space: one number, or one for each dimension."""
     action_high: float | list[Any] | None = fixed()
-    """Narrows the action space from above, in the same way."""
+    """An upper bound, in the same form."""
     success: Literal["last", "any"] = adjustable(earlier="last")
-    """An episode succeeds if `info` says so at its `last` step, or at `any`."""
+    """Whether an episode succeeds if `info` says so at its `last` step, or at `any` step."""
     on_error: Literal["stop", "skip_episode"] = operational(earlier="stop")
-    """Or `skip_episode`: [go on past a simulator's
-    failure](environments.md#when-the-simulator-fails)."""
+    """What happens [when the simulator fails](environments.md#when-the-simulator-fails): `stop` or
+    `skip_episode`."""
     num_envs: Annotated[int, within(1, 4_096)] = fixed()
-    """The environments that step together, each with its own noise: separate ones, or [a vector
-    environment](batches.md)."""
+    """The number of [environments that step together](vector-environments.md), up to 4,096."""
     subprocess: bool = operational()
-    """Step each environment in a process of its own."""
+    """Whether each environment runs in a process of its own. That allows 512 of them at most."""
     # control/task.py reads a control task's keys. Its bases are tuned for them, so none can change.
     plant: str | None = fixed(earlier=None)
     """A [task file's](task-file.md) key, as are `env.output`, `env.dt`, `env.duration`,
@@ -232,17 +234,17 @@ class Env:
 @dataclass(frozen=True)
 class Network:
     hidden: Widths = fixed()
-    """Widths of the hidden layers."""
+    """The widths of the hidden layers, in the actor and in each critic."""
     activation: Activation = fixed()
     """`relu`, `elu`, `tanh`, `silu`, `gelu` or `leaky_relu`."""
     layer_norm: bool = fixed()
-    """Layer norm before each hidden activation."""
+    """Whether each hidden layer has layer normalisation before its activation."""
     critic_layer_norm: bool = fixed(earlier=False)
-    """Layer norm in the critics alone."""
+    """Whether the critics alone have layer normalisation."""
     normalize_obs: bool = fixed()
-    """[Standardises observations](choosing.md#presets)."""
+    """Whether observations are [standardised](choosing.md#scaling)."""
     actor: UserClass | None = fixed()
-    """[Your own class](own-algorithm.md#your-own-network), in place of the shape above."""
+    """[Your own class](own-algorithm.md#your-own-network) for the actor."""
     critic: UserClass | None = fixed()
     """Your own class for the critics."""
 
@@ -254,63 +256,80 @@ class Network:
 @dataclass(frozen=True)
 class Hparams:
     gamma: Discount = fixed()
-    """The discount factor."""
+    """The discount factor. `auto` gives 1 - 5 / the episode's length, within 0.95 to 0.99. Without
+    a time limit or a log, up to three random episodes show that length."""
     tau: Rate = adjustable()
-    """The share by which the target networks move towards the live ones."""
+    """The share by which each target network moves towards its online network at an update."""
     batch_size: Count = adjustable()
-    """The transitions in an update; with `algo=apg`, the closed-loop simulations."""
+    """The transitions in a minibatch, or with `algo=apg` the simulated episodes. `auto` gives 64
+    with several updates a step, and otherwise 128. With many environments it gives 128, but 256
+    once `hparams.update_every` is 16, and 512 once that is 128."""
     buffer_size: Count = fixed()
-    """The most transitions that replay holds; no more are allocated than the run fills."""
+    """The capacity of the replay buffer. `auto` gives a third of `steps`, up to a million. It gives
+    at least 100 episodes of the length that gamma stands for, and 250 steps for each
+    environment."""
     recency: NonNegative = fixed(earlier=0.0)
-    """A transition is drawn in proportion to its rank, from the oldest, to this power. 0 is
-    uniform."""
+    """The bias of sampling towards new transitions. A transition's probability is its rank, counted
+    from the oldest, to this power, so 0 is uniform. `auto` gives 2, but 0 with LAP, images or a log
+    alone."""
     actor_lr: Positive = adjustable()
-    """Adam's learning rate for the actor."""
+    """Adam's learning rate for the actor. `auto` gives 1e-3, or 1e-4 with `init_from`."""
     critic_lr: Positive = adjustable()
-    """Adam's learning rate for the critics."""
+    """Adam's learning rate for the critics. `auto` gives 2e-3 for TD3 and otherwise 1e-3, or 3e-4
+    with `init_from`."""
     actor_weight_decay: NonNegative = adjustable()
     """An L2 penalty on the actor's weights, as in `torch.optim.Adam`."""
     critic_weight_decay: NonNegative = adjustable()
     """The same penalty on the critics' weights."""
     warmup_steps: Whole = fixed()
-    """Steps with random actions and no updates."""
+    """The first steps, which have random actions and no updates. `auto` gives a twentieth of
+    `steps`, up to 10,000 or, if that is more, 50 for each environment."""
     critic_warmup: Whole = fixed(earlier=0)
-    """The first updates, which train only the critics."""
+    """The first updates, which train only the critics. `auto` gives 0. With `init_from` it gives 2
+    / tau / (1 - gamma^n), up to 10,000 or a third of the run."""
     update_every: Count = adjustable()
-    """Steps between rounds of updates."""
+    """The number of steps between rounds of updates. `auto` gives 1. With many environments it
+    gives a quarter of their number, or less if the run would have under 10,000 updates."""
     updates_per_step: Count = adjustable()
-    """Updates in each round."""
+    """The number of updates in each round. `auto` gives 2 for TD3, DDPG, SAC and XQC, but 1 for the
+    others or with many environments."""
     n_step: Count = fixed()
-    """Rewards summed before bootstrapping; 1,000 at most with a log or pictures."""
+    """The number of rewards that are summed before bootstrapping, up to 1,000 with a log or images.
+    `auto` gives 3, or 1 with HER."""
     min_q: Literal["always", "after_termination"] = fixed(earlier="always")
-    """When the smallest of the critics' values counts. With `after_termination`, their mean counts
-    until an episode has terminated."""
+    """When the target takes the minimum of the critics: `always`, or `after_termination`, which
+    takes their mean until some episode has terminated. `auto` gives the second for TD3, SAC and
+    XQC, unless they learn from a log."""
     reward_scale: Positive | Literal["auto"] = fixed(earlier=1.0)
-    """A factor on rewards inside the learner, or [`auto`](choosing.md#presets)."""
+    """A factor on the rewards inside the learner, or [`auto`](choosing.md#scaling)."""
     lr_schedule: Literal["constant", "linear", "cosine"] = adjustable(earlier="constant")
-    """`linear` and `cosine` lower every rate between the end of warm-up and `steps`."""
+    """The learning rates' schedule: `constant`, or a `linear` or `cosine` decay from the end of
+    warm-up to `steps`."""
     final_lr_share: Fraction = adjustable(earlier=0.0)
-    """The share of each rate that is left at the end of that schedule."""
+    """The share of each learning rate that is left at the end of that decay."""
     max_grad_norm: Positive | None = adjustable(earlier=None)
-    """Shrinks each optimiser's gradient to this length at most."""
+    """The norm at which each optimiser's gradient is clipped."""
     tanh_penalty: NonNegative = adjustable(earlier=0.0)
-    """The weight, in TD3's or DDPG's actor loss, of the mean squared output before the tanh."""
+    """The weight, in the actor's loss, of its mean squared output before the tanh. `auto` gives
+    0.003 for the built-in actor of TD3 and DDPG, and otherwise 0."""
     smoothness: NonNegative = fixed(earlier=0.0)
     """The weight, in the actor's loss, of the mean squared change of its action between successive
-    observations. Actions count in [-1, 1], and Q with the reward scale."""
+    observations. Actions count in [-1, 1], and Q is in scaled rewards."""
     cloning: NonNegative = adjustable(earlier=0.0)
-    """The weight, in the actor's loss and relative to the size of Q, of its squared distance from
-    the batch's actions. It fades to 0 over 100,000 updates."""
+    """The weight of behaviour cloning in the actor's loss, relative to the size of Q. It fades to 0
+    over 100,000 updates. `auto` gives 0. With `init_from` it gives 0.5 if the critics carry over,
+    and otherwise 10."""
 
 
 @dataclass(frozen=True)
 class _Noise:
     sigma: NonNegative = adjustable()
-    """The noise's standard deviation, for actions that are scaled to [-1, 1]."""
+    """The noise's standard deviation, for actions that are scaled to [-1, 1]. `auto` gives 0.6, but
+    0.3 on a real machine and 0.1 with `init_from`."""
     final_sigma: NonNegative | None = adjustable()
     """The value at which a linear decay of `noise.sigma` ends."""
     decay_steps: Count | None = adjustable()
-    """The steps that the decay takes, from the end of warm-up."""
+    """The length of that decay, from the end of warm-up. `auto` gives the rest of the run."""
 
 
 @dataclass(frozen=True)
@@ -322,9 +341,9 @@ class Noise(_Noise):
 class OUNoise(_Noise):
     name: Literal["ou"] = fixed()
     theta: Positive = fixed()
-    """The pull towards zero."""
+    """The rate at which the Ornstein-Uhlenbeck process returns to zero."""
     dt: Positive = fixed()
-    """The time step."""
+    """The time step of that process."""
 
 
 @dataclass(frozen=True)
@@ -343,7 +362,8 @@ class LAPReplay:
 class HERReplay:
     name: Literal["her"] = fixed()
     goals: Annotated[int, within(1, 1_000)] = fixed()
-    """Relabelled copies stored for each step. They count towards `hparams.buffer_size`."""
+    """The relabelled transitions that are stored for each step. They count towards
+    `hparams.buffer_size`."""
 
 
 AnyReplay = UniformReplay | LAPReplay | HERReplay
@@ -352,31 +372,30 @@ AnyReplay = UniformReplay | LAPReplay | HERReplay
 @dataclass(frozen=True)
 class Data:
     path: str | None = adjustable(earlier=None)  # A checksum guards the log's contents.
-    """[A log](logs.md)."""
+    """The [log](logs.md) to learn from."""
     share: Rate = adjustable(earlier=0.5)
-    """The share of each batch that is drawn from `data.path`."""
+    """The share of each minibatch that is drawn from `data.path`."""
     past_actions: bool | Literal["auto"] = fixed(earlier=True)
     """Whether a policy that learns from a log alone [sees the actions in its
-    history](logs.md#learn-from-the-logs-actions)."""
+    history](logs.md#learn-from-the-logs-actions). With the default, `auto`, the log decides."""
     observation: list[ColumnName] | ColumnName | None = fixed(earlier=None)
-    """The [columns](formats.md#logs) that the controller sees. null is `observation_0` and so
-    on."""
+    """The [columns](formats.md#logs) that the policy sees. null means `observation_0` and so on."""
     action: list[ColumnName] | ColumnName | None = fixed(earlier=None)
-    """The columns that the controller sets. null is `action_0` and so on."""
+    """The columns that the policy sets. null means `action_0` and so on."""
     reward: ColumnName | None = fixed(earlier=None)
-    """The reward's column, or a formula for it. null is `reward`."""
+    """The reward's column, or a formula for the reward. null means `reward`."""
     episode: ColumnName | None = fixed(earlier=None)
-    """The column that marks a new episode. null finds one of this name, as for the next two."""
+    """The column that marks a new episode. null means `episode`, if there is one."""
     terminated: ColumnName | None = fixed(earlier=None)
-    """The column that marks the task's end."""
+    """The column that marks a termination. null means `terminated`, if there is one."""
     truncated: ColumnName | None = fixed(earlier=None)
-    """The column that marks a time limit."""
+    """The column that marks a time limit. null means `truncated`, if there is one."""
     time: ColumnName | None = fixed(earlier=None)
-    """The clock's column, or `none`. null finds it, or asks."""
+    """The column with the time, or `none`. With null, rltrain looks for it."""
     next_observation: list[ColumnName] | ColumnName | None = fixed(earlier=None)
     """The columns that hold each row's successor, so that rows may be in any order."""
     missing: list[float | str] = fixed(earlier=[])
-    """Values that mean a gap, such as -9999."""
+    """The values that mean a gap, such as -9999."""
     encoding: str | None = fixed(earlier=None)
     """The text's encoding, if it is not UTF-8, UTF-16 or Windows-1252."""
 
@@ -384,20 +403,24 @@ class Data:
 @dataclass(frozen=True)
 class Eval:
     every: Count = adjustable()
-    """Steps between evaluations; there is one more at the end."""
+    """The steps between evaluations. A run also ends with one. `auto` gives 5,000, or with many
+    environments the steps of 5,000 updates."""
     episodes: Annotated[int, within(0, MOST_EPISODES)] = adjustable()
-    """0 turns evaluation off."""
+    """The episodes in an evaluation. 0 turns evaluation off."""
     interim_steps: Count | None = operational(earlier=None)
-    """Before the last, an evaluation [ends early](curves.md#evaluation) once it has played this
-    many steps and two episodes."""
+    """An evaluation before the last [ends early](curves.md#evaluation), once it has played this
+    many steps and two episodes. `auto` gives 2,000, or null if you set `eval.every`,
+    `eval.episodes` or a baseline."""
     seed: Whole = adjustable()
-    """Episode i is reset with this plus i, whatever `seed` is."""
+    """The reset seed of the first evaluation episode. Later episodes count up from it, whatever
+    `seed` is."""
     max_steps: Count = adjustable()
-    """Cuts evaluation episodes that have no time limit."""
+    """The step at which an evaluation episode is cut, if it has no time limit."""
     video: bool = operational()
-    """A GIF in TensorBoard at each evaluation (`video` extra)."""
+    """Whether each evaluation adds a GIF to TensorBoard. It needs the `video` extra."""
     baseline: str | None = operational(earlier=None)
-    """[A controller](commands.md#eval) to score beside the run; a task has `pid` and `lqg`."""
+    """A [baseline controller](commands.md#eval) to score beside the policy. A task has `pid` and
+    `lqg`."""
 
     def interim_episodes(self, length: float) -> int:
         """Returns how many episodes of this mean length an evaluation before the last one plays."""
@@ -409,25 +432,27 @@ class Eval:
 @dataclass(frozen=True)
 class Checkpoint:
     every: Whole = operational()
-    """Steps between checkpoints, 10 minutes at most; 0 saves only at the end and on signals."""
+    """The steps between checkpoints, which also come every 10 minutes. 0 saves only at the end and
+    on signals. `auto` gives 50,000, or with many environments the steps of that many updates."""
     replay_episode: bool = operational()
-    """On resuming, repeat the episode in progress for as long as the environment repeats itself."""
+    """Whether a resume restores the episode in progress, by repeating its actions."""
     keep_policies: bool = operational(earlier=False)
-    """Keep the policy of every evaluation."""
+    """Whether the policy of every evaluation is kept."""
 
 
 @dataclass(frozen=True)
 class Log:
     every: Count = operational()
-    """Steps that each point in TensorBoard averages."""
+    """The steps that each point in TensorBoard averages. `auto` gives 1,000, or with many
+    environments the steps of that many updates."""
     to: list[Literal["wandb", "mlflow"]] = operational(earlier=[])
-    """[Trackers](sweeps.md#trackers): `wandb`, `mlflow`."""
+    """The [trackers](sweeps.md#trackers) to log to: `wandb`, `mlflow` or both."""
     notes: str | None = operational(earlier=None)
-    """Text for TensorBoard and the trackers."""
+    """Your notes, for TensorBoard and the trackers."""
     label: str | None = operational(earlier=None)
-    """The setting's name in reports; `+experiment=NAME` sets it."""
+    """The name of this setting in reports. `+experiment=NAME` sets it."""
     preset: str | None = operational(earlier=None)
-    """Whose settings the run starts from. Reports put this after the algorithm's name."""
+    """The preset's name, which reports put after the algorithm's."""
 
 
 @dataclass(frozen=True)
@@ -443,32 +468,34 @@ class Settings:
     checkpoint: Checkpoint
     log: Log
     init_from: str | None = fixed(earlier=None)
-    """[Start from another run](logs.md#start-from-another-run)."""
+    """The folder of [a run to start from](logs.md#start-from-another-run)."""
     steps: Count = ending()
-    """Transitions in all; updates with `td3_bc` and `apg`."""
+    """The run's length in transitions, over all environments. With `algo=td3_bc` or `algo=apg` it
+    counts updates."""
     stop_at_return: float | None = ending()
-    """End once an evaluation reaches this."""
+    """The evaluation return at which the run ends early."""
     callbacks: list[str | UserClass] = ending(earlier=[])
     """[Your classes](python.md#callbacks) that see episodes and evaluations: `module.Class`, or
     `{_target_: module.Class, ...}` with arguments."""
     seed: Whole = fixed()
-    """Decides weights, noise, sampling and training episodes."""
+    """The seed of the weights, the noise, the sampling and the training episodes."""
     device: Annotated[str, Rule("auto, cpu, cuda, cuda:N or mps", _is_device)] = operational()
     """[`auto`](performance.md#gpu), `cpu`, `cuda`, `cuda:N` or `mps`."""
     precision: Literal["auto", "fp32", "bf16"] = adjustable()
-    """`auto` (which is fp32), `fp32` or `bf16`; see [performance](performance.md#precision)."""
+    """`fp32`, [`bf16`](performance.md#precision), or `auto`, which is fp32."""
     threads: Annotated[int, within(1, 1_024)] = operational()
-    """CPU threads for the update. With the native backend, their number changes no result."""
+    """The CPU threads for the update. With the native backend, their number changes no result."""
     backend: Literal["auto", "native", "torch"] = operational(earlier="auto")
     """How the CPU runs an update: `native` [compiles](performance.md#the-compiler) it, and `torch`
-    calls torch. `auto` is native, except with pictures or `graphs=false`."""
+    calls torch. `auto` is native, except with images or `graphs=false`."""
     graphs: bool = operational()
-    """Trace the update once and run the compiled graph; false is for debugging."""
+    """Whether the update is traced once and then run as a compiled graph. false is for
+    debugging."""
     out: str | None = operational()
-    """The run's or the sweep's [folder](configuration.md#folders); null makes a new one under
+    """The run's or the sweep's [folder](configuration.md#folders). null makes a new one under
     `outputs/`."""
     jobs: Jobs = operational()
-    """The runs of a sweep that go at a time."""
+    """The number of a sweep's runs that train at the same time."""
     own: dict[str, Any] = fixed(earlier={})
     """[Your own keys](configuration.md#your-own-keys), which are set as `+NAME=VALUE`."""
     auto: list[str] | None = operational(earlier=None)
