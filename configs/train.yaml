@@ -1,6 +1,6 @@
-# Every key, with the TD3 author's values. A group's files hold only what they change, and
-# docs/keys.md explains each key. Later entries of this list win, and the command line
-# wins over them all.
+# Every key, with the values of the TD3 authors' code. A group's files hold only the keys that they
+# change, and docs/keys.md explains each key. Later entries of the defaults list override earlier
+# entries, and the command line overrides them all.
 defaults:
   - _self_
   - network: default
@@ -10,7 +10,7 @@ defaults:
   - algo: td3
   - env: Pendulum-v1
   - preset: default
-  - optional by_algo: ${preset}_${algo}  # where a preset means something else to an algorithm
+  - optional by_algo: ${preset}_${algo}  # a preset's values for one algorithm
   - tune: null
 
 algo:
@@ -39,7 +39,7 @@ env:
   action_high: null
   success: last
   on_error: stop
-  num_envs: null  # 16 with preset=task, unless the plant is Gymnasium's, and otherwise 1
+  num_envs: null  # 16 with preset=task, unless the plant is a Gymnasium environment; otherwise 1
   subprocess: false
   plant: null
   output: null

@@ -1,4 +1,4 @@
-"""A plant as a Gymnasium class that is not registered, and two PID controllers for it.
+"""A Gymnasium environment that is not registered, and two PID controllers for it.
 
 A geared DC servo: 20 ms sampling, a two-sample actuator delay, an unknown load, and only a noisy
 position measured. motor.yaml is the same servo as a control task.
@@ -62,7 +62,7 @@ class Motor(gym.Env):
 
 
 class PID:
-    """A PID controller, tuned by differential evolution on this plant's return.
+    """A PID controller, tuned by differential evolution on this environment's return.
 
     `band` limits the error that is integrated.
     """

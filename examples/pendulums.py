@@ -1,4 +1,4 @@
-"""Gymnasium's Pendulum-v1 as a NumPy batch.
+"""Gymnasium's Pendulum-v1 as a vector environment in NumPy.
 
 rltrain env=pendulums:Pendulums env.num_envs=256 steps=1e6
 """

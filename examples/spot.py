@@ -1,4 +1,4 @@
-"""A camera task: push a red spot to the middle of a 32x32 picture. Nothing else is observed."""
+"""A camera task: push a red spot to the middle of a 32x32 image. Nothing else is observed."""
 
 import gymnasium as gym
 import numpy as np
@@ -7,7 +7,7 @@ GRID = np.linspace(-1, 1, 32)
 
 
 class Spot(gym.Env):
-    """obs = a colour picture, action = the spot's velocity. The reward is minus its distance."""
+    """obs = a colour image, action = the spot's velocity. The reward is minus its distance."""
 
     observation_space = gym.spaces.Box(0, 255, (32, 32, 3), np.uint8)
     action_space = gym.spaces.Box(-1.0, 1.0, (2,), np.float32)

@@ -1,6 +1,6 @@
 """TQC (Kuznetsov et al., 2020): SAC whose critics give quantiles, of which the top are dropped.
 
-Dropping them takes the place of SAC's minimum. Run it with algo=sac algo._target_=tqc.TQC.
+Dropping the top quantiles replaces SAC's minimum. Run TQC with algo=sac algo._target_=tqc.TQC.
 """
 
 import torch
@@ -26,7 +26,7 @@ class TQC(SAC):
         quantiles = self.critics.outputs(batch.obs, batch.action)  # [critics, batch, quantiles]
         with torch.no_grad():
             gaps = self.target_quantiles(batch)[:, None, :] - quantiles[..., None]
-            # The slope of the quantile Huber loss, which is cheaper to write than to derive.
+            # The quantile Huber loss's gradient is written out, since autograd's costs more.
             pull = gaps.clamp(-1, 1)
             up = pull.clamp(min=0).mean(dim=3)
             down = pull.clamp(max=0).mean(dim=3)

@@ -1,5 +1,6 @@
 # @package _global_
-# Analytic policy gradients, through the model of a task's plant. `steps` counts updates.
+# Analytic policy gradients: backpropagation through the model of a task file's plant.
+# `steps` counts updates.
 algo:
   name: apg
   critics: null

@@ -1,4 +1,4 @@
-# Lillicrap et al. (2016): TD3 with one critic, no delay and no target smoothing.
+# Lillicrap et al. (2016): TD3 with one critic, no policy delay and no target policy smoothing.
 name: ddpg
 critics: 1
 policy_delay: 1

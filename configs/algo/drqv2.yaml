@@ -1,6 +1,7 @@
 # @package _global_
-# Yarats et al. (2021), with the settings of their easy tasks. They stand here, and not in options,
-# because an environment's tuned options are for its vector observations.
+# Yarats et al. (2021), with the hyperparameters of their easy tasks. The values are set here, and
+# not through network= and hparams=, because an environment's file tunes those groups for vector
+# observations.
 algo:
   name: drqv2
   critics: 2

@@ -1,5 +1,5 @@
 # @package _global_
-# Haarnoja et al. (2018). It has no smoothing, and its actor samples its own noise.
+# Haarnoja et al. (2018). SAC has no target policy smoothing, and its actor samples its own noise.
 algo:
   name: sac
   critics: 2

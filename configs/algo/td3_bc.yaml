@@ -1,5 +1,5 @@
 # @package _global_
-# Fujimoto and Gu (2021). It plays nothing, so `steps` counts updates.
+# Fujimoto and Gu (2021). TD3+BC learns offline from a log, so `steps` counts updates.
 algo:
   name: td3_bc
   alpha: auto  # the paper's 2.5 with preset=paper, and 0.1 where rewards are scaled

@@ -1,6 +1,7 @@
 # @package _global_
-# Palenicek et al. (2025), at a size for one core; preset=paper gives theirs. The values stand here,
-# and not in options, because an environment's tuned options are for TD3.
+# Palenicek et al. (2025), at a size for one CPU core; preset=paper gives the authors' size.
+# The values are set here, and not through network= and hparams=, because an environment's file
+# tunes those groups for TD3.
 algo:
   name: xqc
   critics: 2

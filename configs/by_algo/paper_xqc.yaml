@@ -1,5 +1,5 @@
 # @package _global_
-# The authors' settings for algo=xqc, which preset=paper takes.
+# The authors' hyperparameters, which apply with algo=xqc preset=paper.
 algo:
   critic_width: 512
   atoms: 101
@@ -15,7 +15,7 @@ hparams:
   batch_size: 256
   actor_lr: 3e-4
   critic_lr: 3e-4
-  final_lr_share: 0.1  # The rates end at 3e-5.
+  final_lr_share: 0.1  # The learning rates end at 3e-5.
   warmup_steps: 5_000
   update_every: 1
   n_step: 1

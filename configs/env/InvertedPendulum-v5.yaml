@@ -6,6 +6,6 @@ defaults:
 env:
   id: InvertedPendulum-v5
 steps: 50_000
-stop_at_return: 1000  # trained on past this, the return often collapses for a while
+stop_at_return: 1000  # With more training after this, the return often collapses for a while.
 eval:
   episodes: 20

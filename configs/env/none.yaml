@@ -1,5 +1,5 @@
 # @package _global_
-# For a log that comes without a simulator.
+# For offline training on a log that has no environment.
 env:
   id: none
 eval:

@@ -17,7 +17,7 @@ hparams:
   critic_lr: auto
   lr_schedule: linear
 
-# These stand here, and not in the preset's own file, so that algo=ddpg still beats them.
+# These keys are set here, and not in the preset's own file, so that algo=ddpg overrides them.
 algo:
   target_noise: 0.1
   target_noise_clip: 0.25

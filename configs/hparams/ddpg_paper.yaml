@@ -1,5 +1,5 @@
 # @package _global_
-# The DDPG paper's settings; use with network=paper noise=ou.
+# The DDPG paper's hyperparameters; use with network=paper noise=ou.
 hparams:
   actor_lr: 1e-4
   critic_lr: 1e-3

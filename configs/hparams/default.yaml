@@ -1,5 +1,5 @@
 # @package _global_
-# The TD3 author's current code. The values are in train.yaml.
+# The hyperparameters of the TD3 authors' current code. The values are in train.yaml.
 hparams: {}
 
 log:

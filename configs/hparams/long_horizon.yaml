@@ -1,5 +1,5 @@
 # @package _global_
-# For small tasks whose reward comes late: it travels back five steps at a time.
+# For small tasks with delayed rewards, which 5-step returns propagate faster.
 hparams:
   actor_lr: 5e-4
   critic_lr: 1e-3

@@ -1,6 +1,6 @@
 # @package _global_
-# The settings behind the TD3 paper's curves; use with network=paper.
-# The paper warms up for 10,000 steps on HalfCheetah and Ant.
+# The hyperparameters behind the TD3 paper's curves; use with network=paper.
+# The paper's warm-up is 10,000 steps on HalfCheetah and Ant.
 hparams:
   actor_lr: 1e-3
   critic_lr: 1e-3

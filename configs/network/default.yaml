@@ -1,1 +1,1 @@
-# The TD3 author's current code. The values are in train.yaml.
+# The networks of the TD3 authors' current code. The values are in train.yaml.

@@ -1,4 +1,4 @@
-# As network=auto, for easier tasks: a third of its size, with ReLU.
+# A smaller network=auto with ReLU, for easier tasks.
 hidden: [64, 64]
 critic_layer_norm: true
 normalize_obs: true

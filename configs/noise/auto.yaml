@@ -1,4 +1,4 @@
-# Chosen by preset=auto: wide pink noise that fades out.
+# Chosen by preset=auto: strong pink noise that decays to almost 0.
 name: pink
 sigma: auto
 final_sigma: 0.02

@@ -1,4 +1,4 @@
-# Wide pink noise that narrows, for tasks where only long pushes find the reward.
+# Strong pink noise that decays, for tasks where only sustained actions find the reward.
 name: pink
 sigma: 1.0
 final_sigma: 0.3

@@ -1,4 +1,4 @@
-# Pink noise and repeated random actions, which both fade out.
+# Pink noise and repeated random actions, which both decay.
 name: holding
 sigma: 0.3
 final_sigma: 0.02

@@ -1,8 +1,8 @@
 # @package _global_
-# One setting for every task, whatever its units. docs/results.md has what it scores.
+# One set of hyperparameters for every environment, in any units. docs/results.md has the scores.
 defaults:
   - override /network: auto
   - override /hparams: auto
   - override /noise: auto
 
-stop_at_return: null  # The falling learning rate does its best work at the end.
+stop_at_return: null  # The policy improves until the learning rate has fully decayed.

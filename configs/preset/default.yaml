@@ -1,3 +1,3 @@
 # @package _global_
-# Stands for preset=auto, unless the environment has a file or is one of Gymnasium's MuJoCo tasks.
-# rltrain/config/compose.py decides that.
+# Stands for preset=auto, unless the environment has a file in env/ or is one of Gymnasium's MuJoCo
+# tasks. rltrain/config/compose.py has the full rule.

@@ -1,5 +1,5 @@
 # @package _global_
-# The authors' settings, in place of those in an environment's file. The values are in train.yaml.
+# The authors' hyperparameters, which override an environment's file. The values are in train.yaml.
 defaults:
   - override /network: default
   - override /hparams: default

@@ -1,5 +1,5 @@
 # @package _global_
-# DrQ-v2 at a size for a CPU, for pictures of about 32x32. docs/results.md has what it scores.
+# DrQ-v2 at a size for a CPU, for images of about 32x32. docs/results.md has the scores.
 defaults:
   - override /algo: drqv2
   - override /network: default
@@ -10,7 +10,7 @@ algo:
   channels: 16
   strides: [2, 2]
   trunk: 32
-  padding: 1  # a wider shift blurs positions in so small a picture
+  padding: 1  # a wider shift blurs positions in so small an image
 
 network:
   hidden: [128, 128]

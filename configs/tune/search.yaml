@@ -1,5 +1,6 @@
 # @package _global_
-# What tune=td3 and tune=ddpg share. A value given on the command line is not searched.
+# The search space that tune=td3 and tune=ddpg share. A key that you set on the command line is not
+# searched.
 hydra:
   mode: MULTIRUN
   sweeper:

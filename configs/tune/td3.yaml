@@ -1,5 +1,5 @@
 # @package _global_
-# A search space for TD3: DDPG's, with the delay and the smoothing.
+# A search space for TD3: DDPG's space, plus the policy delay and the target policy smoothing.
 defaults:
   - search
   - override /algo: td3

@@ -4,7 +4,7 @@ defaults:
 
 timeout_min: 240
 max_num_timeout: 100
-signal_delay_s: 120  # the time that a run has for its checkpoint
+signal_delay_s: 120  # the time that a run has to save its checkpoint before a timeout
 cpus_per_task: 1
 mem_gb: 4
 additional_parameters:
