@@ -22,7 +22,7 @@ def test_help_does_not_wait_for_torch():
     assert result.returncode == 0 and "rltrain resume" in result.stdout
 
 
-@pytest.mark.parametrize("command", ["eval", "export", "record", "report"])
+@pytest.mark.parametrize("command", ["eval", "export", "fit", "record", "report"])
 def test_a_commands_help_names_each_of_its_keys(command, cli):
     keys = yaml.safe_load((ROOT / f"configs/commands/{command}.yaml").read_text())
     shown = cli(command, "--help").out
