@@ -30,8 +30,9 @@ if TYPE_CHECKING:
 Overrides = Sequence[str] | Mapping[str, Any]
 GivenEnv = str | PathLike[str] | Callable[..., Any] | None
 TAKEN_ON_TRUST = (
-    "This folder holds a run already, and rltrain cannot tell whether what {} takes from your "
-    "script or notebook is still the same. If you have changed it, choose another out."
+    "This folder holds a run already, and rltrain cannot tell whether the code and values that {} "
+    "takes from your script or notebook are still the same. If you have changed them, choose "
+    "another out=."
 )
 
 
@@ -122,7 +123,10 @@ def _choosing(agent: Any, config: DictConfig, arguments: list[str], stack: ExitS
     added = []
     if config.algo.name not in names:
         if "algo" in keys:
-            raise BadInput(f"{agent.__name__} does not go with algo={config.algo.name}. Drop that.")
+            raise BadInput(
+                f"{agent.__name__} does not go with algo={config.algo.name}. Drop algo= from the "
+                "overrides."
+            )
         added.append(f"algo={names[0]}")
     if agent is not base.agent_class(names[0]):
         added.append(f"algo._target_={stack.enter_context(imports.given(agent))}")

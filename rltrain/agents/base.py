@@ -169,7 +169,8 @@ class Agent(nn.Module, ABC):
             if isinstance(optimizer, Adam) and optimizer.trained[0] is first:
                 return TargetNetwork(network, follows=optimizer)
         raise BadInput(
-            "target_of needs a trained network. Keep its self.optimizer() on self first."
+            "target_of needs a trained network. First store its self.optimizer() in an attribute "
+            "of self."
         )
 
     @torch.no_grad()

@@ -63,7 +63,7 @@ def _locate_variant(target: str, algorithm: str) -> type[Agent]:
             "rltrain.agents."
         )
     if algorithm not in names:
-        raise BadInput(f"{target} is no variant of algo={algorithm}. Use algo={names[0]}.")
+        raise BadInput(f"{target} is not a variant of algo={algorithm}. Use algo={names[0]}.")
     return kind
 
 
@@ -120,7 +120,7 @@ def refuse_unused(agent: Agent) -> None:
 
 def _advice(name: str, hooks: list[str]) -> str:
     if name == "q_value":
-        return "It applies only where critic_outputs is above 1."
+        return "q_value applies only where critic_outputs is above 1."
     close = get_close_matches(name, hooks, 1, cutoff=0.8)
     return f"Did you mean {close[0]}?" if close else f"The hooks are {', '.join(hooks)}."
 

@@ -52,7 +52,7 @@ def feature_maps(spec: NetworkSpec) -> list[int]:
     for stride in spec.algo.strides:
         height, width = ((side - 3) // stride + 1 for side in (height, width))
         if min(height, width) < 1:
-            raise BadInput("The picture is too small for algo.strides. Use fewer or shorter ones.")
+            raise BadInput("The image is too small for algo.strides. Use fewer or shorter strides.")
         sizes.append(spec.algo.channels * height * width)
     return sizes
 

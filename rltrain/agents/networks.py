@@ -176,8 +176,8 @@ def custom_critic(spec: dict[str, Any], obs_size: int, action_size: int, outputs
     value = _probe(critic, torch.randn(ROWS, obs_size), torch.zeros(ROWS, action_size))
     if value.shape != (ROWS, outputs) and (value.shape, outputs) != ((ROWS,), 1):
         raise BadInput(
-            f"network.critic returns shape {list(value.shape)} for {ROWS} rows. "
-            f"Its forward(obs, action) must return [{ROWS}, {outputs}]."
+            f"network.critic returns shape {list(value.shape)} for a batch of {ROWS}. Its "
+            f"forward(obs, action) must return [{ROWS}, {outputs}]."
         )
     return critic
 

@@ -90,8 +90,9 @@ class SAC(Agent):
         most = action_size * math.log(2)  # Uniform actions have this entropy.
         if self.target_entropy >= most:
             raise BadInput(
-                f"algo.target_entropy={self.target_entropy:g} cannot be reached: the most that "
-                f"these actions can have is {most:.2f}. Lower it; the default is {usual:g}."
+                f"algo.target_entropy={self.target_entropy:g} cannot be reached: these actions "
+                f"have an entropy of {most:.2f} at most. Lower the target; the default is "
+                f"{usual:g}."
             )
 
     @property

@@ -43,9 +43,9 @@ ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 NOT_IN_AN_UPDATE = ("__init__", "build", "build_extras")
 TRIAL_CALLS = 8  # A network is tried for a memory of up to this many calls.
 HAS_MEMORY = (
-    "{} gives another output for the same input after other inputs, so it keeps a state, or takes "
-    "a batch for a sequence. Replay shuffles the steps, and nothing resets a state between "
-    "episodes. Make forward() depend on each row alone, and set env.history=N for a memory."
+    "{} gives different outputs for the same input, so it keeps a state or treats a batch as a "
+    "sequence. The replay buffer shuffles transitions, and nothing resets a state between "
+    "episodes. Make forward() depend on each observation alone, and set env.history=N for a memory."
 )
 
 

@@ -27,5 +27,5 @@ def split_run(command: str, arguments: Sequence[str]) -> tuple[RunFolder, list[s
     """Returns the one run that the arguments name, and the key=value pairs."""
     paths, pairs = split_paths(arguments)
     if len(paths) != 1:
-        raise BadInput(f"Give one run's folder: rltrain {command} RUN [key=value ...].")
+        raise BadInput(f"Give one run folder: rltrain {command} RUN [key=value ...].")
     return RunFolder.existing(paths[0]), pairs

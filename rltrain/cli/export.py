@@ -47,8 +47,8 @@ def main(arguments: list[str]) -> int:
     starts_trained = settings.init_from or problem_of(settings.env).starts_trained
     if policy.step <= settings.hparams.warmup_steps and not starts_trained:
         raise BadInput(
-            f"{file} is of step {policy.step:,}, before the first update, so it is untrained. "
-            "Resume the run, or choose another policy=."
+            f"{file} was saved at step {policy.step:,}, before the first update, so the policy is "
+            "untrained. Resume the run, or choose another policy=."
         )
     if not options.wrappers_applied:
         refuse_without_wrappers(policy, file, "add wrappers_applied=true")
@@ -72,11 +72,11 @@ def _write_c(deployment: Deployment, to: Path, settings: Settings) -> None:
     say(f"  a call  {costs.multiplications:,} multiplications, {costs.stack:,} bytes of stack")
     if difference is None:
         say(
-            "The code has not been checked against the policy: no C compiler here makes programs "
-            "for this machine. Install one, or name it in the variable CC."
+            "The code has not been checked against the policy: no C compiler for this machine was "
+            "found. Install one, or name it in the environment variable CC."
         )
     else:
-        say(f"Compiled, it matches the policy to {difference:.1g} of the action range.")
+        say(f"The compiled code matches the policy to {difference:.1g} of the action range.")
 
 
 def _write_onnx(deployment: Deployment, to: Path) -> None:

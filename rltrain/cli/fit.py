@@ -38,11 +38,11 @@ def main(arguments: list[str]) -> int:
     test_log = data.read(test_path, data_settings, inputs, outputs) if test_path else None
     dt = options.dt or float(f"{logs[0].period or 1:.4g}")
     for path, log in zip(paths, logs, strict=True):
-        say(f"Read {path}: {len(log.outputs):,} rows in {len(log.experiments):,} records")
+        say(f"Read {path}: {len(log.outputs):,} rows in {len(log.experiments):,} experiments")
         for remark in log.remarks:
             say(f"  {remark}")
     if not (options.dt or logs[0].period):
-        say("  Times will count rows. To count in the plant's unit, give a row's time as dt=.")
+        say("  Time is counted in rows. For the plant's unit, give the time between rows as dt=.")
     if test_log:
         test_log.stride(dt)  # This refuses a log of another rate before the long fit.
     with isolation.standard(threads=1):
@@ -71,7 +71,8 @@ def _data_settings(arguments: list[str]) -> Data:
     for key in given:
         if key not in DATA_KEYS:
             raise BadInput(
-                f"data.{key} means nothing to a fit. It takes data.{', data.'.join(DATA_KEYS)}."
+                f"data.{key} does not apply to rltrain fit, which takes "
+                f"data.{', data.'.join(DATA_KEYS)}."
             )
     defaults = {field.name: field.metadata["earlier"] for field in fields(Data)}
     return parse_value(Data, defaults | given, "data")

@@ -43,7 +43,7 @@ def main(arguments: list[str]) -> int:
     env_keys, others = split_env_keys(pairs)
     options = command_settings("record", RecordCommand, others)
     if len(paths) != 1 or not options.to:
-        raise BadInput(f"Give one run or controller, and where to write: {USAGE}.")
+        raise BadInput(f"Give one run folder or controller, and a path to write to: {USAGE}.")
     to = user_path(options.to)
     record.check(to)
     source, settings = _load(str(paths[0]), env_keys, options)
@@ -66,7 +66,7 @@ def main(arguments: list[str]) -> int:
         with signals_held():  # A signal may cut an episode short, but not the writing.
             record.write(tally.counted(episodes, show), envs, to)
     if tally.clipped:
-        warn(f"{tally.clipped:,} of its actions lay outside the bounds, and were clipped.")
+        warn(f"{tally.clipped:,} of the recorded actions lay outside the bounds, and were clipped.")
     mean = number(fmean(tally.returns))
     say(f"Wrote {to}: {len(tally.returns):,} episodes, {tally.steps:,} rows, mean return {mean}.")
     if tally.interruption:
@@ -97,7 +97,7 @@ def _load(
         return load_for_run(file, settings, options.policy), settings
     if options.policy != "latest":
         raise BadInput(
-            f"policy= picks among a run's policies, and {name} is a controller. Drop it."
+            f"policy= picks among a run's policies, but {name} is a controller. Drop policy=."
         )
     if not any(key.startswith("env=") for key in env_keys):
         raise BadInput(f"Say which environment {name} is to control: {USAGE}.")

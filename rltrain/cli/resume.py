@@ -16,7 +16,8 @@ def main(arguments: list[str]) -> int:
     for pair in pairs:
         if pair.partition("=")[0].lstrip("+") in ("out", "jobs"):
             raise BadInput(
-                f"{pair} does not apply: a run resumes in its folder. You may move that."
+                f"{pair} does not apply: a run resumes alone, in its own folder. Drop the key. You "
+                "may move the run folder first."
             )
     origin.follow(folder, pairs)
     settings = run_settings(folder.read_config(), pairs)
@@ -25,5 +26,5 @@ def main(arguments: list[str]) -> int:
     trust.check(folder, settings, pairs)
     change = changes.in_task(folder, settings)
     if change:
-        say(f"{change}. The run keeps its old task. For the new one, start a new run.")
+        say(f"{change}. The run keeps its old task. For the new task, start a new run.")
     return conclude(train_in(settings, folder.path, RunTerminal(), resume=True))

@@ -48,7 +48,8 @@ def _complete(composer: Composer, arguments: list[str]) -> int:
     action, _, shell = " ".join(arguments).partition("=")
     if action not in ("install", "uninstall", "query") or shell not in shells:
         raise BadInput(
-            f'Write eval "$(rltrain -sc install=bash)". The shells: {", ".join(shells)}.'
+            'Write eval "$(rltrain -sc install=bash)". The supported shells are '
+            f"{', '.join(shells)}."
         )
     plugin = shells[shell](composer.loader)
     if action == "query":

@@ -77,7 +77,7 @@ def capture(function: Function, effects: Effects, backend: Backend, opaque: bool
             recorded = backend.record(function, effects.generators, opaque)
         attempts = 1 if backend.rounds_like_torch else ATTEMPTS
         if not any(_agrees(recorded, function, effects, backend) for _ in range(attempts)):
-            raise CaptureFailed("a recorded update differs from the eager one")
+            raise CaptureFailed("the compiled graph's update differs from the eager update")
     finally:
         effects.restore(start)
     return recorded
@@ -139,7 +139,7 @@ class Inference:
         actual = self(self.inputs)
         margin = ROUNDING if backend.rounds_like_torch else TOLERANCE  # actions lie in [-1, 1]
         if not np.allclose(actual, expected.numpy(), rtol=1e-4, atol=margin, equal_nan=True):
-            raise CaptureFailed("a recorded action differs from the eager one")
+            raise CaptureFailed("the compiled graph's action differs from the eager action")
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         self.inputs[...] = x

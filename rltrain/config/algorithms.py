@@ -75,8 +75,8 @@ class Algorithm(NamedTuple):
         """Yields a message for each setting that the algorithm would ignore or cannot use."""
         if settings.hparams.final_lr_share and settings.hparams.lr_schedule == "constant":
             yield (
-                "hparams.final_lr_share means nothing with hparams.lr_schedule=constant. Set it "
-                "to 0, or choose the schedule linear or cosine."
+                "hparams.final_lr_share has no effect with hparams.lr_schedule=constant. Set it to "
+                "0, or choose the schedule linear or cosine."
             )
         yield from self.own_conflicts(settings)
 
@@ -109,7 +109,7 @@ def _td3_bc_conflicts(settings: Settings) -> Iterator[str]:
     if not settings.data.path:
         yield "algo=td3_bc learns from a log. Name it with data.path=FILE."
     for key in _changed(settings, UNUSED_BY_TD3_BC):
-        yield f"algo=td3_bc learns from the log alone, so {key} means nothing to it. Drop it."
+        yield f"algo=td3_bc learns from the log alone, so {key} has no effect. Drop that key."
     yield from _bf16_conflicts(settings)
 
 
@@ -123,48 +123,53 @@ def _td7_conflicts(settings: Settings) -> Iterator[str]:
         yield "algo=td7's actor shares the critics' encoder, so it cannot use env.critic_only."
     if settings.algo.policy_checkpoints and settings.env.num_envs > 1:
         yield (
-            "algo=td7 judges its policy checkpoints on whole episodes, which env.num_envs "
-            "above 1 would mix. Add algo.policy_checkpoints=false."
+            "algo=td7 evaluates its policy checkpoints on whole episodes, which env.num_envs above "
+            "1 would mix. Add algo.policy_checkpoints=false."
         )
 
 
 def _xqc_conflicts(settings: Settings) -> Iterator[str]:
-    message = "algo=xqc cannot use {}. {}. Drop it, or use algo=sac."
+    message = "algo=xqc cannot use {}. {}. Drop that setting, or use algo=sac."
     if settings.network.has_users_class:
-        yield message.format("your own networks", "Its own are the algorithm")
+        yield message.format("your own networks", "XQC's architecture is part of the algorithm")
     if settings.network.layer_norm or settings.network.critic_layer_norm:
-        yield message.format("layer norm", "It has batch norm")
+        yield message.format("layer norm", "XQC uses batch norm")
     if settings.replay.name == "lap":
-        yield message.format("replay=lap", "Its loss is a cross-entropy")
+        yield message.format("replay=lap", "XQC's critic loss is a cross-entropy")
     if settings.hparams.reward_scale != "auto":
-        yield message.format("hparams.reward_scale", "It fits rewards to its atoms")
+        yield message.format("hparams.reward_scale", "XQC scales rewards to fit its critics' atoms")
     if settings.hparams.batch_size < 2:
-        yield message.format("hparams.batch_size=1", "Batch norm needs several rows")
+        yield message.format("hparams.batch_size=1", "Batch norm needs several transitions")
     if settings.precision == "bf16":
-        yield message.format("precision=bf16", "It computes in fp32")
+        yield message.format("precision=bf16", "XQC computes in fp32")
 
 
 def _drqv2_conflicts(settings: Settings) -> Iterator[str]:
     if settings.env.history:
-        yield "algo=drqv2 cannot use env.history. It stacks env.frames pictures instead."
+        yield "algo=drqv2 cannot use env.history. Set env.frames to stack images instead."
     if settings.network.normalize_obs:
-        yield "algo=drqv2 cannot use network.normalize_obs. Its preset is preset=pixels_small."
+        yield (
+            "algo=drqv2 cannot use network.normalize_obs. Drop that key, or use "
+            "preset=pixels_small."
+        )
     if settings.network.has_users_class:
         yield "algo=drqv2 cannot use network.actor or network.critic. Use algo=td3."
     if settings.replay.name != "uniform":
         yield f"algo=drqv2 cannot use replay={settings.replay.name}. Use replay=uniform."
     if settings.data.path:
-        yield "algo=drqv2 cannot use data.path. Logs of pictures are not read."
+        yield (
+            "algo=drqv2 cannot use data.path. rltrain does not read logs of images. Drop data.path."
+        )
     if settings.env.critic_only or settings.env.keep_info:
-        yield "algo=drqv2 cannot use env.critic_only or env.keep_info. Drop it."
+        yield "algo=drqv2 cannot use env.critic_only or env.keep_info. Drop those keys."
     yield from _bf16_conflicts(settings)
 
 
 def _apg_conflicts(settings: Settings) -> Iterator[str]:
     for key in _changed(settings, UNUSED_BY_APG):
-        yield f"{key} means nothing to algo=apg. Drop it, or use algo=td3."
+        yield f"{key} has no effect with algo=apg. Drop it, or use algo=td3."
     if settings.device not in ("auto", "cpu") or settings.precision == "bf16":
-        yield "algo=apg runs on the CPU in fp32, beside its model. Drop device and precision."
+        yield "algo=apg runs only on the CPU in fp32. Drop device and precision."
 
 
 def _changed(settings: Settings, usual: dict[str, Any]) -> Iterator[str]:
@@ -185,8 +190,8 @@ ALGORITHMS = {
         agent="rltrain.agents.td3:TD3",
         own_conflicts=_bf16_conflicts,
         paper=(
-            "TD3's settings, with which TD3's authors call this agent OurDDPG. For those of "
-            "Lillicrap et al. (2016), add hparams=ddpg_paper network=paper noise=ou"
+            "TD3's settings, as in the TD3 authors' OurDDPG. For the settings of Lillicrap et al. "
+            "(2016), add hparams=ddpg_paper network=paper noise=ou"
         ),
         paper_label="TD3-paper settings",
         controls_tasks=True,

@@ -31,9 +31,11 @@ def validate(values: dict[str, Any], is_stored: bool = False) -> Settings:
     _gather_own_keys(values.get("algo"))
     name = str(dotted(values).get("algo.name"))
     if name in ALGORITHMS and not ALGORITHMS[name].adds_noise and values.get("noise") is not None:
-        raise BadInput(f"algo={name} adds no noise, so the noise keys mean nothing. Drop them.")
+        raise BadInput(f"algo={name} adds no noise, so the noise keys have no effect. Drop them.")
     if name == FOR_MODELS and values["algo"].get("_target_"):
-        raise BadInput(f"algo={name} has no variants. Add the algo= that your agent builds on.")
+        raise BadInput(
+            f"algo={name} cannot run your own agent. Add the algo= that your agent builds on."
+        )
     # A sweep's worker gets values that were validated before, and so have their list already.
     if not is_stored and values.get("auto") is None:
         values["auto"] = auto.automatic_keys(values)
@@ -142,13 +144,24 @@ def _env_conflicts(settings: Settings) -> Iterator[str]:
     relabels = settings.replay.name == "her"
     for key in ("critic_only", "keep_info"):
         if getattr(env, key) and (settings.data.path or relabels):
-            yield f"env.{key} is for plain play, so it cannot go with data.path or replay=her."
+            yield (
+                f"env.{key} needs transitions that come straight from the environment, so it "
+                "cannot go with data.path or replay=her. Drop one of them."
+            )
     if env.keep_info and env.action_repeat > 1:
-        yield "env.keep_info needs the info of every step, so it cannot go with env.action_repeat."
+        yield (
+            "env.keep_info needs the info of every step, so it cannot go with env.action_repeat. "
+            "Drop one of them."
+        )
     if relabels and env.action_repeat > 1:
-        yield "replay=her cannot recompute a sum of rewards, so it cannot use env.action_repeat."
+        yield (
+            "replay=her cannot recompute a sum of rewards, so it cannot use env.action_repeat. "
+            "Drop one of them."
+        )
     if (env.pixels or env.frames > 1) and not ALGORITHMS[settings.algo.name].sees_pictures:
-        yield f"env.pixels and env.frames are for pictures, which need algo={FOR_PICTURES}."
+        yield (
+            f"env.pixels and env.frames are for image observations, which need algo={FOR_PICTURES}."
+        )
     if env.subprocess and env.num_envs > MOST_PROCESSES:
         yield f"env.subprocess=true starts at most {MOST_PROCESSES} processes. Lower env.num_envs."
 
@@ -157,12 +170,15 @@ def _noise_conflicts(settings: Settings) -> Iterator[str]:
     noise = settings.noise
     if noise is None:
         if ALGORITHMS[settings.algo.name].adds_noise:
-            yield f"algo={settings.algo.name} explores with noise. For none, set noise.sigma=0."
+            yield (
+                f"algo={settings.algo.name} explores with action noise. To turn the noise off, set "
+                "noise.sigma=0."
+            )
         return
     if (noise.final_sigma is None) != (noise.decay_steps is None):
         yield "A noise decay needs both noise.final_sigma and noise.decay_steps. Set the other."
     if noise.name == "ou" and noise.theta * noise.dt >= 2:
-        yield "noise=ou explodes unless noise.theta times noise.dt is below 2. Lower one."
+        yield "noise=ou explodes unless noise.theta times noise.dt is below 2. Lower one of them."
 
 
 def _data_conflicts(settings: Settings) -> Iterator[str]:
@@ -175,8 +191,8 @@ def _data_conflicts(settings: Settings) -> Iterator[str]:
                 yield f"data.{field.name} needs a log. Name one with data.path=FILE."
     elif not (is_mixed or ALGORITHMS[settings.algo.name].offline):
         yield (
-            "data.share must leave each batch some rows of the log and some of the run's own. "
-            f"To learn from the log alone, use algo={FOR_LOGS}."
+            "data.share must leave each batch some transitions from the log and some from the "
+            f"replay buffer. To learn from the log alone, use algo={FOR_LOGS}."
         )
     if not data.past_actions and not auto.can_hide_past_actions(settings):
         yield (
@@ -203,16 +219,24 @@ def _learner_conflicts(settings: Settings) -> Iterator[str]:
     if settings.algo.kwargs and not settings.algo._target_:
         yield "algo.kwargs are the keys of your own agent. Name it with algo._target_."
     if n_step > LONGEST_N_STEP and (settings.data.path or sees_pictures):
-        yield f"With a log or pictures, hparams.n_step may be {LONGEST_N_STEP:,} at most. Lower it."
+        yield f"hparams.n_step may be {LONGEST_N_STEP:,} at most with a log or images. Lower it."
     if n_step > 1 and settings.replay.name == "her":
-        yield "replay=her relabels single steps, so it cannot use hparams.n_step. Set it to 1."
+        yield (
+            "replay=her relabels single transitions, so it cannot use hparams.n_step. Set it to 1."
+        )
     if settings.hparams.recency and not auto.takes_recency(settings):
-        yield "hparams.recency is for a run's own replay, without LAP or pictures. Set it to 0."
+        yield (
+            "hparams.recency needs a replay buffer that the run fills itself, without LAP or "
+            "images. Set it to 0."
+        )
     if settings.hparams.tanh_penalty and not auto.takes_tanh_penalty(settings):
         yield "hparams.tanh_penalty is for the built-in actor of algo=td3 or ddpg. Set it to 0."
     if settings.hparams.min_q != "always" and not auto.has_several_critics(settings):
         yield "hparams.min_q chooses between several critics. Set it to always."
     if settings.backend == "native" and not settings.graphs:
-        yield "backend=native compiles the recording that graphs=false turns off. Use backend=auto."
+        yield (
+            "backend=native needs the compiled graph, which graphs=false turns off. Use "
+            "backend=auto."
+        )
     if settings.precision == "bf16" and settings.network.actor and settings.network.critic:
         yield "precision=bf16 does not apply to your own networks. Use precision=fp32."

@@ -45,7 +45,7 @@ _IGNORED = {
 IGNORED_IN_A_RUN: dict[str, Any] = _IGNORED | {
     "job.env_set": (({},), "Set the variables in your shell, or add -m"),
     "job.env_copy": (([],), "The run has your shell's variables"),
-    "callbacks": (({},), "They work in a sweep, so add -m"),
+    "callbacks": (({},), "Hydra's callbacks work only in a sweep, so add -m"),
 }
 IGNORED_IN_A_SWEEP: dict[str, Any] = _IGNORED
 IGNORED_IN_A_STUDY = {"sweep.subdir": (("???",), "A trial's folder is named for its number")}
@@ -121,14 +121,16 @@ class Composer:
                     f"{argument} would not load that option's values. Write {group}={option}."
                 )
             if key == "auto":
-                raise BadInput(f"{argument}: rltrain fills in that list. Write KEY=auto instead.")
+                raise BadInput(
+                    f"{argument}: rltrain fills in this list itself. Write KEY=auto instead."
+                )
             if key.removeprefix("env.") in TASK_SECTIONS and argument.startswith(f"{key}=["):
                 raise BadInput(f"{argument} is a list, {NAMES_NEED_VALUES}")
             is_group = self.loader.repository.group_exists(key)
             if key == "experiment" and not is_group:
                 raise BadInput(
-                    f"{argument}: no config folder has an experiment/ in it. Name yours with "
-                    "--config-dir FOLDER."
+                    f"{argument}: no config folder has an experiment/ subfolder. Name your config "
+                    "folder with --config-dir FOLDER."
                 )
             # Hydra itself sees to it that a key of the user's own is in a file, or has a plus.
             is_for_hydra = own_keys.is_own(key) and not argument.startswith("+")
@@ -196,7 +198,7 @@ class Composer:
         if algorithm.sees_pictures:
             return DefaultPreset(
                 option="paper" if has_shipped_file else "default",
-                description="paper, the default for pictures; preset=pixels_small suits a CPU",
+                description="paper, the default for images; preset=pixels_small suits a CPU",
             )
         if MUJOCO.fullmatch(env) and not has_shipped_file:
             return DefaultPreset("default", FOR_MUJOCO)  # train.yaml has the paper's values.
@@ -211,7 +213,8 @@ class Composer:
             raise self._missing_config(error.missing_cfg_file or self.name) from None
         except RecursionError:
             raise BadInput(
-                "The files' defaults lists name each other in a circle. Break it."
+                "The files' defaults lists name each other in a circle. Remove one of those "
+                "entries."
             ) from None
         except (HydraException, OmegaConfBaseException, ValueError, AssertionError) as error:
             _explain_missing_key(str(error))
@@ -228,7 +231,7 @@ class Composer:
         wanted = re.sub(r"\.ya?ml$", "", file)
         if wanted.endswith(SHIPPED):
             name = wanted.removesuffix(SHIPPED)
-            return BadInput(f"{name}.yaml names itself in its defaults. Remove that.")
+            return BadInput(f"{name}.yaml names itself in its defaults. Remove that entry.")
         for plugin, extra in PLUGIN_EXTRAS.items():
             if wanted.startswith("hydra/") and plugin in wanted and not _is_installed(plugin):
                 return missing_extra(wanted, extra)

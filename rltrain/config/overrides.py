@@ -176,7 +176,7 @@ def split_env_keys(pairs: Sequence[str]) -> tuple[list[str], list[str]]:
     env_keys = [pair for pair in pairs if pair.lstrip("+~").startswith(ENV_KEYS)]
     for pair in env_keys:
         if pair.lstrip("+").startswith(TRAINING_KEYS):
-            raise BadInput(f"{pair} is a setting of training, which has no use here. Drop it.")
+            raise BadInput(f"{pair} is a training key, which this command does not use. Drop it.")
     return env_keys, [pair for pair in pairs if pair not in env_keys]
 
 
@@ -188,7 +188,7 @@ def read(argument: str, loader: ConfigLoader | None = None) -> Override:
     if re.fullmatch(r"\+*env\.disturbances=\s*\{\s*\}", argument):
         raise BadInput(
             "env.disturbances={} would leave the plant without values that it reads. To switch a "
-            "disturbance off, hold it at a number, as in env.disturbances.load=0."
+            "disturbance off, set it to a number, as in env.disturbances.load=0."
         )
     try:
         return OverridesParser.create(loader).parse_overrides([argument])[0]
@@ -303,9 +303,12 @@ def expand(arguments: Sequence[str], most: int, loader: ConfigLoader | None = No
             )
     total = math.prod(map(count_values, parsed))
     if total > most:
-        raise BadInput(f"That makes {total:,} settings, and the limit is {most:,}. Split it.")
+        raise BadInput(
+            f"These values make {total:,} settings, and the limit is {most:,}. Split them over "
+            "several commands."
+        )
     if not total:
-        raise BadInput("That makes no settings: one of the ranges is empty. Widen it.")
+        raise BadInput("These values make no settings, because a range is empty. Widen the range.")
     (jobs,) = BasicSweeper.split_arguments(parsed, None)
     swept = [i for i, override in enumerate(parsed) if override.is_sweep_override()]
     return Expansion(jobs=jobs, swept=swept)
@@ -319,7 +322,7 @@ def count_values(override: Override) -> int:
         return len(list(override.sweep_string_iterator()))
     sweep: Any = override.value()
     if not sweep.step or not math.isfinite(sweep.stop - sweep.start):
-        raise BadInput(f"{_shown(override)} never ends. Mend the range.")
+        raise BadInput(f"{_shown(override)} never ends. Fix the range.")
     return max(math.ceil((sweep.stop - sweep.start) / sweep.step), 0)
 
 

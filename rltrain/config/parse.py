@@ -151,7 +151,9 @@ def parse_value(kind: Any, value: Any, key: str) -> Any:
             if hint.startswith("Did you mean"):  # The message lists the choices already.
                 message += f" {hint}"
         elif isinstance(value, bool) and "text" in _describe(kind):
-            message += " YAML reads on, off, yes and no so, unless they are in quotes."
+            message += (
+                " YAML reads on, off, yes and no as true or false, unless they are in quotes."
+            )
         elif isinstance(value, float) and LARGEST[float] < abs(value) < math.inf:
             message += f" The largest is {LARGEST[float]:g}."
         raise BadInput(message) from None
@@ -179,7 +181,9 @@ def _section(kind: Any, values: Any, key: str) -> Any:
         # An option's file sets the shared keys that it has no use for to null.
         if name not in types and value is not None:
             owner = next(n for n, option in by_name(kind).items() if name in dict(keys(option)))
-            raise BadInput(f"{prefix}{name} belongs to {key}={owner}. Choose that, or drop it.")
+            raise BadInput(
+                f"{prefix}{name} belongs to {key}={owner}. Choose that option, or drop the key."
+            )
     for name in types:
         if name not in values:
             raise BadInput(

@@ -75,8 +75,8 @@ class Problem:
         for key in self.UNUSED_KEYS:
             if getattr(self.env, key) not in (None, {}):
                 yield (
-                    f"env.{key} is a key of a control task. Give one with env=FILE.yaml, "
-                    "or drop it."
+                    f"env.{key} is a key of a control task. Give a task file with env=FILE.yaml, "
+                    "or drop the key."
                 )
 
     def refuse_unsuited(self, settings: Settings) -> None:

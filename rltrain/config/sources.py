@@ -86,7 +86,7 @@ class AnyEnvironment(ConfigSource):
 def read_task(name: str) -> dict[str, Any]:
     """Returns the keys of `env` that a task file sets."""
     if not user_path(name).is_file():
-        raise BadInput(f"There is no task file {name}. The path counts from the current folder.")
+        raise BadInput(f"There is no task file {name}. The path is relative to the current folder.")
     values, _ = _load(user_path(name))
     for section in TASK_SECTIONS:
         signals = values.get(section, {})

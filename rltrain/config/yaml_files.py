@@ -39,7 +39,7 @@ TRAPS = {
         "is text to YAML, because of its comma. Write a number as 0.5 or 10_000, and a list in "
         "[brackets]"
     ),
-    r"[\u2212\u2013]\s?\d[\d._eE+-]*": "starts with a dash that is no minus sign. Type a plain -",
+    r"[\u2212\u2013]\s?\d[\d._eE+-]*": "starts with a dash, not a minus sign. Type a plain -",
     r"[-+]?\d[\d._eE+-]*\s*#.*": "is text to YAML. Put a space before the #",
 }
 
@@ -210,7 +210,10 @@ def _check_size(text: str, file: Path) -> None:
             anchored[added.anchor] = added
         elif isinstance(event, yaml.AliasEvent):
             if any(event.anchor == holder.anchor for holder in stack):
-                raise BadInput(f"{where}: *{event.anchor} refers to what holds it. Remove it.")
+                raise BadInput(
+                    f"{where}: *{event.anchor} refers to the value that contains it. Remove the "
+                    "alias."
+                )
             added = anchored.get(event.anchor, _Size(values=1))
         elif isinstance(event, yaml.ScalarEvent):
             added = _Size(values=1)

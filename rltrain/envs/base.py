@@ -109,12 +109,12 @@ class Failures:
             return
         self.in_a_row = 1 if length >= LONG_EPISODE else self.in_a_row + 1
         if self.in_a_row >= MOST_IN_A_ROW:
-            error.add_note(f"rltrain: {self.in_a_row} episodes in a row failed. Mend the cause.")
+            error.add_note(f"rltrain: {self.in_a_row} episodes in a row failed. Fix the cause.")
             raise error
         self.count += 1
         if self.count == 1:
             cause = str(error) if isinstance(error, RltrainError) else repr(error)
-            self.warn(f"An episode failed and is skipped; later ones are only counted: {cause}")
+            self.warn(f"An episode failed and is skipped; later failures are only counted: {cause}")
 
     def episode_ended(self) -> None:
         self.in_a_row = 0

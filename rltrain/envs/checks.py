@@ -24,14 +24,14 @@ REWARD_TRIALS = 40
 DRIFT_CORRELATION = 0.6
 
 UNREPEATABLE = (
-    "The environment gives other observations for the same reset seed and actions, so scores will "
-    "not repeat and a resume will not be exact. That is as it must be for a real machine, and a "
-    "machine is explored gently. In a simulator, make reset() call super().reset(seed=seed), draw "
+    "The environment gives different observations for the same reset seed and actions, so scores "
+    "will not repeat and a resume will not be exact. This is expected on a real machine, so "
+    "rltrain explores gently. In a simulator, make reset() call super().reset(seed=seed), draw "
     "from self.np_random, and keep nothing from the episode before."
 )
 DRIFTING_REWARD = (
     "The rewards for the same reset seed and actions change from one episode to the next, so the "
-    "scores could not be compared. Move what changes them to env.train_wrappers or "
+    "scores could not be compared. Move the code that changes the rewards to env.train_wrappers or "
     "env.train_kwargs, or use hparams.reward_scale=auto in place of a wrapper that scales them. "
     "Draw any random rewards from self.np_random."
 )
@@ -45,7 +45,8 @@ NORMALIZED = (
 )
 SHARED = (
     "The environment's instances drive one simulator, so they disturb each other's episodes. Give "
-    "each its own, or set env.subprocess=true, or keep env.num_envs=1 and set eval.episodes=0."
+    "each instance its own simulator, or set env.subprocess=true, or keep env.num_envs=1 and set "
+    "eval.episodes=0."
 )
 
 
@@ -69,8 +70,8 @@ def changed_bounds(simulator: Simulator) -> str | None:
         return None
     return (
         f"The action space was {simulator.action_space} when the environment was made, and is now "
-        f"{present}. Actions need fixed bounds: set the widest in __init__, and "
-        "limit the action in step()."
+        f"{present}. Actions need fixed bounds: set the widest bounds in __init__, and limit the "
+        "action in step()."
     )
 
 

@@ -40,8 +40,8 @@ class Infos(ABC):
             if not np.isfinite(column).all():
                 known = {tag.removeprefix("info/") for tag, _, _ in self.totals()}
                 raise BadInput(
-                    f"env.keep_info names {name}, but a step's info has no such finite number. "
-                    f"Give it at every step. {suggest(name, known - {name})}"
+                    f"env.keep_info names {name}, but a step's info has no finite number of that "
+                    f"name. Return the number at every step. {suggest(name, known - {name})}"
                 )
         return np.nan_to_num(columns)
 

@@ -68,10 +68,13 @@ class Source:
                 raise
         except _IsVector:
             if "num_envs" in settings.kwargs:
-                raise BadInput("A batch's size is env.num_envs, not env.kwargs.num_envs.") from None
+                raise BadInput(
+                    "A vector environment's size is env.num_envs, not env.kwargs.num_envs."
+                ) from None
             if not builder.takes_any_keyword:
                 raise BadInput(
-                    f"{settings.id} makes a batch. Give it a parameter num_envs, and pass that on."
+                    f"{settings.id} makes a vector environment. Give it a parameter num_envs, and "
+                    "pass num_envs on to the vector environment."
                 ) from None
         return builder.vector(num_envs, extra)
 
@@ -227,12 +230,13 @@ class _Builder:
         name = self.settings.id
         needed = _needed_for_vector(self.settings)
         if needed:
-            raise BadInput(f"{name} is a batch, which needs {needed}.")
+            raise BadInput(f"{name} is a vector environment, which needs {needed}.")
         size = attribute(env, "num_envs")
         if size != num_envs:
             raise BadInput(
                 f"{name} was asked for num_envs={num_envs} and made {size}. Make it pass num_envs "
-                "on to the batch, since evaluation needs another number than training."
+                "on to the vector environment, since evaluation and training need different "
+                "numbers."
             )
 
 
@@ -273,8 +277,9 @@ def _wrapped(env: Any, wrappers: list[Any], key: str) -> Any:
         maker = imports.locate(name, key)
         if isinstance(env, VectorEnv) and _is_subclass(maker, gym.Wrapper):
             raise BadInput(
-                f"{key}: {name} wraps a single environment, and this is a batch. Use one of "
-                "gymnasium.wrappers.vector, or wrap each copy where you build the batch."
+                f"{key}: {name} wraps a single environment, but this is a vector environment. Use "
+                "a wrapper from gymnasium.wrappers.vector, or wrap each sub-environment where you "
+                "build it."
             )
         env = imports.instantiate(wrapper, key, env, maker=maker)
     return env

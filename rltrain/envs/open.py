@@ -101,7 +101,9 @@ def in_window(settings: Env, warn: Warn) -> Environments:
     try:
         return open_for_scoring(settings, warn, render_mode="human")
     except BadInput as error:
-        raise BadInput(f"render=true gives it render_mode='human', which failed. {error}") from None
+        raise BadInput(
+            f"render=true gives the environment render_mode='human', which failed. {error}"
+        ) from None
 
 
 def blame_second_instance(error: Exception) -> None:

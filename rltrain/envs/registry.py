@@ -48,14 +48,15 @@ def find_spec(env_id: str) -> EnvSpec:
     """Returns the spec of a registered id, `module:Id`, or `module:name` of a class or function."""
     module_name, _, name = env_id.rpartition(":")
     if env_id == "none":
-        raise BadInput("This run has no environment to play. Name one: env=module:Class, or an id.")
+        raise BadInput("This run has no environment. Name one: env=module:Class, or an id.")
     if env_id in _given:
         return _given[env_id]
     if module_name == CALLER and not hasattr(sys.modules[CALLER], name):
         raise BadInput(
             "This run's environment was given to rltrain.train as an object, so only Python can "
-            "give it again. To resume, repeat that call with out= the run's folder. To score, call "
-            "rltrain.evaluate(folder, env=...), or add env=module:Class to rltrain eval."
+            "give it again. To resume, repeat that call with out= set to the run folder. To "
+            "evaluate, call rltrain.evaluate(folder, env=...), or add env=module:Class to rltrain "
+            "eval."
         )
     module = imports.import_module(module_name, "env") if module_name else None
     if name in gym.registry:
@@ -68,8 +69,8 @@ def find_spec(env_id: str) -> EnvSpec:
         return gym.registry[name]
     own = [key for key, value in vars(module).items() if callable(value)] if module else []
     raise BadInput(
-        f"Unknown environment {name}. {suggest(name, [*gym.registry, *own])}\n"
-        "For your own, name its module and its class: env=my_module:MyPlant."
+        f"Unknown environment {name}. {suggest(name, [*gym.registry, *own])}\nFor your own, name "
+        "its module and its class: env=my_module:MyEnv."
     )
 
 

@@ -34,10 +34,11 @@ DENSE_REWARDS = 0.99  # If a larger share of steps is rewarded, a step without r
 RESET_JUMP = 3  # A change of more than this many steps' worth is a reset, not a sensor's noise.
 
 DECLARE = "Set metadata['autoreset_mode'] to one of gymnasium.vector.AutoresetMode."
-UNKNOWN = f"Trying this batch does not show how it starts new episodes. {DECLARE}"
+UNKNOWN = f"rltrain cannot detect how this vector environment starts new episodes. {DECLARE}"
 RESETS_ALL = (
-    "the batch was told to reset some copies, and has reset the others too. Make reset() heed "
-    "options['reset_mask'], or let it reset its copies itself."
+    "the vector environment was told to reset some sub-environments, and has reset the others too. "
+    "Make reset() respect options['reset_mask'], or let the vector environment reset its "
+    "sub-environments automatically."
 )
 
 
@@ -185,7 +186,7 @@ class VectorEnvs(Environments):
         if column.shape not in ((self.size,), (self.size, 1)) or column.dtype.kind not in "biuf":
             raise BadInput(
                 f"{name} has shape {column.shape} and type {column.dtype}. Return one number for "
-                f"each of the {self.size} copies."
+                f"each of the {self.size} sub-environments."
             )
         return column.astype(dtype).reshape(-1)
 
@@ -266,7 +267,9 @@ class VectorEnvs(Environments):
         try:
             return AutoresetMode(mode) if mode else None
         except ValueError:
-            raise BadInput(f"The batch's autoreset mode is {mode!r}. {DECLARE}") from None
+            raise BadInput(
+                f"The vector environment's autoreset mode is {mode!r}. {DECLARE}"
+            ) from None
 
     def _mode_by_trial(self) -> AutoresetMode | None:
         """Acts at random until an episode ends, and tells the mode from the step after that.

@@ -62,8 +62,8 @@ def as_reward(value: Any, name: str = "the reward") -> float:
         raise RunFailed(f"{name} is {reward}. Make the environment return finite rewards.")
     if abs(reward) > FLOAT32_MAX:
         raise RunFailed(
-            f"{name} is {reward:g}, too large for a float32. If the plant has run away, end the "
-            "episode before that; otherwise limit the reward."
+            f"{name} is {reward:g}, too large for a float32. If the simulation has diverged, end "
+            "the episode sooner; otherwise limit the reward."
         )
     return reward
 

@@ -111,7 +111,10 @@ class NamedController:
         else:
             self.found = _latest_policy(RunFolder.existing(search.located(name)))
         if kwargs and not isinstance(self.found, UserCode):
-            raise BadInput(f"{key}.{min(kwargs)} is for a class of your own, and {name} is none.")
+            raise BadInput(
+                f"{key}.{min(kwargs)} is an argument for a class of your own, but {name} is not a "
+                "class. Drop the argument."
+            )
 
     def controlling(self, target: Target, count: int) -> Controller:
         """Returns a controller for `count` episodes at once."""
@@ -166,7 +169,10 @@ class UserCode:
                 self._check_arity(self.imported, 0)
             self.first = self.another()
         elif kwargs:
-            raise BadInput(f"{key}.{min(kwargs)} is an argument for a class, and {name} is none.")
+            raise BadInput(
+                f"{key}.{min(kwargs)} is an argument for a class, but {name} is not a class. Drop "
+                "the argument."
+            )
         self._check_arity(self.first, 1)
 
     def another(self) -> Any:
@@ -175,7 +181,8 @@ class UserCode:
             return self.imported(**copy.deepcopy(self.kwargs))
         if inspect.isroutine(self.imported) and hasattr(self.imported, "reset"):
             raise BadInput(
-                f"{self.label} has one state, and this plant is a batch. Make it a class."
+                f"{self.label} has one state, but each sub-environment of a vector environment "
+                "needs its own. Make it a class."
             )
         return copy.deepcopy(self.imported)
 
@@ -221,7 +228,8 @@ class UserController:
         if result is None or action is None or action.squeeze().shape != low.squeeze().shape:
             got = f"shape {action.shape}" if action is not None and action.ndim else repr(result)
             raise BadInput(
-                f"{self.label} returned {got}, but an action has shape {low.shape}. Return that."
+                f"{self.label} returned {got}, but an action has shape {low.shape}. Return that "
+                "shape."
             )
         if not np.isfinite(action).all():
             raise BadInput(f"{self.label} returned {action}. Make it return finite actions.")

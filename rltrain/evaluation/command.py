@@ -69,7 +69,9 @@ def score(
     if to or options.trace:
         free = output.first_free(to or folder.path / "eval", grid, findings)
         if to and free.resolve() != to.resolve():
-            warn_once(f"{to} holds other returns for the same request, so these go to {free}.")
+            warn_once(
+                f"{to} holds other returns for the same request, so the new results go to {free}."
+            )
         written["page"] = output.write(free, grid, findings)
     if options.video:
         written["video"] = grid.policy_file.with_suffix(".mp4")
@@ -100,7 +102,7 @@ def _read_request(folder: RunFolder, pairs: list[str], say: Callable[[str], None
     if options.render and options.jobs > 1:
         raise BadInput("render=true shows one window, so it cannot use jobs=. Drop one of them.")
     if options.video and len(points) > 1:
-        raise BadInput("video=true films one setting, not a grid. Give each key one value.")
+        raise BadInput("video=true records one setting, not a grid. Give each key one value.")
 
     file = folder.saved_policy(options.policy).absolute()
     for note in provenance.missing_files(folder, points[0].settings):
@@ -129,7 +131,9 @@ def finished_runs(top: Path) -> list[RunFolder]:
             if run.read_summary().get("status") == "finished":
                 finished.append(run)
     if runs and not finished:
-        raise BadInput(f"No run in {top} has finished. Repeat its sweep, or give one run's folder.")
+        raise BadInput(
+            f"No run in {top} has finished. Repeat the sweep's command, or give one run folder."
+        )
     return finished
 
 
@@ -163,7 +167,7 @@ def _request_in_sweep(folder: RunFolder, options: EvalCommand) -> Grid:
     settings = run_settings(folder.read_config())
     file = folder.saved_policy("latest").absolute()
     if not settings.env.exists:
-        raise BadInput(f"{folder.path} has no environment. Score it alone, with env=.")
+        raise BadInput(f"{folder.path} has no environment. Evaluate it alone, with env=.")
     trust.check_playing(folder, settings, [], file)
     first_seed = options.seed + settings.seed * options.episodes % 2**31
     return Grid(file, replace(options, seed=first_seed), [Point({}, settings)], baseline_kwargs={})

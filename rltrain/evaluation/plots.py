@@ -124,7 +124,7 @@ def _episode(findings: Findings, chosen: Played, file_name: str, heading: str) -
             _panel(episodes, name, clock, is_held=kind == "action") for name in of_kind[:most]
         ]
         left_out += len(of_kind[most:])
-    xlabel = "Time, in the units of the plant's dt" if clock == "time" else "Step"
+    xlabel = "Time, in the units of the environment's dt" if clock == "time" else "Step"
     png = plot_signals(panels, xlabel, columns=2 if len(panels) <= 8 else 3)
 
     label = findings.points[chosen.point].label

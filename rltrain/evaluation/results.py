@@ -87,14 +87,14 @@ class Findings:
         if self.constants:
             entries = [f"{name} = {value:g}" for name, value in self.constants.items()]
             found.append(
-                "These never varied in training, so the policy cannot follow a change in them: "
-                f"{_listed(entries)}."
+                "These observations never varied in training, so the policy cannot follow a change "
+                f"in them: {_listed(entries)}."
             )
         asked = range(self.options.seed, self.options.seed + self.options.episodes)
         seeds = [one.episode.seed for one in self.played if one.controller == "policy"]
         failed = sum(seed not in asked for seed in seeds)
         if failed:
-            found.append(f"{failed:,} episodes failed, and those of later seeds stand in for them.")
+            found.append(f"{failed:,} episodes failed, and episodes with later seeds replace them.")
         return found
 
     def table(self) -> Table:

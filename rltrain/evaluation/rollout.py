@@ -244,7 +244,7 @@ def notices(episodes: Sequence[Score], wanted_limit: int | None) -> Iterator[tup
     if capped:
         message = (
             f"The environment has no time limit, so evaluation episodes are cut at {capped[0]:,} "
-            "steps. Change that with eval.max_steps, or set env.max_episode_steps."
+            "steps. Change this limit with eval.max_steps, or set env.max_episode_steps."
         )
         yield "cap", message
     timed_out = [episode.length for episode in episodes if episode.timed_out]
@@ -259,8 +259,8 @@ def inner_limit(timed_out_lengths: Iterable[int], wanted_limit: int | None) -> s
     if wanted_limit and len(lengths) == 1 and lengths.total() > 1 and min(lengths) < wanted_limit:
         return (
             f"Episodes end after {min(lengths):,} steps, although env.max_episode_steps is "
-            f"{wanted_limit:,}: a limit inside the environment wins. Raise that one, perhaps in "
-            "env.kwargs."
+            f"{wanted_limit:,}: a limit inside the environment ends them first. Raise that limit, "
+            "perhaps in env.kwargs."
         )
     return None
 

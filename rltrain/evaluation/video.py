@@ -37,7 +37,7 @@ DEFAULT_FPS = 30
 # Under SDL's "dummy" video driver some environments draw nothing.
 NO_WINDOW = {"SDL_VIDEODRIVER": "offscreen", "SDL_AUDIODRIVER": "dummy"}
 NOTHING_SEEN = (
-    "Every frame of the film is blank. Check what render() returns with render_mode='rgb_array', "
+    "Every frame of the video is blank. Check what render() returns with render_mode='rgb_array', "
     "and unset SDL_VIDEODRIVER if it is dummy."
 )
 
@@ -58,7 +58,7 @@ def gif(settings: Settings, policy: Path) -> bytes:
                 raise BadInput(warning)
             return file.read_bytes()
     except OSError as error:
-        raise BadInput(f"Filming failed with {type(error).__name__}.") from None
+        raise BadInput(f"Recording the video failed with {type(error).__name__}.") from None
 
 
 def _record_in_child(
@@ -96,8 +96,8 @@ class Camera:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.cannot_render = (
-            f"{settings.env.id} cannot be filmed. Make it take render_mode='rgb_array' and return "
-            "an image from render()."
+            f"{settings.env.id} cannot be recorded as a video. Make it take "
+            "render_mode='rgb_array' and return an image from render()."
         )
 
     def record(self, policy: Path, seed: int, to: Path) -> bool:

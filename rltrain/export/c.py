@@ -143,8 +143,8 @@ def _check(deployment: Deployment, source: str, main: str, program: Path) -> flo
                 return deployment.verify(partial(_play, program), EPISODES, "C code")
     except (OSError, subprocess.CalledProcessError) as error:
         raise RunFailed(
-            f"The C code failed to compile or to run, so it was not written: {_cause(error)}\n"
-            "Name a working C99 compiler in the variable CC, or export ONNX."
+            f"The C code failed to compile or to run, so it was not written: {_cause(error)}\nName "
+            "a working C99 compiler in the environment variable CC, or export ONNX."
         ) from None
     return None
 
@@ -154,7 +154,9 @@ def _compilers() -> list[list[str]]:
     try:
         chosen = shlex.split(os.environ.get("CC", ""))
     except ValueError as error:
-        raise BadInput(f"The variable CC is no command ({error}). Mend it, or unset it.") from None
+        raise BadInput(
+            f"The environment variable CC is not a command ({error}). Fix it, or unset it."
+        ) from None
     installed = [[name] for name in ("cc", "gcc", "clang") if shutil.which(name)]
     return [chosen, *installed] if chosen else installed
 

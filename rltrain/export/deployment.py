@@ -58,7 +58,9 @@ class Deployment:
     def judge(self, settings: Settings, allow_failing: bool, trust: Callable[[], None]) -> None:
         """Refuses a policy that fails its task. `trust` must be called before any plant is run."""
         if allow_failing:
-            raise BadInput("allow_failing is for a control task, which has a verdict. Drop it.")
+            raise BadInput(
+                "allow_failing applies only to a control task, which can pass or fail. Drop it."
+            )
 
     def statement(self) -> list[str]:
         """Returns the lines that state a control law in full."""
@@ -75,18 +77,20 @@ class Deployment:
         steps = "step" if repeat == 1 else "steps"
         notes = [
             self.timing_note(),
-            f"action_repeat = {repeat}: hold each action for {repeat} {steps} of the plant.",
+            f"action_repeat = {repeat}: apply each action for {repeat} {steps} of the environment.",
         ]
         parts = policy.actions.part_names()
         if parts:
             notes.append(f"The action is flat, in this order: {', '.join(parts)}.")
         wrappers = ", ".join(policy.usage.wrappers)
         if wrappers:
-            notes.append(f"Not included, so apply them yourself: the wrappers {wrappers}.")
+            notes.append(f"These wrappers are not included, so apply them yourself: {wrappers}.")
         entries = list(policy.constant_entries().items())
         if entries:
             named = entries[:most_entries]
-            notes.append("These never varied in training, so the policy has learnt no other value:")
+            notes.append(
+                "These observations never varied in training, so the policy knows no other value:"
+            )
             notes += [f"  {name} = {value:.7g}" for name, value in named]
             if len(named) < len(entries):
                 notes.append(f"  and {len(entries) - len(named):,} more, which the export lists")
@@ -96,7 +100,9 @@ class Deployment:
         dt = self.policy.dt
         if dt is None:
             return "dt is not known: call the policy at the rate at which it was trained."
-        return f"dt = {dt:.7g}: call the policy at this interval, in the plant's unit of time."
+        return (
+            f"dt = {dt:.7g}: call the policy at this interval, in the environment's unit of time."
+        )
 
     def onnx_module(self) -> nn.Module:
         """Returns the module to export. It takes a state too, unless `state_size` is 0."""

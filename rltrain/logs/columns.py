@@ -178,7 +178,9 @@ class Columns:
                 f"data.reward='-abs(setpoint - y)'. {self._listed(key)}"
             )
         if key in NEEDED and not found:
-            raise BadInput(f"Set data.{key} to say where {self.path} has that. {self._listed(key)}")
+            raise BadInput(
+                f"Set data.{key} to the column of {self.path} that holds it. {self._listed(key)}"
+            )
         if key not in SEVERAL:
             return self._find(key, self.names[found[0]]) if found else []
         # The columns go by their numbers, so that obs_2 comes before obs_10.
@@ -188,7 +190,7 @@ class Columns:
         """Returns the end of a message about a key, which lists the columns to choose from."""
         listed = f"Its columns are: {', '.join(self.names)}."
         if not all(map(str.isascii, self.names)):
-            listed += " If those look garbled, set data.encoding."
+            listed += " If these names look garbled, set data.encoding."
         return f"{listed} {RULES}" if key == "reward" else listed
 
     def _refuse_clashes(self) -> None:
@@ -228,7 +230,9 @@ class Formula:
             # A formula may be too deep to evaluate, which one row shows as well as all.
             self.evaluate({name: np.zeros(1) for name in self.columns}, np.zeros(1, bool))
         except (SyntaxError, ValueError, OverflowError, RecursionError, MemoryError):
-            raise BadInput(f"data.reward={text} is no column and no formula. {RULES}") from None
+            raise BadInput(
+                f"data.reward={text} is neither a column nor a formula. {RULES}"
+            ) from None
 
     def _check(self, node: ast.expr, quoted: dict[str, str]) -> None:
         """Notes the columns, and refuses all that is not arithmetic."""

@@ -16,7 +16,7 @@ JUMP = 5
 LATE_BY_LABEL = 0.8
 # Without labels, this share must fall on a jump. It is lower, as a reset may land close by.
 LATE_BY_JUMP = 0.7
-LATE = "Each time limit is flagged a row late, so it is taken for the row before."
+LATE = "Each time limit is flagged a row late, so each flag is moved to the row before."
 
 
 class Episodes:

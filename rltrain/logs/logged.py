@@ -92,11 +92,11 @@ class Logged:
     def _refuse_few(self, log: LogReader, history: int) -> None:
         if len(self.store) and self.kept >= FEWEST_KEPT * self.checks.rows:
             return
-        before = f", and has the {history} before it (env.history)" if history else ""
+        before = f", and has the {history} steps before it (env.history)" if history else ""
         message = (
             f"{self.name} has {self.checks.rows:,} rows, of which {self.kept:,} can be used. A row "
-            f"can if it is followed by the next step of its episode{before}. Give rows in the "
-            "order of time, one episode after another, and check data.episode and data.time."
+            f"can be used if it is followed by the next step of its episode{before}. Give rows in "
+            "the order of time, one episode after another, and check data.episode and data.time."
         )
         raise BadInput("\n  ".join([message, *log.remarks]))
 
@@ -133,12 +133,13 @@ class Logged:
             raise BadInput(
                 f"{self.name} gives other transitions than when the run began. Either the file has "
                 "changed, or this version of rltrain finds gaps, episodes or an order in it that "
-                "the run's version missed. Start a new run on it with init_from= this run's folder."
+                "the run's version missed. Start a new run on the log, with init_from= set to this "
+                "run folder."
             )
         raise BadInput(
-            f"{self.name} has changed since the run began: it had {state['rows']:,} rows, and "
-            f"now has {self.checks.rows:,} that are not the same. Restore it, or start a new "
-            "run on it with init_from= this run's folder."
+            f"{self.name} has changed since the run began: it had {state['rows']:,} rows, and now "
+            f"has {self.checks.rows:,} that are not the same. Restore the log, or start a new run "
+            "on it with init_from= set to this run folder."
         )
 
 
@@ -205,9 +206,9 @@ class RowChecks:
             raise BadInput(
                 f"{self.name}, row {block.number[row]}: action[{column}] is "
                 f"{block.action[row, column]:g}, outside the bounds {low[column]:g} to "
-                f"{high[column]:g}. Log the action that the plant got, in its own units, or "
-                "correct the bounds: env.action_low and env.action_high. A code for no reading "
-                "goes in data.missing."
+                f"{high[column]:g}. Log the action that the environment received, in its own "
+                "units, or correct the bounds: env.action_low and env.action_high. If the value "
+                "stands for a missing reading, list it in data.missing."
             )
         self.outside += int((excess > 0).sum())
         acted = block.acted[:, None]
@@ -232,7 +233,8 @@ class RowChecks:
             raise BadInput(
                 f"{self.name}: action[{i}] runs from {self.least[i]:g} to {self.most[i]:g}, but "
                 f"its bounds are {low[i]:g} to {high[i]:g}, so it seems to be in other units. Log "
-                "it in the plant's units or, if it is, narrow env.action_low and env.action_high."
+                "the action in the environment's units. If the units are right, narrow "
+                "env.action_low and env.action_high."
             )
 
     def lines(self, kept: int) -> list[str]:
@@ -245,7 +247,7 @@ class RowChecks:
             f"  dropped   {self.rows - kept:,} rows, whose next observation or history is unknown",
         ]
         if self.outside:
-            lines.append(f"  limited   {self.outside:,} actions that lay just outside the bounds")
+            lines.append(f"  clipped   {self.outside:,} actions that lay just outside the bounds")
         return lines
 
 

@@ -71,12 +71,12 @@ def open_log(settings: Data, expected: Observations | None = None) -> LogReader:
             return datasets.MinariSet(folder, expected) if folder else datasets.FlatArrays(path)
     if path.exists():
         raise BadInput(
-            f"data.path: {path} is no Minari data set, and its name does not end in "
-            f"{', '.join(TEXT + PARQUET + WORKBOOKS + HDF5)}. Save it as one of those."
+            f"data.path: {path} is not a Minari data set, and its name does not end in "
+            f"{', '.join(TEXT + PARQUET + WORKBOOKS + HDF5)}. Save the log in one of those formats."
         )
     raise BadInput(
-        f"data.path: there is no file or local Minari data set {path}. Check the path, which "
-        "counts from the current folder. rltrain downloads nothing."
+        f"data.path: there is no file or local Minari data set {path}. Check the path, which is "
+        "relative to the current folder. rltrain downloads nothing."
     )
 
 
@@ -93,8 +93,8 @@ def reading(path: Path | str) -> Iterator[None]:
         yield
     except DAMAGE as error:
         raise BadInput(
-            f"Cannot read {path} ({type(error).__name__}: {error}). Check that it is whole, and of "
-            "the format that its name says."
+            f"Cannot read {path} ({type(error).__name__}: {error}). Check that the file is "
+            "complete, and in the format that its name says."
         ) from None
 
 

@@ -173,9 +173,9 @@ class Table:
         correlation = (rows[1:] * rows[:-1]).mean(axis=0) / rows.var(axis=0)
         if varies.any() and np.abs(correlation).max() < LEAST_CORRELATION:
             raise BadInput(
-                f"{self.file.path} has no clock, and its rows look shuffled: none is like the one "
-                "before. Sort them by time, or name the columns that hold each row's successor "
-                "with data.next_observation. If they are in order, set data.time=none."
+                f"{self.file.path} has no time column, and its rows look shuffled: no row is like "
+                "the row before. Sort them by time, or name the columns that hold each row's "
+                "successor with data.next_observation. If they are in order, set data.time=none."
             )
 
     def _refuse_looking_ahead(self) -> None:
@@ -183,7 +183,7 @@ class Table:
             names = ", ".join(self.file.names[place] for place in self.columns.successors)
             raise BadInput(
                 f"data.reward has next(), but {self.file.path} gives each row's successor in "
-                f"columns of its own. Use those in the formula: {names}."
+                f"columns of its own. Use those columns in the formula: {names}."
             )
 
     def _roles(self, values: "Measurements") -> Iterator[str]:
@@ -204,12 +204,15 @@ class Table:
         if self.is_backwards:
             yield "The newest row comes first, so the log is read from its end."
         if not clock and not self.places["next_observation"]:
-            yield "There is no clock (data.time), so each row is taken to follow the one before."
+            yield (
+                "There is no time column (data.time), so each row is taken to follow the one "
+                "before."
+            )
         if clock and clock.remark and self.period:
             yield clock.remark
         if clock and clock.rows_at_other_rate:
             yield (
-                f"{clock.rows_at_other_rate:,} rows were logged at another rate than one every "
+                f"{clock.rows_at_other_rate:,} rows were logged at another sample time than "
                 f"{clock.usual:g}, and count as gaps."
             )
         if not acted.all():
@@ -307,8 +310,8 @@ class Measurements:
         worst = max(places, key=lambda place: unread[place].sum())
         return self.read(worst).fault(
             int(np.argmax(unread[worst])),
-            "and no row has a number in every column that is used. Name other columns, or "
-            "resample the log so that each row is whole.",
+            "and no row has a number in every column that is used. Name other columns, or resample "
+            "the log so that each row is complete.",
         )
 
 

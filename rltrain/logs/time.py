@@ -106,7 +106,8 @@ class Clock:
     def fault(self) -> BadInput:
         """Returns an error that says why this column cannot be the clock."""
         other = (
-            f"name another clock with data.time. If each row is one step, set data.time={NO_CLOCK}."
+            "name another time column with data.time. If each row is one step, set "
+            f"data.time={NO_CLOCK}."
         )
         if not self.is_readable:
             return self.column.fault(
@@ -120,8 +121,10 @@ class Clock:
             problem = "often stays the same from row to row. Save it with more digits"
         else:
             short, long = np.quantile(self.steps, [0.1, 0.9])
-            problem = f"takes steps from {short:g} to {long:g}. Resample the log at one rate"
-        return BadInput(f"{self.column.path}: the clock {self.column.name!r} {problem}, or {other}")
+            problem = f"takes steps from {short:g} to {long:g}. Resample the log at one sample time"
+        return BadInput(
+            f"{self.column.path}: the time column {self.column.name!r} {problem}, or {other}"
+        )
 
 
 class Candidates(NamedTuple):
@@ -256,15 +259,15 @@ def _from_days(column: Column, values: np.ndarray) -> Times:
         if period >= 1 and np.nanmax(np.abs(seconds - seconds.round())) < 0.44:
             seconds = seconds.round()
         remark = (
-            f"The clock {column.name!r} counts days as a spreadsheet does, and is read in seconds. "
-            "If it has another unit, end its name with that, as in time_h."
+            f"The time column {column.name!r} counts days as a spreadsheet does, and is read in "
+            "seconds. If it has another unit, end its name with the unit, as in time_h."
         )
         return Times(seconds, remark)
     if not may_be_dates:
         return Times(values)
     remark = (
-        f"The clock {column.name!r} may count days as a spreadsheet does, or the plant's own unit. "
-        "Its numbers are taken as they are. For seconds from days, call the column date."
+        f"The time column {column.name!r} may count days as a spreadsheet does, or another unit. "
+        "Its numbers are taken as they are. To convert days to seconds, call the column date."
     )
     return Times(values, remark)
 
@@ -303,7 +306,7 @@ def _refuse_vague(clocks: list[Clock]) -> None:
         if len(clock.steps) and (clock.is_even or (clock.steps < 0).mean() > 0.9):
             raise BadInput(
                 f"{clock.column.path}: it is unclear whether the column {clock.column.name!r} is "
-                f"the clock. If so, name it with data.time. If not, set data.time={NO_CLOCK}."
+                f"the time column. If so, name it with data.time. If not, set data.time={NO_CLOCK}."
             )
 
 
@@ -312,6 +315,6 @@ def _refuse_other_gaps(first: Clock, second: Clock) -> None:
     if differs.any():
         raise BadInput(
             f"{first.column.path}: the columns {first.column.name!r} and {second.column.name!r} "
-            "both look like clocks, but only one has a gap at row "
+            "both look like time columns, but only one has a gap at row "
             f"{first.column.rows[np.argmax(differs)]}. Name the right one with data.time."
         )

@@ -140,7 +140,7 @@ def readings(
     if index is not None:
         raise column.fault(
             index,
-            "far beyond the column's other values. If it stands for no reading, set "
+            "far beyond the column's other values. If it stands for a missing reading, set "
             f"'data.missing=[{values[index]:.10g}]', which makes it a gap. Otherwise correct it.",
         )
     return values
@@ -213,8 +213,8 @@ def _refuse_miswritten(column: Column, is_unread: np.ndarray) -> None:
     if is_odd.any():
         raise column.fault(
             int(unread[np.argmax(is_odd)]),
-            "but must be a plain number, with no unit, brackets or thousands separators. "
-            "Correct it, or if it stands for no reading, list it in data.missing.",
+            "but must be a plain number, with no unit, brackets or thousands separators. Correct "
+            "it, or if it stands for a missing reading, list it in data.missing.",
         )
 
 

@@ -42,8 +42,8 @@ class Actions:
         flat = spaces.flatten_space(space) if is_nested else space
         if not layout or not isinstance(flat, spaces.Box):
             raise BadInput(
-                f"The action space is {space}, which is discrete or mixed, not continuous. "
-                "rltrain needs a Box of floats, or a Dict or Tuple of such: choose another "
+                f"The action space is {space}, which is discrete or mixed, not continuous. rltrain "
+                "needs a Box of floats, or a Dict or Tuple of such Boxes: choose another "
                 "environment (Pendulum-v1, say), or convert this one's actions with env.wrappers."
             )
         low = _bound(flat, flat.low, low, "env.action_low")

@@ -13,7 +13,9 @@ from rltrain.support.arrays import Array, beside, library_of, on_host
 from rltrain.support.errors import BadInput, RunFailed, placed, suggest
 
 AGREE = "Make observation_space and the returned observation agree."
-AGREE_IN_A_BATCH = "Return a row for each copy, of the shape of single_observation_space."
+AGREE_IN_A_BATCH = (
+    "Return one observation for each sub-environment, of the shape of single_observation_space."
+)
 FEW_ENTRIES = 50  # Python sums a shorter row more quickly than NumPy does.
 SHORTEST_SIDE = 12  # A smaller array is taken for a table of numbers, and not for a picture.
 MOST_CHANNELS = 12  # This many channels hold a stack of four colour frames.
@@ -109,7 +111,7 @@ class Observations:
         unknown = [key for key in keys if key not in known]
         if unknown:
             key = unknown[0]
-            hint = suggest(key, dict.fromkeys(known)) if known else "It needs a Dict space."
+            hint = suggest(key, dict.fromkeys(known)) if known else "The key needs a Dict space."
             raise BadInput(f"env.critic_only names {key}, which the observation lacks. {hint}")
         kept = [(part.path, part.space) for part in self.parts if part.path[0] not in keys]
         if not kept:
@@ -199,9 +201,14 @@ def _flatten_rows(part: Part, raw: Any, size: int, keeps_tensors: bool) -> Array
         values = reduce(getitem, part.path, raw)
         count = len(values)
     except (LookupError, TypeError):
-        raise BadInput(f"{part.name} is missing, or is no batch. {AGREE_IN_A_BATCH}") from None
+        raise BadInput(
+            f"{part.name} is missing, or is not an array over the sub-environments. "
+            f"{AGREE_IN_A_BATCH}"
+        ) from None
     if count != size:
-        raise BadInput(f"{part.name} has {count} rows for {size} copies. {AGREE_IN_A_BATCH}")
+        raise BadInput(
+            f"{part.name} has {count} entries for {size} sub-environments. {AGREE_IN_A_BATCH}"
+        )
     is_array = isinstance(part.space, spaces.Box | spaces.MultiBinary)
     if is_array and tuple(getattr(values, "shape", ())) == (size, *(part.space.shape or ())):
         if keeps_tensors and not isinstance(values, np.ndarray):

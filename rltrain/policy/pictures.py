@@ -38,13 +38,13 @@ class Picture(NamedTuple):
         if stacks and not found:
             raise BadInput(
                 f"The {stacks[0].name} has shape {stacks[0].space.shape}, which is a stack of "
-                "colour pictures. Give one picture, without FrameStackObservation: env.frames "
-                "stacks them."
+                "colour images. Give one image, without FrameStackObservation: env.frames stacks "
+                "them."
             )
         if len(found) != 1:
             raise BadInput(
-                f"This algorithm needs one picture of 12x12 or more, and the observation has "
-                f"{len(found)}. env.pixels=84 observes what the environment renders."
+                "This algorithm needs one image of 12x12 or more, and the observation has "
+                f"{len(found)}. Set env.pixels=84 to observe what the environment renders."
             )
         part = found[0]
         space: Any = part.space
@@ -88,8 +88,8 @@ class Picture(NamedTuple):
         if not (is_outside or is_fractions):
             return None
         return (
-            f"the picture's values run from {low:g} to {high:g}, but observation_space declares "
-            f"{self.low:g} to {self.high:g}. Declare the range that the pictures have."
+            f"the image's values run from {low:g} to {high:g}, but observation_space declares "
+            f"{self.low:g} to {self.high:g}. Declare the range that the images have."
         )
 
 
@@ -101,7 +101,7 @@ def _range(space: gym.spaces.Box, name: str) -> tuple[float, float]:
     high = float(space.high.max())
     if (low, high) not in ((0, 1), (-1, 1), (0, 255)):
         raise BadInput(
-            f"The picture {name} holds {space.dtype} values from {low:g} to {high:g}, so it is "
+            f"The image {name} holds {space.dtype} values from {low:g} to {high:g}, so it is "
             "unknown what is black and what is white. Return uint8, or declare the bounds 0 to 1, "
             "-1 to 1 or 0 to 255 in observation_space."
         )
@@ -116,8 +116,8 @@ def shrunk(frame: Any, size: int) -> np.ndarray:
         is_array = hasattr(frame, "dtype")
         got = f"{frame.dtype} of shape {frame.shape}" if is_array else repr(frame)[:40]
         raise BadInput(
-            f"env.pixels needs a uint8 picture, height by width by 3, but render() gave {got}. "
-            "Make it return one when render_mode is 'rgb_array'."
+            f"env.pixels needs a uint8 image, height by width by 3, but render() gave {got}. Make "
+            "it return one when render_mode is 'rgb_array'."
         )
     image = Image.fromarray(frame.squeeze()).convert("RGB")
     return np.asarray(image.resize((size, size), Image.Resampling.BOX))

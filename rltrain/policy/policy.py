@@ -26,7 +26,10 @@ from rltrain.policy.pictures import Picture, shrunk
 from rltrain.support.errors import BadInput, RunFailed
 
 CALLS_BEFORE_RECORDING = 100  # Recording a network takes about as long as this many calls.
-ONE_AT_A_TIME = "Give the policy one observation, as the environment returns it, and no batch."
+ONE_AT_A_TIME = (
+    "Give the policy one observation, as the environment returns it, and not several. For several, "
+    "use policy.batch."
+)
 ONE_A_ROW = "Give policy.batch a sequence of observations, each as the environment returns it."
 
 

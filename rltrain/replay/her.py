@@ -33,13 +33,14 @@ DISAGREES = (
     "disagree. Make step() use compute_reward(), and remove wrappers that change the reward."
 )
 IGNORES_GOAL = (
-    "compute_reward() ignores the goal that it is given: no relabelled step has got another reward "
-    "than the real one. Make it use its second argument, and not a goal in info or in self."
+    "compute_reward() ignores the goal that it is given: every relabelled transition has got the "
+    "same reward as the real one. Make it use its second argument, and not a goal in info or in "
+    "self."
 )
 UNKNOWN_ENDS = (
-    "Episodes end at the goal, but the reward does not show when, so relabelled steps would get "
-    "wrong values. Give the environment the method compute_terminated(achieved, desired, info), "
-    "or use replay=uniform."
+    "Episodes end at the goal, but the reward does not show when, so relabelled transitions would "
+    "get wrong values. Give the environment the method compute_terminated(achieved, desired, "
+    "info), or use replay=uniform."
 )
 
 
@@ -238,6 +239,7 @@ class _Info(dict):
         if not isinstance(key, str):
             raise KeyError(key)  # The function has taken this info for a batch of infos.
         raise BadInput(
-            f"compute_reward() reads info[{key!r}], which replay=her cannot pass. It keeps the "
-            "numbers, text, arrays, lists and dicts in the step's info: make it one of those."
+            f"compute_reward() reads info[{key!r}], which replay=her cannot pass. HER keeps only "
+            "the numbers, text, arrays, lists and dicts in the step's info, so give the entry one "
+            "of those types."
         )

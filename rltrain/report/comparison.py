@@ -121,7 +121,7 @@ def _chance(leader: Group, rival: Group, sign: int) -> Estimate:
 
 def _verdict(ranked: Sequence[Group], sign: int) -> str:
     if not sign:
-        return "To rank these, add better=higher or better=lower."
+        return "To rank these settings, add better=higher or better=lower."
     if len(ranked) < 2:
         return "There is one setting, so nothing to compare." if ranked else "No run has a score."
     leader, *rivals = ranked
@@ -133,7 +133,7 @@ def _verdict(ranked: Sequence[Group], sign: int) -> str:
     if fewest < needed:
         return (
             f"Too few seeds to tell: {leader.label} scores {best}, but a setting has only "
-            f"{fewest}. Run at least {needed} of each."
+            f"{fewest}. Run at least {needed} seeds of each setting."
         )
     close = []
     for rival in rivals:
@@ -157,7 +157,7 @@ def _caveats(groups: Sequence[Group]) -> Iterator[str]:
         yield "Stable-Baselines3's scores are those of its own last evaluations."
     left_out = sum(len(group.left_out) for group in groups)
     if left_out:
-        yield f"This leaves out {left_out} of the runs, which may bias it."
+        yield f"This leaves out {left_out} of the runs, which may bias the comparison."
     with_skips = sum(group.with_skips for group in groups)
     if with_skips:
         yield f"Episodes that failed are not in the scores of {with_skips} of the runs."
@@ -166,12 +166,15 @@ def _caveats(groups: Sequence[Group]) -> Iterator[str]:
             yield f"{group.failing} of the runs of {group.label} fail their task."
     extended = sum(group.extended for group in groups)
     if extended:
-        yield f"{extended} of the runs were extended, which raised their falling rates again."
+        yield (
+            f"{extended} of the runs were extended, which raised their decaying learning rates "
+            "again."
+        )
     unknown = sum(group.codes.count(None) for group in groups if any(group.codes))
     if unknown:
         yield (
-            f"{unknown} of the runs did not note the version of your source files, and count "
-            "with those that did."
+            f"{unknown} of the runs did not record the version of your source files, and are "
+            "grouped with the runs that did."
         )
 
 

@@ -287,7 +287,7 @@ def _fault(
     if summary.get("status") == "failed":
         return "failed", summary["error"]
     if summary.get("status") == "pruned":
-        return "pruned", f"Its study gave it up at step {summary['steps']:,}."
+        return "pruned", f"Its study pruned it at step {summary['steps']:,}."
     if summary.get("status") != "finished":
         return "unfinished", f"It is at step {summary.get('steps', 0):,}."
     if not steps and metric == RETURN:

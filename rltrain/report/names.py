@@ -109,7 +109,7 @@ def rename(environments: Mapping[str, Sequence["Group"]], labels: Any) -> dict[s
         for group in groups:
             group.label = chosen.get(group.label, group.label)
         if len({group.label for group in groups}) < len(groups):
-            raise _refusal("labels= would give two settings one label.", settings)
+            raise _refusal("labels= would give two settings the same label.", settings)
     return chosen
 
 
@@ -123,7 +123,7 @@ def _pairs(labels: Any, settings: Collection[str]) -> list[tuple[str, str]]:
         raise _refusal(f"labels={labels} names no setting.", settings)
     for name, label in pairs:
         if label == "" or not isinstance(label, str | int | float):
-            raise _refusal(f"The label of {name} is no text.", settings)
+            raise _refusal(f"The label of {name} is not text.", settings)
     return [(str(name), str(label)) for name, label in pairs]
 
 

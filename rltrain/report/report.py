@@ -54,7 +54,10 @@ def report(folders: Sequence[Path], to: Path, options: ReportCommand = DEFAULTS)
     settings = {s.group.label for comparison in comparisons for s in comparison.standings}
     lacking = sorted(settings - aggregates.keys())
     if options.reference and lacking:
-        say(f"These lack a score in some environment, and so an aggregate: {'; '.join(lacking)}")
+        say(
+            "These settings lack a score in some environment, and so have no aggregate: "
+            f"{'; '.join(lacking)}"
+        )
 
     ylabel = options.ylabel or ("Evaluation return" if options.metric == RETURN else options.metric)
     curves = plots.Curves(comparisons, ylabel, options.smooth)
@@ -77,7 +80,7 @@ def report(folders: Sequence[Path], to: Path, options: ReportCommand = DEFAULTS)
     reason = files.why_kept(files_in(to))
     if reason:
         to = files.free_folder(to, files_in, stem=to / "report")
-        say(f"\n{reason} It is left as it is, and the report goes to {to}.")
+        say(f"\n{reason} That file is left as it is, and the report goes to {to}.")
     make_folder(to, "to")
     with files.listed(to, FILES):
         for kind, content in figures.items():
@@ -91,7 +94,10 @@ def report(folders: Sequence[Path], to: Path, options: ReportCommand = DEFAULTS)
     say("Beside it are report.png, .pdf, .svg, .csv and .tex, and curves.csv.")
     groups = (group for comparison in comparisons for group in comparison.scored)
     if not options.at and any(group.shared_error for group in groups):
-        say("All seeds were scored from the same few starts. For sharper figures, on fresh ones:")
+        say(
+            "All seeds were evaluated on the same few episodes. To narrow the intervals with fresh "
+            "episodes:"
+        )
         for folder in folders:
             say(command("rltrain", "eval", str(folder)))
 

@@ -64,7 +64,9 @@ def _environment(path: Path, environments: dict[str, list[Group]]) -> str:
     # An id does not count if it is only a part of a longer id in the path.
     named = [a for a in inside if not any(ids[a] != ids[b] and ids[a] in ids[b] for b in inside)]
     if len(named) > 1:
-        raise BadInput(f"It fits each of {'; '.join(named)}. Report on one of those at a time.")
+        raise BadInput(
+            f"Its path fits each of {'; '.join(named)}. Report on one environment at a time."
+        )
     if not named:
         raise BadInput(f"Its path must name one of the environments: {', '.join(ids.values())}.")
     return named[0]

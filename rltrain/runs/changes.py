@@ -47,7 +47,7 @@ def notices(folder: RunFolder, settings: Settings, step: float, is_typed: bool) 
         yield f"{task}. These figures are for the new task."
     elif task:
         file = problem_of(settings.env).task_file()
-        yield f"{task}. These figures are for the old task. For the new one, add env={file}."
+        yield f"{task}. These figures are for the old task. For the new task, add env={file}."
 
 
 def refuse_outdated(
@@ -57,7 +57,9 @@ def refuse_outdated(
     config = folder.read_config()
     for override in overrides:
         if apply(config, [override]) != config:
-            raise BadInput(f"{override} is not what the run was trained with. Train again with it.")
+            raise BadInput(
+                f"{override} is not what the run was trained with. To use that value, train again."
+            )
     changes = _task_changes(folder, settings, overrides)
     remedy = "Train again on the new file, or undo the change."
     if not _has_copy(folder):  # Any difference may be an override, so only grave ones count.

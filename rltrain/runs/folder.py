@@ -29,7 +29,7 @@ Summary = dict[str, Any]
 LOCK = ".lock"
 OWNER = ".owner"  # This file names the process that has claimed the folder.
 POLICY_FILES = {"latest": "policy.safetensors", "best": "best.safetensors"}
-KEEP_POLICIES = "A run keeps that of each evaluation if it has checkpoint.keep_policies=true."
+KEEP_POLICIES = "A run keeps the policy of each evaluation if it has checkpoint.keep_policies=true."
 
 FOREIGN_MODELS = {
     ".zip": "a zip archive, such as Stable-Baselines3 saves",
@@ -76,9 +76,7 @@ class RunFolder:
         if not folder.config.is_file():
             inside = sorted(path.glob("*/config.yaml"))
             hint = f", such as {inside[0].parent}" if inside else ""
-            raise BadInput(
-                f"{path} is not a run: it has no config.yaml. Give a run's folder{hint}."
-            )
+            raise BadInput(f"{path} is not a run: it has no config.yaml. Give a run folder{hint}.")
         return folder
 
     def policy(self, which: str) -> Path:
@@ -196,7 +194,7 @@ class Claim:
             if found is None:
                 raise RunFailed(
                     f"{self.last_seen} has been deleted, or moved to another disk, so the run "
-                    "cannot be saved. If there is a copy, resume that."
+                    "cannot be saved. If the folder has a copy, resume the copy."
                 )
             self.last_seen = found
         return self.last_seen
@@ -223,7 +221,8 @@ def claiming(path: Path, unless_foreign: bool) -> Iterator[Claim]:
         claim = Claim(path)
     except Timeout:
         raise BadInput(
-            f"{path} is in use by {_owner(path)}. Wait for it, stop it, or choose another out=."
+            f"{path} is in use by {_owner(path)}. Wait for that process, stop it, or choose "
+            "another out=."
         ) from None
     except OSError as error:
         raise BadInput(f"Cannot write to {path}: {error.strerror}. Choose another out=.") from None
@@ -257,7 +256,7 @@ def refuse_foreign_model(path: Path) -> None:
     if kind and path.is_file():
         raise BadInput(
             f"{path} is {kind}, which rltrain does not load. Give a run that rltrain trained. To "
-            "score or record another model, call it from a controller of your own, module:name."
+            "evaluate or record another model, call it from a controller of your own, module:name."
         )
 
 

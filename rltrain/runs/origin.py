@@ -213,7 +213,7 @@ def _read(folder: RunFolder) -> Record | None:
         )
         for path in (record.run, *record.folders, *record.paths.values()):
             if not Path(path).is_absolute() or "\0" in path:
-                raise ValueError(f"{path!r} is no absolute path")
+                raise ValueError(f"{path!r} is not an absolute path")
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise BadInput(
             f"{file} is damaged ({error}). Delete it, and work from the folder where the run began."

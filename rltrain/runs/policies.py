@@ -49,9 +49,10 @@ def refuse_without_wrappers(policy: Policy, file: Path, remedy: str) -> None:
     """Refuses a policy whose training wrappers changed its observations or its actions."""
     if policy.usage and policy.usage.wrappers:
         raise BadInput(
-            f"{file} was trained behind {', '.join(policy.usage.wrappers)}. Wrappers are not part "
-            "of a policy, and without them it acts on other observations, or gives other actions, "
-            f"than in training. Put the same around your plant, and {remedy}."
+            f"{file} was trained with the wrappers {', '.join(policy.usage.wrappers)}. Wrappers "
+            "are not part of a policy, and without them the policy's observations or actions "
+            "differ from those in training. Apply the same wrappers to your environment, and "
+            f"{remedy}."
         )
 
 
@@ -115,5 +116,7 @@ def _open(file: Path, actor_class: Callable[[Network], ActorClass | None]) -> Po
     try:
         policy.load_state_dict(state)
     except RuntimeError as error:
-        raise BadInput(f"{file} does not fit the actor class. Use it as trained. {error}") from None
+        raise BadInput(
+            f"{file} does not fit the actor class. Pass the class as it was in training. {error}"
+        ) from None
     return policy

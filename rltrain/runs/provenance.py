@@ -253,7 +253,10 @@ def missing_files(folder: RunFolder, settings: Settings, before: float = math.in
     missing = [module for module in sorted(copies) if not (module in here or _exists(module))]
     if not missing:
         return
-    yield "The run used files that are not here. It holds copies: read them, and put them in place."
+    yield (
+        "The run used files that are not here. The run folder holds copies. Read them, and put "
+        "them in place:"
+    )
     for module in missing:
         is_package = any(other.startswith(f"{module}.") for other in copies)
         place = Path(*module.split("."))

@@ -144,7 +144,7 @@ def conclude(summary: Summary, needs_python: bool = False) -> int:
     """
     folder = summary["folder"]
     if summary["status"] == "stopped":
-        say(f"Stopped and saved at step {summary['steps']:,}. To go on:")
+        say(f"Stopped and saved at step {summary['steps']:,}. To resume:")
         if needs_python:
             say(f"  repeat the call, with the same arguments and the override {'out=' + folder!r}")
         else:
@@ -188,7 +188,9 @@ def _final_line(summary: Summary) -> str:
         best = number(summary["best_eval_return"])
         line += f": evaluation return {latest} (best {best})"
     if summary.get("action_gap") is not None:
-        line += f": no score, and a gap of {number(summary['action_gap'])} to the logged actions"
+        line += (
+            f": no evaluation, and a gap of {number(summary['action_gap'])} to the logged actions"
+        )
     if summary["steps_per_second"]:
         line += f", {summary['steps_per_second']:,.0f} steps/s"
     skipped = summary.get("skipped_episodes", 0) + summary.get("skipped_evaluation_episodes", 0)

@@ -52,7 +52,7 @@ def save(path: Path, kind: str, state: State) -> None:
 def load(path: Path, kind: str) -> State:
     """Returns the state in today's format. Its tensors map the file, so none is held twice."""
     if not path.is_file():
-        raise BadInput(f"{path} does not exist. Give a run's folder, or a file in one.")
+        raise BadInput(f"{path} does not exist. Give a run folder, or a file in one.")
     damaged = f"{path} is damaged or is not an rltrain {kind} ({{}}). Restore it from a copy."
     try:
         with safe_open(path, "pt") as file:

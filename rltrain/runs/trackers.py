@@ -95,7 +95,7 @@ class Tracker(Stateful):
         if summary and not has_arrived:
             self.warn(
                 f"{self.name} has not received all of this run; {self.folder.path / self.log} says "
-                "why. The run itself is whole, and so are its curves in TensorBoard."
+                "why. The run itself is complete, and so are its curves in TensorBoard."
             )
 
 

@@ -72,9 +72,9 @@ def check(
         for name in code_names(settings)[key]:
             if not _is_expected(name, key, folder):
                 raise BadInput(
-                    f"{folder.config} would run {name} as its {key}, and that is neither a class "
-                    "of the kind expected nor in your own files. If you trust it, name it yourself "
-                    f"by adding:\n{command(EXPECTED[key].argument.format(name))}"
+                    f"{folder.config} would run {name} as its {key}, which is neither a class of "
+                    "the expected kind nor in your own files. If you trust it, name it yourself by "
+                    f"adding:\n{command(EXPECTED[key].argument.format(name))}"
                 )
 
 
@@ -108,8 +108,8 @@ def _refuse_namesakes(folder: RunFolder, settings: Settings, key: str) -> None:
             argument = f"env={settings.env.id}" if is_env else EXPECTED[key].argument.format(names)
             raise BadInput(
                 f"{pair.file} is not the file of that name which the run used: see {folder.code}. "
-                "Work from the folder that holds the run's own. If you do mean this one, name it "
-                f"yourself by adding:\n{command(argument)}"
+                "Work from the folder that holds the run's own file. If you do mean this file, "
+                f"name it yourself by adding:\n{command(argument)}"
             )
 
 

@@ -31,7 +31,7 @@ def refuse_above(free: int, needs: Mapping[str, int], where: str) -> None:
     if needed > free:
         raise BadInput(
             f"This run needs {needed / 2**30:,.1f} GiB of memory, and {where} has "
-            f"{max(free, 0) / 2**30:,.1f} GiB free for it. Most is for "
+            f"{max(free, 0) / 2**30:,.1f} GiB free for it. Most of the need is for "
             f"{max(needs, key=needs.__getitem__)}"
         )
 

@@ -213,7 +213,7 @@ class Wiring:
             moments = RunningMoments(learner.normalizer, is_frozen=bool(settings.init_from))
         why_no_rerun = None
         if not self.envs.is_repeatable:
-            why_no_rerun = "the plant does not repeat itself"
+            why_no_rerun = "the environment is not reproducible from its seed"
         elif not settings.checkpoint.replay_episode:
             why_no_rerun = "checkpoint.replay_episode is false"
         noise = make_exploration(

@@ -126,7 +126,10 @@ class Callbacks:
             own = getattr(self.instances[name], "__dict__", {})
             lost = sorted(own.keys() - saved.keys())
             if lost:
-                self.warn(f"Of {name}, these are not plain data and start anew: {', '.join(lost)}.")
+                self.warn(
+                    f"These attributes of {name} are not plain data, and so are not restored: "
+                    f"{', '.join(lost)}."
+                )
             own |= {key: _like(own.get(key), value) for key, value in saved.items()}
         for name, method, argument in state["waiting"]:
             if hasattr(self.instances.get(name), method):

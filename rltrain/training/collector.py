@@ -259,7 +259,7 @@ class Episodes:
         self.obs = state["obs"]
         self.to_reset = state["due"]
         if len(state["tapes"]) != len(self.parts):
-            why_not = "the run began with separate environments, and they are one batch now"
+            why_not = "the run began with separate environments, and now has a vector environment"
         lost: dict[str, np.ndarray] = {}
         for part in set(range(len(self.parts))).difference(self._whole_parts(self.to_reset)):
             reason = why_not or self._rerun(part, state["tapes"][part])
@@ -271,7 +271,7 @@ class Episodes:
     def _rerun(self, part: int, tape: dict[str, Any] | None) -> str | None:
         """Plays a saved tape on a part. Returns the reason if that does not restore its state."""
         if tape is None:
-            return "the plant has run too long since it was seeded, or runs on a GPU"
+            return "the environment has run too long since it was seeded, or runs on a GPU"
         envs = self.parts[part]
         numbers = np.frombuffer(tape["actions"], envs.actions.low.dtype)
         taped_actions = numbers.reshape(-1, envs.size, envs.actions.size)

@@ -215,7 +215,9 @@ def memory_needs(
         f"the log ({logged_rows:,} rows of {spec.obs_size:,} observed numbers). Use a part "
         "of it, or a shorter env.history"
     )
-    for_networks = "the networks. Lower network.hidden, the algo's sizes or the observation's"
+    for_networks = (
+        "the networks. Lower network.hidden or the sizes under algo, or shrink the observation"
+    )
     floats = {
         for_replay: capacity * stored,
         for_log: logged_rows * transition,

@@ -155,7 +155,8 @@ class Diagnostics:
             self.warn_once(
                 "cap",
                 f"The episodes seem to have no end: the first has lasted {length:,} steps, so "
-                "training never sees another start. Set a time limit with env.max_episode_steps.",
+                "training never sees another initial state. Set a time limit with "
+                "env.max_episode_steps.",
             )
 
     def _impossible_q(self, q: float, largest_reward: float) -> str | None:
@@ -266,7 +267,7 @@ class Terminations:
         if not self._is_foretold():
             raise BadInput(
                 f"every episode has terminated at step {length * self.action_repeat:,}, and "
-                "nothing in the observation foretells it, so that is a time limit. Return "
+                "nothing in the observation predicts the end, so the end is a time limit. Return "
                 "truncated in place of terminated, or start again with "
                 f"env.max_episode_steps={(length - 1) * self.action_repeat}. If the task does end "
                 "there, add the time to the observation."

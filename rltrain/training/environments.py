@@ -97,8 +97,8 @@ def _open_for_evaluation(
             blame_second_instance(error)
             raise
         warn(
-            f"A second batch cannot be opened ({error!r}), so evaluation takes turns with training "
-            "on the first, and ends the episodes that are in progress there."
+            f"A second vector environment cannot be opened ({error!r}), so evaluation shares the "
+            "first with training, and ends the training episodes that are in progress."
         )
         return training
 
@@ -106,8 +106,8 @@ def _open_for_evaluation(
 def _refuse_unequal_spaces(training: Environments, evaluation: Environments) -> None:
     if evaluation.spaces() != training.spaces():
         raise BadInput(
-            f"Training has the spaces {training.spaces()}, but the scored task has "
-            f"{evaluation.spaces()}. Move what changes them from env.train_kwargs or "
+            f"Training has the spaces {training.spaces()}, but evaluation has "
+            f"{evaluation.spaces()}. Move whatever changes the spaces from env.train_kwargs or "
             "env.train_wrappers to env.kwargs or env.wrappers."
         )
 
@@ -129,5 +129,5 @@ def _unseen_picture(envs: Environments) -> dict[str, str]:
         is_more_than_a_matrix = part.space.dtype == "uint8" or len(part.space.shape or ()) == 3
         if is_picture(part.space) and is_more_than_a_matrix:
             advice = f"algo={FOR_PICTURES} learns from far better"
-            return {"picture": f"The {part.name} is a picture, which {advice}."}
+            return {"picture": f"The {part.name} is an image, which {advice}."}
     return {}

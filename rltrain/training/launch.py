@@ -87,7 +87,7 @@ def _refuse_sweep_settings(composer: Composer, config: DictConfig, settings: Set
             raise BadInput(f"{override} does nothing in a single run. Drop it, or add -m.")
     composer.refuse_ignored(config, IGNORED_IN_A_RUN)
     if settings.jobs > 1:
-        raise BadInput("jobs= sets how many runs of a sweep go at a time. Add -m, or drop it.")
+        raise BadInput("jobs= sets how many runs of a sweep train at once. Add -m, or drop it.")
 
 
 def _extended(folder: RunFolder, settings: Settings) -> Settings | None:

@@ -314,7 +314,8 @@ class Learner:
     def _train_eagerly(self, reason: str) -> None:
         if self.backends:
             self.warn(
-                f"Training eagerly, which is slower: your code cannot be recorded ({reason})."
+                "Training eagerly, which is slower: your code cannot become a compiled graph "
+                f"({reason})."
             )
         self.backends = []
         self.inference = None
@@ -330,7 +331,8 @@ class Learner:
                 self.warn(f"Training through torch, which is slower: compiling failed ({error}).")
             else:
                 self.warn(
-                    f"Training eagerly, which is slower: the update cannot be recorded ({error})."
+                    "Training eagerly, which is slower: the update cannot become a compiled graph "
+                    f"({error})."
                 )
 
     def drop_graphs(self) -> None:

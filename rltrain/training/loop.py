@@ -107,7 +107,7 @@ def _record_video(run: Run) -> None:
     try:
         run.sinks.gif(run.steps, "eval/video", run.make_video())
     except BadInput as error:
-        run.diagnostics.warn_once("video", f"Training goes on without videos. {error}")
+        run.diagnostics.warn_once("video", f"Training continues without videos. {error}")
 
 
 def _finish(run: Run) -> None:

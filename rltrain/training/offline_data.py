@@ -38,9 +38,10 @@ COPYING = (
     "network.normalize_obs on."
 )
 NO_SCORE = (
-    "With env=none there is no score. data/action_gap in TensorBoard is the policy's distance from "
-    "the logged actions on the rows held out. It shows that training works, not that the policy is "
-    "good: try it with rltrain eval RUN env=..., or on the plant with care."
+    "With env=none there is no evaluation. data/action_gap in TensorBoard is the policy's distance "
+    "from the logged actions on the held-out rows. A small gap shows that training works, not that "
+    "the policy is good: try the policy with rltrain eval RUN env=..., or with care on the real "
+    "machine."
 )
 
 
@@ -65,7 +66,9 @@ def load(
     lines = list(logged.lines)
     repeat = settings.env.action_repeat
     if repeat > 1:
-        lines.append(f"  Each row is taken as {repeat} of the plant's steps (env.action_repeat).")
+        lines.append(
+            f"  Each row is taken as {repeat} of the environment's steps (env.action_repeat)."
+        )
     if settings.data.past_actions == "auto":
         lines.append(HIDDEN if _is_noiseless(logged.store) else SHOWN)
     if has_no_score:

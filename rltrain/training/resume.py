@@ -102,7 +102,10 @@ def _refuse_misfit(run: Run, state: State) -> None:
     done = state["collector"]["steps"]
     # Several environments can overshoot `steps`, so the old value is always allowed.
     if run.settings.steps < min(done, state["settings"]["steps"]):
-        raise BadInput(f"steps={run.settings.steps}, but the run has made {done:,}. Give more.")
+        raise BadInput(
+            f"steps={run.settings.steps}, but the run has made {done:,} steps already. Give a "
+            "larger steps=."
+        )
     if state["spaces"] != run.policy.spaces():
         raise BadInput(
             f"The environment's spaces have changed since {run.folder.checkpoint} was saved. "
@@ -124,12 +127,15 @@ def _inexactness(run: Run, state: State) -> Iterator[str]:
     for reason in sorted(why_restarted):
         yield f"The resume is not exact: {reason}. A new episode starts; all else is kept."
     if run.envs and not run.envs.is_repeatable and not why_restarted:
-        yield "The resume is not exact: the plant does not repeat itself. All else is kept."
+        yield (
+            "The resume is not exact: the environment is not reproducible from its seed. All else "
+            "is kept."
+        )
     users_code = run.updater.users_code if isinstance(run.updater, Learner) else None
     if users_code and users_code.fault:
         yield (
-            "The resume may not be exact: of your code's state, only the numbers, tensors and "
-            "optimisers that an agent keeps on self are saved."
+            "The resume may not be exact: the checkpoint holds only the numbers, tensors and "
+            "optimisers that your agent keeps on self, and no other state of your code."
         )
     device = state["device"]
     precision = state["precision"]
@@ -190,7 +196,8 @@ def record_changes(saved: State, run: Run, display: Display) -> None:
         kept = run.results.start_afresh(run.steps)
         if kept:
             display.say(
-                f"Scores mean something else now, so the best so far is kept as {kept.name}."
+                "New evaluations are not comparable with the earlier ones, so the best policy so "
+                f"far is kept as {kept.name}."
             )
 
 
@@ -234,7 +241,8 @@ def refuse_edited_code(folder: RunFolder, settings: Settings) -> None:
     remedy = "give it more steps" if _callers_source(settings) else "use rltrain resume"
     raise BadInput(
         f"{folder.path} holds a run made with another version of {', '.join(modules)}. "
-        f"{folder.code} has its source. Choose another out=. To go on with the new code, {remedy}."
+        f"{folder.code} has its source. Choose another out=. To continue with the new code, "
+        f"{remedy}."
     )
 
 

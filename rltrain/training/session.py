@@ -86,7 +86,7 @@ def train(
         if summary["status"] == "stopped":
             processes.kill(processes.started_since(spared))
         if folder.path != path.absolute():
-            display.say(f"The run's folder has been moved to {folder.path}.")
+            display.say(f"The run folder has been moved to {folder.path}.")
             path = folder.path
         return summary | {"folder": str(path)}
 
@@ -117,7 +117,9 @@ def _run_to_end(
         try:
             if _says_finished(run.folder) and not run.is_over():
                 run.results.keep_by_step()
-                display.say(f"Its final policy so far is kept: use it with policy={run.steps}.")
+                display.say(
+                    f"The run's previous final policy is kept: use it with policy={run.steps}."
+                )
             keep_code(run, is_new)
             run.open()
             summary = run.status.summary("running", run.figures())

@@ -58,7 +58,7 @@ def start(run: Run) -> str:
 
     message = f"Starting from the policy of {source.path} at step {latest['step']:,}"
     if not has_critics:
-        return f"{message}, with new critics, since its own are laid out otherwise."
+        return f"{message}, with new critics, since that run's critics have another architecture."
     # The critics' values make sense only with the agent's own buffers and the reward scale.
     for name, buffer in agent.named_buffers(recurse=False):
         buffer.copy_(state["learner"]["agent"].get(name, buffer))

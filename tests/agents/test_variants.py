@@ -187,7 +187,7 @@ def test_hidden_parts_go_with_a_history_a_resume_and_a_later_start(cli, more):
         ([THROTTLE, LAGRANGIAN[0]], "Add 'env.keep_info=[cost]'"),
         (["algo._target_=own_agents.Mistyped"], "Did you mean actor_loss?"),
         ([WINDY, "env.critic_only=[gusts]"], "Did you mean gust?"),
-        ([THROTTLE, "env.critic_only=[gust]"], "It needs a Dict space"),
+        ([THROTTLE, "env.critic_only=[gust]"], "needs a Dict space"),
         (["algo=sac", "network.actor._target_=toy_networks.Actor"], "a Gaussian's means"),
     ],
 )

@@ -45,7 +45,7 @@ def test_an_interrupted_run_of_a_local_class_is_saved_and_says_how_to_go_on(tmp_
     assert "with the same arguments and the override 'out=run'" in capsys.readouterr().out
     assert "repeat that call" in cli("resume", "run").err
     rltrain.train([*SMALL, "out=run"], env=Local)
-    assert "cannot tell whether what env= takes" in capsys.readouterr().err
+    assert "and values that env= takes" in capsys.readouterr().err
     train("whole")
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
 

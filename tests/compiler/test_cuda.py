@@ -64,7 +64,7 @@ def test_a_network_that_cannot_be_captured_trains_eagerly(tmp_path):
     nosy = ("device=cuda", "network.critic._target_=toy_networks.NosyCritic")
     summary = train("fallback", *nosy)
     train("eager", *nosy, "graphs=false")
-    assert not summary["graphs"] and "cannot be recorded" in summary["warnings"][0]
+    assert not summary["graphs"] and "a compiled graph" in summary["warnings"][0]
     assert outcome(tmp_path / "fallback") == outcome(tmp_path / "eager")
 
 

@@ -124,7 +124,7 @@ def test_training_refuses_a_setting_without_effect(argument):
     [
         ("eval.max_steps=5", "no effect"),
         ("env.success=any", "no effect"),
-        ("env.disturbances={}", "hold it at a number"),
+        ("env.disturbances={}", "set it to a number"),
         ("env.inputs.volts.rate=200", "built into the controller"),
         ("env.inputs.volts={rate: null}", "built into the controller"),
         ("~env.inputs.volts.rate", "built into the controller"),

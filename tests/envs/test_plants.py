@@ -171,7 +171,7 @@ def test_a_setpoint_that_never_moved_in_training_gives_no_jolt_when_it_does():
         ("env=toy_envs:box", "missing a required argument"),
         ("env=toy_envs:not_an_env", "gymnasium.Env"),
         ("env.train_kwargs.scael=2", "env.train_kwargs"),
-        ("env.train_wrappers=[gymnasium.wrappers.TimeAwareObservation]", "scored task has"),
+        ("env.train_wrappers=[gymnasium.wrappers.TimeAwareObservation]", "evaluation has"),
     ],
 )
 def test_mistakes_get_one_message(arguments, says, cli):

@@ -148,7 +148,7 @@ def test_results_of_a_controller_that_has_changed_since_are_kept(cli, monkeypatc
     cli(*words)
     before = rows("out/episodes.csv")
     monkeypatch.setattr("controllers.idle", lambda obs: 0.5)
-    assert "these go to out-2" in cli(*words).err
+    assert "results go to out-2" in cli(*words).err
     assert rows("out/episodes.csv") == before != rows("out-2/episodes.csv")
 
 

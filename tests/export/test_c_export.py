@@ -67,7 +67,7 @@ class Compiled:
 )
 def test_the_c_code_acts_as_the_policy_does(cli, name, mix):
     train("run", toy(name), "hparams.actor_lr=0.003", "steps=70", *mix.split())
-    assert "it matches the policy" in cli("export", "run", "to=out/plant.c").out
+    assert "code matches the policy" in cli("export", "run", "to=out/plant.c").out
     env = gym.make(f"toy_envs:toy/{name}-v0").unwrapped
     policy = rltrain.load_policy("run")
     code = Compiled("out/plant.c", "plant", policy.actions.size)
@@ -104,7 +104,7 @@ def test_an_entry_that_never_varied_adds_nothing(cli, std, reading):
     state["weights"]["normalizer.mean"].fill_(60.1)
     state["weights"]["normalizer.std"].fill_(std)
     tensor_file.save(file, "policy", state)
-    assert "it matches the policy" in cli("export", "run", "to=plant.c").out
+    assert "code matches the policy" in cli("export", "run", "to=plant.c").out
     expected = rltrain.load_policy("run")([60.1])
     for compiler, flags in BUILDS:
         fused = ["-march=native"] if flags and platform.machine() == "x86_64" else []
@@ -134,7 +134,7 @@ def test_code_that_fails_to_compile_is_not_written(cli, run, monkeypatch):
 
 def test_a_boards_compiler_leaves_the_check_to_this_machines(cli, run, monkeypatch):
     monkeypatch.setenv("CC", "cc -c")  # What this command makes does not run here either.
-    assert "it matches the policy" in cli("export", run, "to=plant.c").out
+    assert "code matches the policy" in cli("export", run, "to=plant.c").out
 
 
 def test_any_name_and_any_text_give_valid_c(cli, monkeypatch):
@@ -156,7 +156,7 @@ def test_any_name_and_any_text_give_valid_c(cli, monkeypatch):
         "int.c": "int",
         "_a-b.c": "a_b",
     }.items():
-        assert "it matches the policy" in cli("export", "run", f"to={name}").out
+        assert "code matches the policy" in cli("export", "run", f"to={name}").out
         assert Compiled(name, prefix).act
 
 

@@ -257,7 +257,7 @@ def test_loading_takes_little_more_memory_than_the_rows_and_too_many_are_refused
     with h5py.File("vast.h5", "w") as file:
         for name in ("observations", "actions", "rewards", "terminals"):
             file.create_dataset(name, (10**13, 1), "f", chunks=True)
-    assert "Most is for the log" in cli(*tiny(*NO_PLANT, "data.path=vast.h5")).err
+    assert "need is for the log" in cli(*tiny(*NO_PLANT, "data.path=vast.h5")).err
 
 
 @pytest.fixture(scope="module")
@@ -278,10 +278,10 @@ def test_a_policy_is_learnt_from_a_log_alone_and_a_changed_log_is_noticed(cli, l
     offline = (*NO_PLANT, log, "env.action_low=-1", "env.action_high=1", "steps=400")
     offline += ("hparams.actor_lr=0.01", "hparams.critic_lr=0.01", "hparams.gamma=0.5")
     summary = train("whole", *offline, "algo.alpha=0.5")
-    assert "there is no score" in summary["said"] and "held out  90 rows" in summary["said"]
+    assert "there is no evaluation" in summary["said"] and "held out  90 rows" in summary["said"]
     assert summary["updates"] == 400 and summary["eval_return"] is None
     assert curves("whole")["data/action_gap"][-1][1] == pytest.approx(0.3, abs=0.06)  # the noise
-    assert "no environment to play" in cli("eval", "whole").err
+    assert "has no environment" in cli("eval", "whole").err
     assert np.mean([row["return"] for row in rltrain.evaluate("whole", [toy("Aim")])]) > -0.2
     seen = np.loadtxt("log.csv", delimiter=",", skiprows=1)
     seen = seen[(seen[:, 1] < 9) & (seen[:, 0] % 10 != 4), 2]

@@ -184,7 +184,7 @@ def test_any_text_gives_what_python_gives_or_is_refused(text):
     ids=lambda text: text[:9],
 )
 def test_a_faulty_formula_is_not_taken_for_a_column(text):
-    with pytest.raises(BadInput, match="no formula"):
+    with pytest.raises(BadInput, match="nor a formula"):
         rewards(text)
 
 

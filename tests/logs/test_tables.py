@@ -166,7 +166,7 @@ def test_a_formula_stands_in_for_a_reward():
     content = text(HEADER[:4], [row[:4] for row in CLEAN])
     assert_clean(read(content, "data.reward='-abs(sp - next(y))'"))
     for formula in ("__import__(1)", "y.real", "(lambda: 1)()"):
-        with pytest.raises(BadInput, match="no formula"):
+        with pytest.raises(BadInput, match="nor a formula"):
             read(content, f"data.reward='{formula}'")
 
 

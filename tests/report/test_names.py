@@ -66,7 +66,7 @@ def test_two_presets_of_one_algorithm_have_two_names():
     made_up_runs("a", [1], "preset=auto")
     made_up_runs("b", [2])
     assert labelled("{auto:A}") == {"A": 1, TD3: 2}
-    with pytest.raises(BadInput, match="two settings one label"):
+    with pytest.raises(BadInput, match="two settings the same label"):
         labelled("{td3:A}")
 
 

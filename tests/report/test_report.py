@@ -329,4 +329,4 @@ def test_other_modules_are_no_other_version():
     shutil.rmtree("runs/b-0")
     made_up_runs("old", [3])
     assert seeds_by_label() == {DDPG: 2, TD3: 2}
-    assert "1 of the runs did not note the version" in verdicts()[0]
+    assert "1 of the runs did not record the version" in verdicts()[0]

@@ -73,7 +73,7 @@ def test_a_picture_outside_its_declared_range_is_refused(declared, actual, cli):
 @pytest.mark.parametrize(
     ("words", "says"),
     [
-        ("algo=sac algo.target_entropy=1", "the most that these actions can have is 0.69"),
+        ("algo=sac algo.target_entropy=1", "have an entropy of 0.69 at most"),
         ("lr=1e-3", "hparams.actor_lr"),
         ("learning_rate=1e-3", "hparams.actor_lr"),
         ("total_timesteps=1e4", "steps"),
@@ -82,7 +82,7 @@ def test_a_picture_outside_its_declared_range_is_refused(declared, actual, cli):
         (
             f"{' '.join(PIXELS)} {toy('Dot')} "
             "env.wrappers=[{_target_:gymnasium.wrappers.FrameStackObservation,stack_size:2}]",
-            "a stack of colour pictures",
+            "a stack of colour images",
         ),
     ],
 )

@@ -147,7 +147,7 @@ def _spline(
 def _grid(table: Any, function: Any, xi: Any, method: str | None = None) -> np.ndarray:
     degree = GRID_DEGREES.get(method or table.method)
     if degree is None:
-        raise ValueError("the method is no polynomial")
+        raise ValueError("the interpolation method is not polynomial")
     axes = [Axis(knots if degree else _with_middles(knots), degree) for knots in table.grid]
     if not isinstance(xi, tuple) or len(xi) == 1:
         points = np.asarray(xi, object)
