@@ -82,15 +82,14 @@ def resets_repeat(envs: Environments) -> bool:
     return True
 
 
-def fault_in_play(envs: Environments, other: Environments, is_scored: bool) -> str | None:
+def fault_in_play(envs: Environments, other: Environments | None, is_scored: bool) -> str | None:
     """Looks for steps that do not repeat, or that change when a second instance is reset."""
     with suppress(Exception):
         obs, rewards = _play(envs)
         obs_again, rewards_again = _play(envs)
         if _differ(obs, obs_again):
             return UNREPEATABLE
-        disturbed, _ = _play(envs, other)
-        if _differ(obs, disturbed):
+        if other and _differ(obs, _play(envs, other)[0]):
             return SHARED
         # A solver's rounding moves the observations too, so it is not taken for a drift.
         has_other_rewards = np.array_equal(obs, obs_again) and _differ(rewards, rewards_again)

@@ -61,9 +61,10 @@ def open_environments(
     repeats_in_play = is_repeatable and "unrepeatable" not in (warned or ())
     if is_new:  # The resets just made may have changed the bounds.
         _refuse(checks.changed_bounds(probed.simulator))
-    # Trial steps could harm real hardware, which an only or an unrepeatable instance may be.
-    if is_new and is_repeatable and probed is not parts[0]:
-        fault = checks.fault_in_play(probed, parts[0], is_scored=evaluation is not None)
+    # A machine that homes has resets that repeat, so only a few mild steps can give it away.
+    other = None if probed is parts[0] else parts[0]
+    if is_new and is_repeatable and (other or not _is_known_simulator(training)):
+        fault = checks.fault_in_play(probed, other, is_scored=evaluation is not None)
         repeats_in_play = fault != checks.UNREPEATABLE
         # A controller that was tuned beforehand was tuned by comparing runs of the same episodes.
         if repeats_in_play or problem_of(settings.env).must_repeat:

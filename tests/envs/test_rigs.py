@@ -11,6 +11,7 @@ import pytest
 from helpers import Forked, checkpoint, curves, is_gone, tiny, train, wait_for
 
 import rltrain
+from rltrain.envs import checks
 from rltrain.training.learner import Learner
 
 RIG = "env=faulty_envs:Rig"
@@ -62,6 +63,7 @@ def sent():
         "algo=sac",
         "algo=td7 algo.embedding=8",
         "env.kwargs.drifts_from=2",  # Its resets repeat, as those of a machine that homes do.
+        "env.kwargs.drifts_from=2 eval.episodes=0",  # It also has no second instance to try.
     ],
 )
 def test_a_machine_is_moved_gently_until_the_actor_has_learnt(mix):
@@ -97,7 +99,7 @@ def test_a_warm_start_holds_no_random_action_either():
     calls()
     noise = ("noise=auto", "noise.sigma=0.3", "hparams.warmup_steps=118")
     train("second", *simulated, *noise, "init_from=first")
-    assert np.diff(sent()).all()
+    assert np.diff(sent()[2 * checks.STEPS :]).all()
 
 
 def test_a_resume_repeats_no_move(cli):
@@ -109,12 +111,12 @@ def test_a_resume_repeats_no_move(cli):
 
 
 def test_a_resume_stops_repeating_at_the_first_difference(cli):
-    train("run", RIG, "env.kwargs.drifts_from=3", "eval.episodes=0", stop_at=55)
-    episode = moves(calls())[40:]
+    train("run", RIG, "env.kwargs.drifts_from=4", "eval.episodes=0", stop_at=55)
+    episode = moves(calls())[-15:]
     assert "not exact" in cli("resume", "run").err
     after = calls()
     begun = after.index(episode[0])
-    assert after[begun : begun + 4] == [*episode[:3], "reset"]
+    assert after[begun : begun + 5] == [*episode[:4], "reset"]
 
 
 def test_eval_plays_only_the_episodes_asked_for_and_clips_a_baseline(cli):
