@@ -1,5 +1,5 @@
 # @package _global_
-# Chosen by preset=auto. docs/configuration.md says what each "auto" becomes.
+# Chosen by preset=auto. docs/keys.md says what each "auto" becomes.
 hparams:
   gamma: auto
   n_step: auto

@@ -189,8 +189,8 @@ class AutoRewardScale(RewardScale):
 
     def _tell_of_scale(self) -> None:
         self.say(
-            f"Inside the learner, rewards are multiplied by {self.overall_factor():.3g} "
-            f"and values are counted from {self.level:.4g}. The logs keep the task's units."
+            f"Inside the learner, Q is shifted by {0 - self.level:.4g} and then scaled by "
+            f"{self.overall_factor():.3g}. Logged values are not scaled."
         )
         if self.has_fines:
             self._tell_of_clipping()
