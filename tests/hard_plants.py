@@ -202,3 +202,36 @@ def exploding_in_python(t, x, u, params):
 
 def solved(t, x, u, params):
     return fsolve(lambda rate: rate + x[0] - u[0], 0.0)
+
+
+def _bump(shape, z):
+    """Each shape lies within 0.02 of z = 0, and has an area of 1. No shape can be compiled."""
+    z = np.longdouble(z).astype(float)
+    if shape == "box":
+        return 100.0 * (abs(z) < 0.005)
+    if shape == "bell":
+        return np.exp(-((z / 0.004) ** 2)) / (0.004 * math.sqrt(math.pi))
+    return np.interp(z, [-0.01, 0, 0.01], [0, 100, 0])
+
+
+def box_in_python(t, x, u, params):
+    return [u[0], _bump("box", x[0] / 0.1 - 5.005) / 0.1]
+
+
+def bell_on_a_slope_in_python(t, x, u, params):
+    return [u[0], 3 * x[0] + _bump("bell", float(x[0]) + 2.63)]
+
+
+def ratchet_in_python(t, x, u, params):
+    return [u[0], _bump("table", x[0] - 1.37) * (u[0] < 0)]
+
+
+def gap_in_python(t, x, u, params):
+    """The bump lies in the gap between two states, so its place along either one moves."""
+    return [u[0], _bump("table", (x[0] - x[2] - 0.37) / 3) / 3, 1 + 0 * u[0]]
+
+
+def featureless_in_python(t, x, u, params):
+    """It has a kink, a jump and a pole, each of which moves with another state."""
+    gap = np.longdouble(x[0] - x[1]).astype(float)
+    return [u[0] + abs(gap) / 9, 0.1 * np.sign(gap + 0.3) - gap / 9 + 0.01 / (gap + 0.6) ** 2]

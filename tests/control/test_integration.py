@@ -7,12 +7,13 @@ import hard_plants
 import numpy as np
 import pytest
 from helpers import ROOT
+from referees import played, task_of
 from scipy.integrate import quad
 from scipy.linalg import expm
 from task_plants import bench, response, write
 
 from rltrain.control import scenarios
-from rltrain.control.models import ode
+from rltrain.control.models import bumps, ode
 from rltrain.support.errors import BadInput
 
 
@@ -120,6 +121,33 @@ def test_an_event_that_only_a_simulation_reaches_is_found_afterwards(monkeypatch
 
 def test_a_narrow_bump_in_a_table_is_met():
     assert response(task("bumped", [0, 0]), [1] * 3)[-1, 1] == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("name", "states", "inputs", "expected"),
+    [
+        ("box_in_python", 2, [2, -1, -2], 1 / 2 + 1 / 2),
+        ("bell_on_a_slope_in_python", 2, [-2, -2], 1 / 2 - 12),
+        ("ratchet_in_python", 2, [2, -2], 1 / 2),
+        ("gap_in_python", 3, [2, 0], 1 + 1),
+    ],
+)
+def test_a_narrow_bump_in_python_is_met_in_the_first_episode(
+    name, states, inputs, expected, monkeypatch
+):
+    """A crossing adds the bump's area over the speed."""
+    if name != "box_in_python":
+        monkeypatch.setattr(bumps, "CELLS", (1000, 100))
+    names = [f"x{i}" for i in range(states)]
+    keys = {"states": dict.fromkeys(names, 0), "outputs": {"x0": {"setpoint": [-9, 9]}, "x1": {}}}
+    model = ode.Equations(task_of(**keys), getattr(hard_plants, name), None)
+    assert played(model, inputs)[-1, 1] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_kink_a_jump_and_a_pole_do_not_shorten_the_steps():
+    with bench(task("featureless_in_python", [0, 0])) as opened:
+        opened.model.bumps.search_episode(np.array([[0, -1, -1, 1], [0, 0, 0, 1], [0, 1, 1, 1]]))
+        assert (opened.model.bumps.strides(np.zeros((2, 1))) > 0.1).all()
 
 
 def test_a_state_may_rest_at_the_end_of_a_bounded_table():

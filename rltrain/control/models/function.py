@@ -62,7 +62,7 @@ class BatchFunction:
         columns = list(self.samples.T)
         with self._watched():
             self.size = len(self._first_call(self.samples[0]))
-            self.expected = self._probed(self.samples)
+            self.expected = self.probed(self.samples)
         self._refuse_memory(self.samples, self.expected)
 
         self.graph: Graph | None = None
@@ -89,7 +89,7 @@ class BatchFunction:
         # A state may rest right on a switch, where rounding alone would decide the result.
         jitter = JITTER * np.random.default_rng(0).standard_normal(visited.shape)
         samples = np.vstack([self.samples, visited * (1 + jitter)])
-        expected = np.hstack([self.expected, self._probed(samples[SAMPLES:])])
+        expected = np.hstack([self.expected, self.probed(samples[SAMPLES:])])
         self._refuse_memory(samples, expected)
         with _quiet():
             if (self.graph or self.takes_arrays) and not _agree(self(list(samples.T)), expected):
@@ -100,7 +100,7 @@ class BatchFunction:
 
     def _refuse_memory(self, samples: np.ndarray, expected: np.ndarray) -> None:
         """Refuses the function if its results change when the samples come in the other order."""
-        if not _agree(list(self._probed(samples[::-1])[:, ::-1]), expected):
+        if not _agree(list(self.probed(samples[::-1])[:, ::-1]), expected):
             raise self._impure()
 
     def shortest_event(self, visited: np.ndarray | None = None) -> float:
@@ -120,13 +120,12 @@ class BatchFunction:
         # A call that works without a time does not read it, and so needs no search.
         timeless = points.astype(object)
         timeless[:, 0] = None
-        points = points[np.isnan(self._probed(timeless)).any(axis=0)]
+        points = points[np.isnan(self.probed(timeless)).any(axis=0)]
         if visited is not None:
             points = points[len(points) // 2 :][:1]  # One is enough, since the checks recur.
         times = np.linspace(0, self.task.duration, TIMES)
         shortest = math.inf
-        with _quiet():
-            results = [result for point in points for result in self._over(times, point)]
+        results = [result for point in points for result in self.along(point, 0, times)]
         for result in results:
             changes = np.nan_to_num(np.diff(result))
             sizes = np.abs(changes)
@@ -135,14 +134,15 @@ class BatchFunction:
             shortest = np.diff(times[turns]).min(initial=shortest)
         return float(shortest)
 
-    def _over(self, times: np.ndarray, point: np.ndarray) -> Numbers:
-        """Returns the results at these times, with the point's other arguments."""
-        rows = np.tile(point, (len(times), 1))
-        rows[:, 0] = times
-        with suppress(Exception):
+    def along(self, point: np.ndarray, argument: int, values: np.ndarray) -> np.ndarray:
+        """Returns [result, value] for these values of one argument, with the point's others."""
+        rows = np.tile(point, (len(values), 1))
+        rows[:, argument] = values
+        with suppress(Exception), _quiet():
             if self.takes_arrays:
-                return self._on_arrays(list(rows.T))
-        return list(self._probed(rows))
+                return np.array(self._on_arrays(list(rows.T)))
+        # Far from any simulation a solver may fail, and its stray results would pass for bumps.
+        return self.probed(rows, heeds_warnings=argument > 0)
 
     def _traced(self, columns: Numbers) -> Graph:
         namespaces = {id(namespace): namespace for namespace in self.code.values()}
@@ -259,10 +259,12 @@ class BatchFunction:
                 result[:] = self._call(row)
         return list(results.T)
 
-    def _probed(self, samples: np.ndarray) -> np.ndarray:
+    def probed(self, samples: np.ndarray, heeds_warnings: bool = False) -> np.ndarray:
         """Returns the results as [result, sample]. The plant need not be valid at every sample."""
         results = np.full((len(samples), self.size), np.nan)
         with _quiet():
+            if heeds_warnings:
+                warnings.simplefilter("error", RuntimeWarning)
             for result, sample in zip(results, samples.tolist(), strict=True):
                 with suppress(Exception):
                     result[:] = self._call(sample)

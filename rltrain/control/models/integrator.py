@@ -18,7 +18,8 @@ Each state is judged by its own size, which is how far it has moved in the episo
 
 f is smooth while its guards stay above zero (see switching.py). A parabola through each guard's
 values at the start, the middle and the end of a step shows whether the guard falls below zero. If
-it does, the step is tried again up to the parabola's first root.
+it does, the step is tried again up to the parabola's first root. A function that is not compiled
+has no guards, and a step may move each of its states only by a stride (see bumps.py).
 
 An attempt is a fixed sequence of arithmetic, with `where` in place of `if`. That lets the same code
 run on arrays with an entry for each simulation, and on the compiler's symbols.
@@ -80,6 +81,7 @@ class Problem(NamedTuple):
     guards: Callable[..., Any] | None
     longest_step: float
     most_attempts: float
+    strides: Callable[..., Any] | None = None
 
 
 class Progress(NamedTuple):
@@ -147,6 +149,9 @@ def attempt(
         step = minimum(step, problem.longest_step)
     trial = method(problem.rates, start, step)
     error = largest(trial.error)
+    if problem.strides:  # The fifth power makes the next step just short enough for its strides.
+        moved = maximum(abs(trial.change), 2 * abs(trial.half_change))
+        error = maximum(error, largest(moved / problem.strides(x)) ** 5)
     growth = minimum(SAFETY * (error + 1e-9) ** -0.2, MOST_GROWTH)
     next_step = step * where(growth > LEAST_GROWTH, growth, LEAST_GROWTH)  # NaN shrinks it too.
     is_accepted = where(error <= 1, 1.0, 0.0)

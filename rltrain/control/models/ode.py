@@ -19,6 +19,7 @@ from rltrain.compiler.scalar.kernel import Kernel, Mode
 from rltrain.compiler.scalar.symbols import pack, unpack
 from rltrain.control.models import integrator
 from rltrain.control.models.base import Draws, StateModel
+from rltrain.control.models.bumps import Bumps
 from rltrain.control.models.function import BatchFunction
 from rltrain.control.models.integrator import Method, Problem, Progress, Span
 from rltrain.control.models.switching import LAYER, Pieces
@@ -73,6 +74,7 @@ class Equations(StateModel):
         self.remarks = [
             f"{f.why_slow}, so it runs far slower." for f in self.functions if f.why_slow
         ]
+        self.bumps = Bumps(self.f) if self.is_continuous and not self.f.graph else None
         self.past = []
         self.batches = 0  # This counts the batches of episodes that have been played.
         self.width = PROGRESS + 2 * self.size + self.f.arity + 1
@@ -88,7 +90,9 @@ class Equations(StateModel):
         def rates(time: Any, x: np.ndarray, held: np.ndarray) -> np.ndarray:
             return pack(self.f([time, *x, *held]))
 
-        return self._limited(Problem(rates, None, None, longest, 0), self.f.shortest_event())
+        strides = self.bumps.strides if self.bumps else None
+        problem = Problem(rates, None, None, longest, 0, strides)
+        return self._limited(problem, self.f.shortest_event())
 
     def _limited(self, problem: Problem, event: float) -> Problem:
         """Returns a problem in Python whose steps are too short to skip an event of this length."""
@@ -140,7 +144,8 @@ class Equations(StateModel):
         visited = np.array([[time, *x[0], *v[0, 0], *parameters] for time, x, v in samples])
         for function in self.functions:
             function.check(visited)
-        if self.is_continuous and not self.f.graph:
+        if self.bumps:
+            self.bumps.search_episode(visited)
             self.problem = self._limited(self.problem, self.f.shortest_event(visited))
 
     def abandon(self, episodes: np.ndarray) -> None:
@@ -167,6 +172,12 @@ class Equations(StateModel):
             if time_left.any():
                 raise self._unsolved(rows[time_left.argmax()].tolist())
         after_x = PROGRESS + self.size
+        if self.bumps:
+            held = np.hstack([drive, constants[:, 2 * self.size :]])
+            before = np.column_stack([rows[:, -2] - span, x, held])
+            after = np.column_stack([rows[:, -2], rows[:, PROGRESS:after_x], held])
+            if self.bumps.search_spans(before, after):  # This span may have skipped the new bump.
+                return self.following(time, span, x, drive, constants)
         constants[:, : self.size] = rows[:, after_x : after_x + self.size]
         return rows[:, PROGRESS:after_x]
 
@@ -176,8 +187,9 @@ class Equations(StateModel):
         remedy = "Smooth what switches or rings that fast, or lower dt."
         if self.f.why_slow:
             remedy = (
-                f"{self.f.why_slow}, so its jumps are unknown. Write that line with math, NumPy or "
-                "scipy.interpolate's classes, or smooth each jump, such as sign(v) to tanh(100 v)."
+                f"{self.f.why_slow}, so its jumps and narrow peaks take many steps. Write that "
+                "line with math, NumPy or scipy.interpolate's classes, or widen each peak and "
+                "smooth each jump, such as sign(v) to tanh(100 v)."
             )
         return BadInput(
             f"{self.f.name} cannot be integrated accurately: {progress.attempts:,.0f} steps did "
