@@ -112,7 +112,8 @@ def _study(request: Request, config: DictConfig, study: Study) -> int:
     _show_statuses(out, {run.path.name: trial_status(run) for run in runs} | ended)
     if stop.signal:
         return _stopped(request, out, stop.signal)
-    return int(not study.conclude(out) or study.count_done(out) < sweeper.n_trials)
+    code = study.conclude(out)
+    return 1 if study.count_done(out) < sweeper.n_trials else code
 
 
 def _with_launcher(

@@ -24,12 +24,16 @@ from rltrain.config.schema import Count
 from rltrain.config.stored import differences, dotted, scoring
 from rltrain.runs import evaluations
 from rltrain.runs.folder import RunFolder
-from rltrain.support.errors import BadInput, missing_extra
+from rltrain.runs.status import fails_task
+from rltrain.support.errors import BadInput, FailsTask, missing_extra
 from rltrain.support.terminal import command, number, say, warn
 from rltrain.sweep.plan import MOST_RUNS, TUNE, check_sources, preset_of
 
 Trial = list[RunFolder]
 LAST_EVALUATIONS = 3  # A trial's score is the mean of this many, since a single one is noisy.
+# A trial loses this for each run that fails its task. That is more than returns differ by, and it
+# keeps the failing trials in order, which guides a search that has not found a passing one yet.
+FAILING_PENALTY = 1e9
 FRESH_SEEDS = 5  # The suggested command measures the winner on this many new seeds.
 OLDEST_OPTUNA = 4  # This is the oldest major version that the `tune` extra allows.
 SWEEPER_KEYS: dict[str, Any] = {"n_trials": Count, "seeds": Count, "prune": bool}
@@ -118,20 +122,26 @@ class Study:
                 "Choose another out=."
             )
 
-    def conclude(self, out: Path) -> bool:
-        """Names the best trial, and returns whether any has finished."""
+    def conclude(self, out: Path) -> int:
+        """Names the best trial, and returns the exit code."""
         done = [trial for trial in trials(out).values() if outcome(trial, self.seeds) == "finished"]
         if not done:
             say("No trial has finished.")
-            return False
+            return 1
         if self.unlike:
             warn(f"The trials were scored differently ({self.unlike[0]}), so none is named best.")
-            return True
-        best = max(done, key=objective)
+            return 0
+        passing = [trial for trial in done if not _count_failing(trial)]
+        if len(passing) < len(done):
+            failing = f"{len(done) - len(passing)} of {len(done)} trials fail their task"
+            say(f"\n{failing}, so they cannot be named best. rltrain eval RUN says why.")
+        if not passing:
+            return FailsTask.exit_code
+        best = max(passing, key=objective)
         name = best[0].path.name.partition("_")[0]
         seeds = f" and {self.seeds} seeds" if self.seeds > 1 else ""
         say(
-            f"\nBest of {len(done)}: {name}, "
+            f"\nBest of {len(passing)}: {name}, "
             f"{number(objective(best))} over its last {LAST_EVALUATIONS} evaluations{seeds}"
         )
         for key, value in dotted(best[0].read_config()).items():
@@ -143,7 +153,7 @@ class Study:
         jobs = f"jobs={self.settings.jobs}"
         say("The best of many is partly luck. To measure it on fresh seeds:")
         say(command("rltrain", "-m", "--config-name", best[0].config, fresh, jobs))
-        return True
+        return 0
 
 
 def run_name(trial: int, seed: int | None) -> str:
@@ -188,7 +198,12 @@ def curve(trial: Trial) -> dict[int, float]:
 def objective(trial: Trial) -> float:
     """Returns the score that the study maximises."""
     tails = (evaluations.read(run.evaluations)[-LAST_EVALUATIONS:] for run in trial)
-    return mean(mean(row.return_mean for row in tail) for tail in tails)
+    score = mean(mean(row.return_mean for row in tail) for tail in tails)
+    return score - FAILING_PENALTY * _count_failing(trial)
+
+
+def _count_failing(trial: Trial) -> int:
+    return sum(fails_task(run.read_summary()) for run in trial)
 
 
 def dimension(argument: str) -> Dimension:

@@ -1,3 +1,4 @@
+import json
 import shlex
 import shutil
 from pathlib import Path
@@ -9,7 +10,7 @@ from rltrain.config.compose import Composer
 from rltrain.runs.folder import RunFolder
 from rltrain.support.errors import BadInput
 from rltrain.sweep import plan
-from rltrain.sweep.study import Study, dimension
+from rltrain.sweep.study import Study, dimension, objective
 
 optuna = pytest.importorskip("optuna")
 QUICK = ("tune=td3", "backend=torch", "jobs=2", "out=study")
@@ -119,6 +120,27 @@ def test_the_shipped_searches_start_from_the_default_preset(algo, critics, smoot
 def test_a_search_that_cannot_work_is_refused(cli, arguments, says):
     result = cli("-m", *tiny(toy("Aim"), *QUICK, arguments))
     assert result.code == 2 and says in result.err and not Path("study").exists()
+
+
+def test_a_trial_that_fails_its_task_never_beats_one_that_passes(capsys):
+    def set_verdict(trial, passes):
+        run = RunFolder(Path("old", trial))
+        judged = {"format": 2, "verdict": {"passes": passes}}
+        run.summary.write_text(json.dumps(run.read_summary() | judged))
+        return [run]
+
+    shutil.copytree(ROOT / "tests/stored/format-2/study", "old")
+    composer = Composer()
+    arguments = ["tune=td3", toy("Aim")]
+    config = composer.compose(arguments, sweep=True)
+    study = Study(composer, config, plan.sweep_arguments(config, composer, arguments))
+    worse, better = sorted(
+        ("trial-000", "trial-001"), key=lambda t: objective(set_verdict(t, True))
+    )
+    assert objective(set_verdict(better, False)) < objective(set_verdict(worse, True))
+    assert study.conclude(Path("old")) == 0 and f"Best of 1: {worse}" in capsys.readouterr().out
+    assert objective(set_verdict(worse, False)) < objective(set_verdict(better, False))
+    assert study.conclude(Path("old")) == 3 and "Best" not in capsys.readouterr().out
 
 
 def test_ranges_leave_out_their_stop():
