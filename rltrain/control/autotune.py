@@ -91,6 +91,9 @@ def design_controller(
     """
     loop = scorer.loop
     task = loop.task
+    if loop.model.objections:
+        raise BadInput(f"{task.file}: {loop.model.objections[0]}")
+    scorer.refuse_untestable()
     responses = StepResponses.of(loop)
     responses.refuse_uncontrollable(task)
     for remark in loop.model.remarks + responses.remarks(task):

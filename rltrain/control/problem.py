@@ -10,7 +10,7 @@ from rltrain.config.algorithms import ALGORITHMS, FOR_MODELS
 from rltrain.config.problems import Defaults, Problem
 from rltrain.config.schema import Settings
 from rltrain.control.kinds import kind_of
-from rltrain.control.task import PID, Task
+from rltrain.control.task import PID, Task, without_sensor
 from rltrain.support import search
 from rltrain.support.errors import BadInput
 
@@ -89,6 +89,9 @@ class TaskProblem(Problem):
                     f"{key} has no effect on the task {self.task.file}, whose episodes last its "
                     "duration and are scored by their return. Drop it."
                 )
+        for name, output in self.task.outputs.items():
+            if output.noise and not output.measured:  # `Task.check` must let a stored run have it.
+                raise BadInput(f"{self.task.file}: {without_sensor(f'outputs.{name}', 'noise')}")
 
     @property
     def has_gradients(self) -> bool:

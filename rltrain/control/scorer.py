@@ -28,6 +28,7 @@ from rltrain.control.scenarios import Scenario
 from rltrain.control.settling import NO_OFFSET, SATURATED, TOLERANCE, Rest
 from rltrain.control.simulation import ClosedLoop, ControllerFor, Simulation
 from rltrain.control.task import MARGINS
+from rltrain.support.errors import BadInput
 from rltrain.support.terminal import number
 
 FAST_EPISODES = 128  # A score has this many where the plant is compiled, so that they are cheap.
@@ -39,7 +40,16 @@ SETTLED = 0.02  # An output has settled within this share of the step, as is cus
 SMALLEST_STEP = 0.05
 SHORTEST_HOLD = 5
 FOLLOWING = 0.9  # A loop must leave less than this share of the error that still inputs leave.
-FROM_TESTS = ("overshoot", "settling_time", "ramp_error")
+FROM_STEPS = ("overshoot", "settling_time")
+FROM_TESTS = (*FROM_STEPS, "ramp_error")
+NO_STEP = (
+    "Its setpoint is fixed, and the middle of its starts is already there. Give the setpoint a "
+    "range, or move the start away from it, or require `error` or a limit instead."
+)
+NO_STEP_IN_EPISODES = (
+    "The environment's episodes start at their setpoint, or change it within "
+    f"{SHORTEST_HOLD} samples. Require `error` or a limit instead."
+)
 
 Key = tuple[str, str]  # This is a signal's name and a figure's name.
 Figures = dict[Key, Any]  # A figure is a number, or an array with one for each of many controllers.
@@ -102,6 +112,20 @@ class Scorer:
     def _idle_figures(self) -> Figures:
         start = self.loop.actions.scale(self.loop.simulation.actuators.start)
         return self.responses(lambda count: OpenLoop(np.tile(start, (count, 1))), 1, False)[0]
+
+    def refuse_untestable(self) -> None:
+        """Refuses a requirement on a step response that no trial has, since nothing could pass."""
+        task = self.task
+        for name, output in task.outputs.items():
+            if task.kind.follows_scenarios and not output.has_fixed_setpoint:
+                continue
+            for figure in FROM_STEPS:
+                if figure in output.require and (name, figure) not in self._idle_figures:
+                    cause = NO_STEP if task.kind.follows_scenarios else NO_STEP_IN_EPISODES
+                    raise BadInput(
+                        f"{task.file}: outputs.{name}.require.{figure} cannot be measured, since "
+                        f"{name} has no step response. {cause}"
+                    )
 
     def score(self, controller_for: ControllerFor, in_full: bool = False) -> Scorecard:
         """Unless it is `in_full`, the card lacks the margins, if the task requires none."""
@@ -263,7 +287,7 @@ class Scorer:
                 yield Fault("offset", f"{name} follows its setpoint no better than without control")
         for name, signal in self.task.signals.items():
             for figure in sorted(signal.require.keys() - {key for s, key in figures if s == name}):
-                yield Fault(figure, f"no trial shows the {figure} of {name}")
+                yield Fault(figure, f"the {figure} of {name} is required, but no trial measures it")
         for (name, figure), value in figures.items():
             bound = self.bounds.get((name, figure))
             if bound is None or (value >= bound if figure in MARGINS else value <= bound):

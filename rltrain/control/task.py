@@ -96,6 +96,13 @@ class Output:
         return isinstance(self.setpoint, list) or (self.min is not None and self.max is not None)
 
     @property
+    def has_fixed_setpoint(self) -> bool:
+        if self.setpoint is None or isinstance(self.setpoint, dict):
+            return False
+        low, high = ends(self.setpoint)
+        return low == high
+
+    @property
     def has_limit(self) -> bool:
         return self.min is not None or self.max is not None
 
@@ -151,7 +158,8 @@ class Task:
         disturbances = _signals(Disturbance, _with_key("range", env.disturbances), "disturbances")
         for name, given in disturbances.items():
             if not given.measured and (given.noise or given.sensor):
-                raise BadInput(f"{env.id}: disturbances.{name} has a sensor. Add measured: true.")
+                key = "noise" if given.noise else "sensor"
+                raise BadInput(f"{env.id}: {without_sensor(f'disturbances.{name}', key)}")
         return cls(
             file=env.id,
             plant=str(env.plant),
@@ -289,13 +297,13 @@ class Task:
                 )
             if output.weight != 1 and output.setpoint is None:
                 yield f"outputs.{name} has a weight but no setpoint. Remove the weight."
-            if output.ramp and not isinstance(output.setpoint, list | dict):
+            if output.ramp and (output.setpoint is None or output.has_fixed_setpoint):
                 yield f"outputs.{name} has a ramp, so its setpoint needs a range. Give it one."
             if output.period and output.has_limit:
                 yield f"outputs.{name} has a period, so it can have no min or max. Remove one."
             for key in SENSOR_KEYS:
                 if getattr(output, key) and not output.measured:
-                    yield f"outputs.{name} is not measured, so it can have no {key}. Remove one."
+                    yield without_sensor(f"outputs.{name}", key)
         if follows_scenarios and any(given.at is not None for given in self.inputs.values()):
             yield "`at` is for a Gymnasium environment, whose outputs need it too."
 
@@ -364,6 +372,13 @@ class Task:
 def ends(value: Any) -> tuple[float, float]:
     """Returns the lowest and the highest value of a range. A number is both of its ends."""
     return (value[0], value[1]) if isinstance(value, list) else (value, value)
+
+
+def without_sensor(signal: str, key: str) -> str:
+    """Returns the message that refuses a sensor's key on a signal that is not measured."""
+    return (
+        f"{signal} is not measured, so it can have no {key}. Remove {key}, or set measured: true."
+    )
 
 
 def _with_key(key: str, section: dict[str, Any]) -> dict[str, Any]:

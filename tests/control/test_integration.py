@@ -237,6 +237,24 @@ def test_an_interconnection_of_python_control_compiles(monkeypatch, tmp_path):
     assert response(argument, [2])[-1, 0] == pytest.approx(1 - math.exp(-1))
 
 
+def test_a_misspelt_parameter_of_an_interconnection_is_refused(cli, monkeypatch):
+    import control
+
+    def lag(t, x, u, params):
+        return (params.get("gain", 1) * u - x) / params["mass"]
+
+    part = control.nlsys(lag, inputs="u", outputs="y", states=1, params={"mass": 1})
+    system = control.interconnect([part], inputs="u", outputs="y")
+    monkeypatch.setattr(hard_plants, "SYSTEM", system, raising=False)
+    states = dict.fromkeys(system.state_labels, 0)
+    keys = {"states": states, "outputs": {"y": {"setpoint": 1}}}
+    argument = task("SYSTEM", [0], **keys, parameters={"gain": 3, "mas": 2})
+    result = cli(argument, "out=run")
+    assert result.code == 2 and "parameters.mas is never read" in " ".join(result.err.split())
+    # A stored run's plant still opens.
+    assert response(argument, [1])[-1, 0] == pytest.approx(3 - 3 / math.e)
+
+
 def test_a_plant_that_is_not_compiled_gets_the_same_search():
     with bench(task("dosed_in_python", [0])) as opened:
         assert opened.model.is_fast

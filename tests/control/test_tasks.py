@@ -14,11 +14,14 @@ from shortcuts import keeping_the_network
 from task_plants import LAG, QUICK, bench, write
 
 import rltrain
+from rltrain.config.checks import validate
 from rltrain.config.compose import Composer
+from rltrain.config.interpolation import resolve
 from rltrain.config.problems import Problem
 from rltrain.control import scenarios, settling
 from rltrain.control.apg import APG
 from rltrain.control.problem import TaskProblem
+from rltrain.support.errors import BadInput
 from rltrain.sweep import plan
 from rltrain.training import session
 from rltrain.training.run import Run
@@ -285,7 +288,12 @@ def test_a_tasks_keys_are_swept_like_any_others():
         (signal("outputs", delay=[1, 30]), "outputs.temp.delay is over a third"),
         (signal("inputs", delay=[3, 1]), "[shortest, longest]"),
         (signal("outputs", setpoint=None, max=None), "no output has a setpoint, and no measured"),
-        ({"disturbances": {"draught": {"range": 1, "noise": 1}}}, "Add measured: true"),
+        ({"disturbances": {"draught": {"range": 1, "noise": 1}}}, "or set measured: true"),
+        (signal("outputs", setpoint=[50, 50], ramp=1), "its setpoint needs a range"),
+        (
+            {"outputs": {"temp": {"setpoint": 30, "require": {"settling_time": 9}}}},
+            "require.settling_time cannot be measured, since temp has no step response",
+        ),
         ({"plant": "task_plants:heeter"}, "Did you mean heater?"),
         ({"plant": "task_plants:runaway"}, "the plant blows up"),
         ({"plant": "task_plants:weighed"}, "reads params['mass']"),
@@ -299,6 +307,14 @@ def test_a_mistake_in_a_task_is_named_and_leaves_no_run(cli, changes, message):
     result = cli(write(**changes), *QUICK, "out=run")
     assert result.code == 2 and message in " ".join(result.err.split())
     assert not Path("run/config.yaml").exists()
+
+
+def test_noise_on_an_unmeasured_output_is_refused_unless_the_run_is_stored():
+    outputs = {"x": {}, "y": {"setpoint": [0, 1], "measured": False, "noise": 1}}
+    values = resolve(Composer().compose([write(**LAG | {"outputs": outputs})]))
+    with pytest.raises(BadInput, match="Remove noise, or set measured: true"):
+        validate(values)
+    validate(values, is_stored=True)
 
 
 def test_a_tasks_settings_are_shown_without_a_run(cli):

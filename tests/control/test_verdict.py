@@ -149,6 +149,13 @@ def test_a_gymnasium_plant_is_judged_on_long_runs(plant, gains, passes):
     assert (not card_of_pi(task, "ClippedPI", **gains).faults) == passes
 
 
+def test_a_fixed_setpoint_has_the_step_response_from_its_start():
+    task = write(outputs={"temp": {"setpoint": 50, "require": {"settling_time": 100}}})
+    with bench(task) as loop:
+        Scorer(loop).refuse_untestable()
+    assert not card_of_pi(task, kp=2, ki=0.5).faults
+
+
 def test_a_start_far_from_the_setpoints_is_within_the_guard():
     changes = {"states": {"y": 25}, "outputs": {"y": {"setpoint": [0, 1]}}, "duration": 20}
     assert rltrain.train([write(**LAG | changes, plant="task_plants:lag"), *BRIEF])["verdict"][

@@ -49,6 +49,7 @@ class Model(ABC):
     def __init__(self, task: Task) -> None:
         self.task = task
         self.remarks: list[str] = []  # A new run shows these as warnings.
+        self.objections: list[str] = []  # A new run is refused with these, and a stored one is not.
 
     @abstractmethod
     def begin(self, draws: Draws, drive: np.ndarray) -> np.ndarray:

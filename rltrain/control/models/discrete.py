@@ -57,6 +57,7 @@ class Latched(StateModel):
         self.is_linear = plant.is_linear
         self.is_fast = plant.is_fast
         self.remarks = plant.remarks
+        self.objections = plant.objections
 
     def begin(self, draws: Draws, drive: np.ndarray) -> np.ndarray:
         self.first_drive = drive

@@ -98,6 +98,13 @@ class BatchFunction:
                     "Make it depend only on the values of t, x, u and params."
                 )
 
+    def ignores(self, parameter: str) -> bool:
+        """Tells whether the results stay the same when the parameter has no value."""
+        samples = self.samples.astype(object)
+        names = list(self.task.parameters)
+        samples[:, names.index(parameter) - len(names)] = None
+        return np.array_equal(self.probed(samples), self.expected, equal_nan=True)
+
     def _refuse_memory(self, samples: np.ndarray, expected: np.ndarray) -> None:
         """Refuses the function if its results change when the samples come in the other order."""
         if not _agree(list(self.probed(samples[::-1])[:, ::-1]), expected):

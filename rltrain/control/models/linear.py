@@ -163,9 +163,16 @@ def _nonlinear(system: Any, task: Task, period: float | None) -> StateModel:
     shown = [""] * (system.noutputs or len(task.outputs)) if system.outfcn else list(task.states)
     outputs = _output_places(system, shown, task)
     g = adapted(system.outfcn or (lambda t, x, u, params: x))
-    if period is None:
-        return Equations(task, adapted(system.updfcn), g, outputs)
-    return Recurrence(task, adapted(system.updfcn), g, outputs, period)
+    f = adapted(system.updfcn)
+    model = Recurrence(task, f, g, outputs, period) if period else Equations(task, f, g, outputs)
+    # An interconnection copies all of `params` for its subsystems, so each key counts as read.
+    for name in task.parameters if hasattr(system, "syslist") else ():
+        if name not in system.params and all(part.ignores(name) for part in model.functions):
+            hint = (
+                suggest(name, system.params) or "Remove it, or declare it in the system's params."
+            )
+            model.objections.append(f"parameters.{name} is never read by {task.plant}. {hint}")
+    return model
 
 
 def _refuse_parameters(task: Task) -> None:
