@@ -59,10 +59,10 @@ class Effort(NamedTuple):
 WHERE_FAST = Effort(rounds_of_guesses=12, population=20, episodes=32, generations=40)
 WHERE_SLOW = Effort(rounds_of_guesses=4, population=10, episodes=10, generations=16)
 SMALLER_SEARCH = (
-    "{plant} plays its episodes one at a time, so the PID and the LQG get a smaller search. "
-    "A plant that is written as equations gets the full one."
+    "{plant} simulates one episode at a time, so the PID and the LQG are tuned by a smaller "
+    "search. A plant that is written as equations gets the full search."
 )
-NO_MODEL = "No linear model of {plant} allows an LQG, so the network starts from the PID."
+NO_MODEL = "No LQG could be designed for {plant}, so the PID is the base controller."
 MOST_COUNTED = 30
 EPISODES_OF_A_GUESS = 4  # A few episodes are enough to tell a stable loop from an unstable one.
 LQG_GUESSES = 1 / 4  # Every LQG is stable on its model, so it needs this share of the guesses.

@@ -59,8 +59,8 @@ class TaskDeployment(Deployment):
             failure = verdict.failure(name, faults)
             if not allow_failing:
                 raise FailsTask(
-                    f"{failure} So it was not written. rltrain eval says which controller passes, "
-                    "or what to try. To write this one all the same, add allow_failing=true."
+                    f"{failure} Nothing was exported. rltrain eval says which controller passes, "
+                    "or what to try. To export this one anyway, add allow_failing=true."
                 )
             self.standing = f"WARNING: {failure} It was written with allow_failing=true."
 

@@ -82,7 +82,7 @@ def _find_python(task: "Task") -> Any:
 
 def _find_path(task: "Task") -> None:
     if not task.path.exists():
-        raise BadInput(f"{task.file}: there is no {task.path}. Its path counts from the task file.")
+        raise BadInput(f"{task.file}: there is no {task.path}. Paths are relative to that file.")
 
 
 def _find_gymnasium(task: "Task") -> object:
@@ -143,8 +143,8 @@ FITTED = Kind(
     unused_keys=("max_step", "output", "states", "parameters"),
     has_gradients=True,
     file=MODEL_FILE,
-    reservation=" This was reached on a model that is fitted to a log, not on the plant itself.",
-    advice=" If only some of the fit's models fail, log larger steps for longer, and fit again.",
+    reservation=" This verdict rests on a model that is fitted to a log, not on the plant itself.",
+    advice=" If only a part of the ensemble fails, log larger steps for longer, and fit again.",
 )
 GYMNASIUM = Kind(
     find=_find_gymnasium,

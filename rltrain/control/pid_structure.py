@@ -83,7 +83,7 @@ class StepResponses(NamedTuple):
             length = min(length, int(simulation.is_played.sum()))
             if length < 2:
                 raise BadInput(
-                    f"{task.file}: the plant blows up or ends at once, with each input in the "
+                    f"{task.file}: the plant diverges or ends at once, with each input in the "
                     f"middle of its range. {simulation.divergence} Check its signs and its states' "
                     f"starts. {ONE_UNIT}"
                 )

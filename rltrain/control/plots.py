@@ -22,7 +22,7 @@ def pictures(findings: TaskFindings) -> list[Picture]:
 
     def picture(episode: int, file_name: str, heading: str) -> Picture:
         seed = findings.seeds[episode]
-        caption = f"Reset seed {seed}. The outputs are the true ones, without noise."
+        caption = f"The episode has the seed {seed}. The outputs are drawn without sensor noise."
         return Picture(file_name, heading, caption, _draw(task, episodes, episode))
 
     ranked = np.argsort(findings.reviews["policy"].costs)
@@ -32,7 +32,7 @@ def pictures(findings: TaskFindings) -> list[Picture]:
     ]
     tests = {name: review.tests for name, review in findings.reviews.items() if review.tests}
     if tests and task.tracked:
-        caption = "Without noise, and with the disturbances in the middle of their ranges."
+        caption = "There is no noise, and the disturbances stay in the middle of their ranges."
         png = _draw(task, tests, episode=1)
         drawn.append(Picture("step.png", "A step of the first setpoint", caption, png))
     if tests:
@@ -40,7 +40,7 @@ def pictures(findings: TaskFindings) -> list[Picture]:
             "Halfway through, the largest disturbance steps from the middle of its range to its "
             "end. If the task has none, the first input gets a load of 5% of its range."
         )
-        drawn.append(Picture("load.png", "A step of the load", caption, _draw(task, tests, 0)))
+        drawn.append(Picture("load.png", "A load step", caption, _draw(task, tests, 0)))
     lines = []
     for name, review in findings.reviews.items():
         if review.card.margins and review.card.margins.sensitivity:
@@ -49,8 +49,9 @@ def pictures(findings: TaskFindings) -> list[Picture]:
             lines.append(Line(name, frequencies[is_shown], gains[is_shown], STYLES[name]))
     if lines:
         caption = (
-            "The factor by which the linearised loop changes a load at the inputs, at the worst "
-            "operating point and in the worst direction. A peak above 2 is a sign of ringing."
+            "The sensitivity is the factor by which the linearised loop amplifies a load at the "
+            "inputs, at the worst operating point and in the worst direction. A peak above 2 is a "
+            "sign of poor damping."
         )
         panel = Panel("Sensitivity", lines, limits=[2], is_logarithmic=True)
         png = plot_signals([panel], "Frequency, in radians per unit of time")

@@ -73,7 +73,10 @@ class TaskProblem(Problem):
             if attrgetter(key)(settings) not in (None, False, [], {}):
                 yield f"{key} cannot be used with the task {self.task.file}. Drop it."
         if env.action_repeat > 1 or env.action_low is not None or env.action_high is not None:
-            yield "A task has dt, min and max in place of env.action_repeat and actions' bounds."
+            yield (
+                "A task cannot use env.action_repeat, env.action_low or env.action_high. Set its "
+                "dt, or its inputs' min and max."
+            )
         if settings.replay.name == "her":
             yield "replay=her cannot be used with a control task. Drop it."
 

@@ -26,19 +26,19 @@ THIN_MARGIN = 1.5  # A smaller gain margin leaves little room for a wrong model,
 LOAD_STEP = 0.1  # A task without a disturbance is shown this step on its first scaled input.
 
 METHOD = (
-    "The review's figures come from fixed trials, so they are those that judged the run in "
-    "training. Error, moves and use are means over {episodes} random episodes, and the excess over "
-    "a limit is the largest in any trial. {responses} Settled means within 2% of the step. A "
-    "margin is the change of one input's gain, up or down, or the added dead time, that makes the "
-    "loop unstable. The disk margin is the factor by which all inputs' gains may change at once. "
-    "Each is the worst over the operating points, from the linearised loop and confirmed by "
-    "simulation, up to a factor of 30 and a quarter of the duration. A loop that is unstable or "
-    "pinned at a bound has none."
+    "The review's figures come from the same fixed trials that judged the run in training. Error, "
+    "moves and use are means over {episodes} random episodes, and the excess over a limit is the "
+    "largest in any trial. {responses} An output has settled once it stays within 2% of the step. "
+    "The gain margin is the smallest factor, up or down, on one input's gain that makes the loop "
+    "unstable. The delay margin is the added dead time that does so. The disk margin is the factor "
+    "by which all inputs' gains may change at once. Each margin is the worst over the operating "
+    "points. It comes from the linearised loop, is confirmed by simulation, and is at most a "
+    "factor of 30 or a quarter of the duration. A loop that is unstable or saturated has no margin."
 )
 FROM_TESTS = (
-    "Offset is the largest without noise after ten durations, at the corners of the task's ranges. "
-    "Overshoot and settling time are the worse of a step up and a step down, across the middle "
-    "half of the setpoint's range."
+    "Offset is the largest error that is left after ten durations without noise, at the corners of "
+    "the task's ranges. Overshoot and settling time are the worse of a step up and a step down, "
+    "across the middle half of the setpoint's range."
 )
 FROM_EPISODES = (
     "Offset, overshoot and settling time are medians over episodes, since the plant sets its own "
@@ -138,7 +138,7 @@ class TaskFindings(Findings):
             "overshoot": "%",
             "time_outside": "%",
             "settling_time": "time",
-            "moves": f"{own_unit} a sample".strip(),
+            "moves": f"{own_unit} per sample".strip(),
             "gain_margin": "factor",
             "delay_margin": "time",
             "disk_margin": "factor",
@@ -159,7 +159,9 @@ class TaskFindings(Findings):
                         f"The {controller}'s gain margin at {name} is below {THIN_MARGIN}."
                     )
                 if figure == "settling_time" and value == np.inf:
-                    found.append(f"Under the {controller}, {name} is slower than its step test.")
+                    found.append(
+                        f"Under the {controller}, {name} does not settle in its step test."
+                    )
         return found
 
     def method(self) -> str:

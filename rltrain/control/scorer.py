@@ -155,7 +155,7 @@ class Scorer:
         order = [(name, key) for name, signal in task.signals.items() for key in signal.figures]
         figures = {key: figures[key] for key in order if key in figures}
         limits = [
-            self._point(rest.points, i) + ", where it runs away" * bool(rest.runs_away[i])
+            self._point(rest.points, i) + ", where it drifts away" * bool(rest.runs_away[i])
             for i in np.flatnonzero(rest.is_out_of_reach).tolist()
         ]
         limits = list(dict.fromkeys(limits))
@@ -272,7 +272,7 @@ class Scorer:
             yield Fault("unstable", f"{rest.instabilities[unstable[0]]} ({where})")
         elif diverged:
             yield Fault(
-                "unstable", f"the plant blows up in {diverged} of {len(self.seeds)} episodes"
+                "unstable", f"the plant diverges in {diverged} of {len(self.seeds)} episodes"
             )
         if unstable or diverged:  # The other figures of such a loop mean nothing.
             return
@@ -315,8 +315,8 @@ class Scorer:
                 change
             )
         if points.draws.is_varied:
-            words.append(f"model {index % self.loop.model.variants + 1} of the fit")
-        return ", ".join(words) or "nothing acting on it"
+            words.append(f"model {index % self.loop.model.variants + 1} of the ensemble")
+        return ", ".join(words) or "no setpoint or disturbance"
 
 
 def _step_response(errors: np.ndarray, setpoints: np.ndarray, width: float) -> tuple[float, float]:

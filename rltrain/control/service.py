@@ -234,7 +234,7 @@ class TaskPolicy(Policy):
             with np.errstate(over="ignore"):
                 flat = np.array(observations, np.float32).reshape(len(observations), len(names))
         except (TypeError, ValueError):
-            raise BadInput(f"An observation is the numbers {', '.join(names)}. {remedy}") from None
+            raise BadInput(f"An observation must hold {', '.join(names)}. {remedy}") from None
         return Readings(flat, observations.__getitem__)
 
     def constant_entries(self) -> dict[str, float]:

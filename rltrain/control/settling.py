@@ -92,7 +92,7 @@ def rest_of(loop: ClosedLoop, controller_for: ControllerFor, needs_models: bool)
     if isinstance(controller, TaskPolicy):
         is_refused = np.isin(controller.status, (HOLDING, FAILED))[:count] & ~end.has_ended
         for point in np.flatnonzero(is_refused).tolist():
-            instabilities[point] = "the guard refuses a reading, so its `sensor` must be wider"
+            instabilities[point] = "a reading leaves its valid range, so widen that `sensor`"
     offsets = end.offsets()
     is_off = (np.abs(offsets) > NO_OFFSET * cost.width[task.tracked]).any(axis=1)
     is_held_off = (is_off | end.is_outside()) & (end.is_pinned().any(axis=1) | end.is_at_limit())
@@ -135,7 +135,8 @@ def rest_of(loop: ClosedLoop, controller_for: ControllerFor, needs_models: bool)
         if pole < LARGEST_POLE:
             loops[point] = linear
         elif dynamics and simulation.t * np.log(pole) < np.log(REFUTED):
-            instabilities[point] = f"its motion doubles in a time of {task.dt / np.log2(pole):.3g}"
+            doubling = task.dt / np.log2(pole)
+            instabilities[point] = f"the loop is unstable, with a doubling time of {doubling:.3g}"
 
     middle = models[0].plant
     if dynamics and needs_models:
@@ -217,10 +218,10 @@ class _End:
         for point in range(self.count):
             name = list(self.task.signals)[by_signal[point].argmax()]
             if has_ended[point] and (simulation.follows_scenarios or is_away[point]):
-                how = "blows up" if simulation.follows_scenarios else "ends its episode"
+                how = "diverges" if simulation.follows_scenarios else "ends its episode"
                 found.append(f"the plant {how} at time {self.lengths[point] * self.task.dt:.3g}")
             elif is_swinging[point] and not has_ended[point]:
-                found.append(f"{name} keeps swinging, by {by_signal[point].max():.1%} of its range")
+                found.append(f"{name} oscillates by {by_signal[point].max():.1%} of its range")
             else:
                 found.append("")
         return found

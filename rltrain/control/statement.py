@@ -23,14 +23,15 @@ Each input u is a PID on the error e = r - y of one loop. A prime marks the samp
   u = I + Kp (e - Td dy) + the further terms, kept within its bounds and its rate
   I = I' + Kp dt / Ti band tanh(e' / band) - Kp (1 - b) (r - r')
   dy = dy' + dt / (Tf + dt) ((y - y') / dt - dy'), which is a reading's filtered slope
-At the start, dy = 0 and I = I0 - Kp (1 - b) e. I goes no further than u can follow. If the plant
-got a in place of u, then I moves by dt / Tt (a - u)."""
+At the start, dy = 0 and I = I0 - Kp (1 - b) e. The integral I stops where u is limited
+(anti-windup). If the plant received the input a instead of u, then I moves by dt / Tt (a - u)."""
 LQG_LAW = """\
-It is an LQG on row vectors of scaled signals: y holds the readings, r the setpoints and u the
-inputs. x estimates the plant's state and its loads, and a prime marks the sample before."""
+The base controller is an LQG on row vectors of scaled signals: y holds the readings, r the
+setpoints and u the inputs. x estimates the plant's state and its loads, and a prime marks the
+sample before."""
 NETWORK = (
     "A network adds a correction to each input before its limiter. Its weights are in the C file, "
-    "and it is at most"
+    "and the correction is at most"
 )
 
 
@@ -109,8 +110,9 @@ def _lqg(policy: TaskPolicy) -> Iterator[str]:
     assert law.lqg and lqg.__doc__
     yield from LQG_LAW.splitlines()
     yield from (line[2:] for line in lqg.__doc__.splitlines() if line.startswith("    "))
-    yield "x starts from (y - y0) first. A takeover has (y - y0) steady + (u' - u0) steady_drive."
-    yield "If the plant got a in place of u, then u' = a. A signal is scaled as"
+    yield "After a reset, x = (y - y0) first, where first is one of the matrices below."
+    yield "After a takeover, x = (y - y0) steady + (u' - u0) steady_drive."
+    yield "If the plant received the input a instead of u, then u' = a. The signals are scaled as"
     scales = zip(law.observation_names, law.centre, law.width, strict=True)
     actions = zip(law.input_names, policy.actions.centre, policy.actions.radius, strict=True)
     for name, centre, width in (*scales, *actions):
@@ -138,28 +140,32 @@ def _around(policy: TaskPolicy) -> Iterator[str]:
     for entry, share in enumerate([] if law.period is None else law.period):
         if share < NO_PERIOD / 2:
             name = law.observation_names[entry]
-            yield f"{name} has a period of {share * law.width[entry]:.7g}, so e is the short way."
+            period = share * law.width[entry]
+            yield f"{name} has a period of {period:.7g}, so its error takes the short way round."
     for j, name in enumerate(law.input_names):
         centre = policy.actions.centre[j]
         radius = policy.actions.radius[j]
         facts = [f"{name} lies from {centre - radius:.7g} to {centre + radius:.7g}"]
         facts.append(f"starts at {centre + radius * law.first[j]:.6g}")
         if law.rate[j] < 2:
-            facts.append(f"changes by {radius * law.rate[j]:.6g} a sample at most")
+            facts.append(f"changes by at most {radius * law.rate[j]:.6g} per sample")
         if not np.isnan(law.safe[j]):
-            facts.append(f"is safe at {centre + radius * law.safe[j]:.6g}")
+            facts.append(f"has the safe value {centre + radius * law.safe[j]:.6g}")
         yield f"{', '.join(facts)}."
     if not policy.is_base:
         sizes = zip(law.authority * policy.actions.radius, law.input_names, strict=True)
         yield f"{NETWORK} {', '.join(f'{size:.4g} for {name}' for size, name in sizes)}."
         if law.gate:
-            yield f"It is scaled by q / (1 + q), with q = sum (e / {law.gate:g})^2 for scaled e."
+            yield (
+                f"The correction is multiplied by q / (1 + q), where q = sum (e / {law.gate:g})^2 "
+                "over the scaled errors e."
+            )
     guard = law.guard
     for entry, name in enumerate(law.observation_names):
         valid = _span(guard.lowest[entry], guard.highest[entry])
-        code = f" but {guard.code[entry]:g}" if guard.code[entry] < NO_BOUND / 2 else ""
+        code = f" except {guard.code[entry]:g}" if guard.code[entry] < NO_BOUND / 2 else ""
         trained = _span(guard.trained_low[entry], guard.trained_high[entry])
-        yield f"{name} is valid {valid}{code}, and was trained {trained}."
+        yield f"{name} is valid {valid}{code}, and within the training range {trained}."
 
 
 def _loops(policy: TaskPolicy) -> list[tuple[str, float, float]]:

@@ -254,7 +254,7 @@ class Task:
             yield f"plant needs a colon after the module. Write `plant: {module}:{name}`."
         elif self.plant.endswith(".py") or any(getattr(self, k) for k in self.kind.unused_keys):
             yield (
-                f"the plant {self.plant} is no module:name, no FMU and no folder from rltrain fit. "
+                f"the plant {self.plant} is no module:name, FMU or folder from rltrain fit. "
                 "For the function motor in equations.py, write `plant: equations:motor`."
             )
 
@@ -264,7 +264,7 @@ class Task:
         has_zone = any(output.has_limit and output.measured for output in self.outputs.values())
         if not (self.tracked or has_zone):
             yield (
-                "no output has a setpoint, and no measured one a limit. Add either, as in "
+                "no output has a setpoint, and no measured output has a limit. Add either, as in "
                 "outputs: {level: {setpoint: [1, 2]}}."
             )
         if not self.measured:
@@ -285,7 +285,7 @@ class Task:
         follows_scenarios = self.kind.follows_scenarios
         for key in self.kind.unused_keys:
             if getattr(self, key):
-                yield f"{key} means nothing to the plant {self.plant}. Remove it."
+                yield f"{key} has no effect on the plant {self.plant}. Remove it."
         for name in self.inputs:
             if name in self.outputs or name in self.disturbances:
                 yield f"the input {name} has the name of another signal. Rename one."
@@ -350,13 +350,13 @@ class Task:
             if is_too_low or is_too_high:
                 yield f"outputs.{name}.setpoint lies beyond that output's limit. Narrow it."
             if output.sensor and not output.sensor[0] <= low <= high <= output.sensor[1]:
-                yield f"outputs.{name}.setpoint lies beyond that output's sensor. Narrow it."
+                yield f"outputs.{name}.setpoint lies beyond its sensor's range. Narrow it."
             if output.period and high - low > output.period:
                 yield f"outputs.{name}.setpoint spans more than its period. Use one unit for both."
         for name, given in self.feedforward.items():
             low, high = ends(given.range)
             if given.sensor and not given.sensor[0] <= low <= high <= given.sensor[1]:
-                yield f"disturbances.{name}.range lies beyond its sensor. Narrow it."
+                yield f"disturbances.{name}.range lies beyond its sensor's range. Narrow it."
 
     def _bad_requirements(self) -> Iterator[str]:
         for name, given in self.signals.items():
@@ -364,7 +364,7 @@ class Task:
             for figure, bound in given.require.items():
                 if figure not in given.figures:
                     hint = suggest(str(figure), given.figures) or "Give it a setpoint or a limit."
-                    yield f"{key} names {figure}, which is no figure of that signal. {hint}"
+                    yield f"{key} names {figure}, which is not a figure of that signal. {hint}"
                 elif type(bound) not in (int, float) or not 0 <= bound < math.inf:
                     yield f"{key}.{figure} is {bound!r}. Give a number, 0 or more."
 

@@ -31,8 +31,8 @@ REMEDIES = {
     ),
     "moves": "Raise that input's move_weight.",
     "use": "Raise that input's price.",
-} | dict.fromkeys(MARGINS, "Raise spread, or require less margin.")
-OTHERWISE = "Raise that output's weight, lower spread, or require less."
+} | dict.fromkeys(MARGINS, "Raise `spread`, the domain randomisation, or require less margin.")
+OTHERWISE = "Raise that output's weight, lower `spread`, or relax the requirement."
 EXPLORE = "A plant that must first be swung up, or steered far, may need an agent that explores:"
 
 
@@ -45,7 +45,7 @@ class TaskVerdict(Verdict):
         name = f"the tuned {TITLES[baseline]}"
         is_small = abs(paired.difference.value) < WORTHWHILE * abs(paired.baseline)
         if paired.episodes < FEWEST_EPISODES:
-            return f"The policy has played beside {name}: {paired.figures()}"
+            return f"There are too few episodes to rank the policy and {name}: {paired.figures()}"
         if is_small:
             return f"The policy is about as good as {name}: {paired.figures()}"
         return paired.sentence(name)
@@ -152,6 +152,6 @@ def _plants_limits(card: Scorecard) -> str:
     if len(card.limits) > MOST_NAMED:
         named += f"; and {len(card.limits) - MOST_NAMED} more"
     return (
-        f" No controller could hold the plant with {named}. That is the plant's limit, so there "
-        "the loop need only not oscillate."
+        f" No controller could hold the plant with {named}. The plant itself sets that limit, so "
+        "the loop only has to be free of oscillation there."
     )

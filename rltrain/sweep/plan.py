@@ -218,7 +218,8 @@ def _refuse_unlike_seeds(
             if changes:
                 raise BadInput(
                     f"{first.name} and {run.name} in {out} began with other settings "
-                    f"({'; '.join(changes)}), so they cannot be seeds of one. Choose another out=."
+                    f"({'; '.join(changes)}), so they differ in more than the seed. Choose "
+                    "another out=."
                 )
 
 

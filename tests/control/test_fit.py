@@ -101,7 +101,7 @@ def test_the_test_log_is_simulated_to_its_noise(model):
 
 def test_its_task_file_trains_a_controller_for_the_true_plant(cli, model, quick_tuning):
     brief = ["steps=4", "hparams.batch_size=16", "eval.every=4", "eval.episodes=4"]
-    assert "reached on a model" in cli(f"env={model}/task.yaml", *brief, "out=run").out
+    assert "rests on a model" in cli(f"env={model}/task.yaml", *brief, "out=run").out
     policy = rltrain.load_policy("run")
     temp = 80.0
     on_the_way = [50.0] * 3
@@ -214,7 +214,7 @@ def one_step():
 def test_one_step_at_the_start_gives_the_gain(cli):
     printed = cli("fit", one_step(), "inputs=u", "outputs=y", "dt=2").out
     assert_holds(printed, "gain", 0.7, within=0.02)
-    assert "at rest before the log" in printed
+    assert "steady state before the log" in printed
     fit = Fit.read(Path("model"))
     for model in fit.ensemble:
         gain = -np.linalg.solve(model.linear[:, :-2], model.linear[:, -2])[0]
@@ -267,9 +267,9 @@ def unsettled():
     ("columns", "message"),
     [
         ({"u": np.ones(ROWS), "y": noise(0)}, "u never moved"),
-        (regulated(), "u only ever answered the outputs"),
-        ({"u": steps(0), "y": lagged(noise(1, 1), 0.9)}, "No model was found that foresees y"),
-        (unsettled(), "does not show how far the inputs move y"),
+        (regulated(), "u moved only in response to the outputs"),
+        ({"u": steps(0), "y": lagged(noise(1, 1), 0.9)}, "No model was found that predicts y"),
+        (unsettled(), "does not determine the gain from the inputs to y"),
     ],
 )
 def test_a_log_that_cannot_give_a_model_is_refused_with_the_experiment(cli, columns, message):

@@ -69,7 +69,7 @@ def test_a_file_alone_gives_a_controller_that_passes_and_a_review(cli, heater):
     assert found["policy", "power", "gain_margin"] >= found["policy", "power", "disk_margin"] > 1.3
     assert found["policy", "power", "delay_margin"] > 0.5
     page = Path("review/eval.html").read_text()
-    assert all(part in page for part in ("gain margin", "A step of the load", "The sensitivity"))
+    assert all(part in page for part in ("gain margin", "A load step", "The sensitivity"))
     cli("export", heater, "to=heater.c")
     checksum = re.search(r"checksum is (\w{16})", Path("heater.h").read_text())[1]
     assert checksum in page and "inputs.power" in page
@@ -269,7 +269,7 @@ def test_a_tasks_keys_are_swept_like_any_others():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"outputs": {"tmp": {"setpoint": 50}}}, "outputs.tmp is no state. Did you mean temp?"),
+        ({"outputs": {"tmp": {"setpoint": 50}}}, "tmp is not a state. Did you mean temp?"),
         (signal("inputs", dealy=1), "env.inputs.power.dealy. Did you mean delay?"),
         ({"durration": 40}, "duration"),
         ({"duration": 2e6}, "must all be in the plant's unit of time"),
@@ -284,7 +284,7 @@ def test_a_tasks_keys_are_swept_like_any_others():
         (signal("inputs", require={"gain_margin": "big"}), "gain_margin is 'big'. Give a number"),
         (signal("outputs", setpoint=50, ramp=1), "has a ramp, so its setpoint needs a range"),
         (signal("outputs", period=360), "has a period, so it can have no min or max"),
-        (signal("outputs", sensor=[0, 55]), "lies beyond that output's sensor"),
+        (signal("outputs", sensor=[0, 55]), "lies beyond its sensor's range"),
         (signal("outputs", delay=[1, 30]), "outputs.temp.delay is over a third"),
         (signal("inputs", delay=[3, 1]), "[shortest, longest]"),
         (signal("outputs", setpoint=None, max=None), "no output has a setpoint, and no measured"),
@@ -295,7 +295,7 @@ def test_a_tasks_keys_are_swept_like_any_others():
             "require.settling_time cannot be measured, since temp has no step response",
         ),
         ({"plant": "task_plants:heeter"}, "Did you mean heater?"),
-        ({"plant": "task_plants:runaway"}, "the plant blows up"),
+        ({"plant": "task_plants:runaway"}, "the plant diverges"),
         ({"plant": "task_plants:weighed"}, "reads params['mass']"),
         ({"parameters": {"mass": 1}}, "parameters.mass is never read"),
         ({"states": {"temp": 1, "core": 1}}, "returns 1 numbers, but states has 2"),

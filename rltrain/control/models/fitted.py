@@ -118,8 +118,9 @@ class Fit(NamedTuple):
         file = folder / MODEL_FILE
         if not file.is_file():
             raise BadInput(
-                f"{folder} is no fitted model, since it has no {MODEL_FILE}. A plant is that "
-                "folder, module:function, module:SYSTEM or FILE.fmu, counted from the task file."
+                f"{folder} is not a fitted model, since it has no {MODEL_FILE}. A plant is a "
+                "folder from rltrain fit, module:function, module:SYSTEM or FILE.fmu. Paths are "
+                "relative to the task file."
             )
         try:
             values: dict[str, Any] = json.loads(file.read_bytes())

@@ -36,7 +36,7 @@ class Fmu(Model):
         if not find_spec("fmpy"):
             raise missing_extra("An FMU", "control")
         if not task.path.is_file():
-            raise BadInput(f"there is no FMU {task.path}. Its path counts from the task file.")
+            raise BadInput(f"there is no FMU {task.path}. Paths are relative to the task file.")
         from rltrain.control.models.fmu_description import describe  # FMPy is an extra.
 
         self.name = f"the FMU {task.plant}"

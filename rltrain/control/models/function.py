@@ -209,8 +209,8 @@ class BatchFunction:
                     changes.append(line)
         if draws:
             return BadInput(
-                f"{self.name} draws random numbers at {draws[0]}, so it has no one solution. List "
-                "the random signal under disturbances, or give an output `noise`."
+                f"{self.name} draws random numbers at {draws[0]}, so its solution is not unique. "
+                "List the random signal under disturbances, or give an output `noise`."
             )
         place = f" at {[*stores, *changes][0]}" if stores or changes else ""
         return BadInput(

@@ -28,9 +28,9 @@ from rltrain.support.errors import BadInput
 # steps. The bound keeps an environment that has no limit from being stepped for ever.
 LONGEST_TRIAL = 2_000
 A_MACHINE = (
-    "does not repeat itself for one seed, as if it were a real machine. A task is tuned on "
-    "thousands of episodes, so nothing was moved. Seed the simulator in reset(), or log the "
-    "machine and use rltrain fit."
+    "gives different results for the same seed, so it may be a real machine. Tuning needs "
+    "thousands of episodes, so rltrain has sent it no action. Seed the simulator in reset(), or "
+    "log the machine and use rltrain fit."
 )
 
 
@@ -50,7 +50,7 @@ class GymModel(Model):
         env = self._add_env()
         try:
             if is_batch(env):
-                raise BadInput(f"{task.plant} is a batch. A task needs the single environment.")
+                raise BadInput(f"{task.plant} is a vector environment. Name a single environment.")
             self.observations = Observations.of(env.observation_space)
             if not np.array_equal(self._reset(env, 0), self._reset(env, 0)):
                 raise BadInput(f"{task.plant} {A_MACHINE}")
@@ -122,7 +122,7 @@ class GymModel(Model):
     def _entry(self, at: Any) -> int:
         size = self.observations.size
         if at >= size:
-            raise BadInput(f"`at: {at}` is beyond the {size} entries, which count from 0.")
+            raise BadInput(f"`at: {at}` is out of range. Give an index from 0 to {size - 1}.")
         return at
 
     def _setpoint_entries(self) -> dict[int, int]:
@@ -189,4 +189,4 @@ class GymModel(Model):
                 return steps
             if terminated:
                 break
-        raise BadInput(f"trying {self.task.plant} shows no time limit. Give the task a duration.")
+        raise BadInput(f"no time limit was found for {self.task.plant}. Give the task a duration.")

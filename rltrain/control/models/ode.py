@@ -275,7 +275,7 @@ def _refuse_unread(task: Task, functions: list[BatchFunction]) -> None:
 def _state_named(name: str, task: Task) -> int:
     if name not in task.states:
         raise BadInput(
-            f"outputs.{name} is no state. {suggest(name, task.states)} For an output that is "
+            f"outputs.{name} is not a state. {suggest(name, task.states)} For an output that is "
             "computed, name a function with `output: module:g`."
         )
     return list(task.states).index(name)

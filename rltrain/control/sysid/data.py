@@ -86,7 +86,7 @@ class PlantLog(NamedTuple):
             raise BadInput(f"dt={dt:g} is longer than the whole log. Give one in the clock's unit.")
         if self.period and not math.isclose(stride * self.period, dt, rel_tol=0.05):
             raise BadInput(
-                f"dt={dt:g} is no multiple of the log's step, {self.period:g}. Give one in the "
+                f"dt={dt:g} is not a multiple of the log's step, {self.period:g}. Give one in the "
                 "clock's unit, or add data.time=none to take each row as one dt."
             )
         return stride
@@ -196,8 +196,8 @@ def check_excitation(
     for place, name in enumerate(inputs):
         if _is_pure_feedback(experiments, place):
             raise BadInput(
-                f"{name} only ever answered the outputs, as in a loop whose setpoint stood still. "
-                f"A fit would find the controller, not the plant. {HOW_TO_LOG}"
+                f"{name} moved only in response to the outputs, as in a loop with a constant "
+                f"setpoint. A fit would find the controller, not the plant. {HOW_TO_LOG}"
             )
 
 

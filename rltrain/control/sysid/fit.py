@@ -194,8 +194,8 @@ def _refuse_open_gains(figures: Sequence[Figures], outputs: list[str]) -> None:
 
 def _open_gain(name: str) -> BadInput:
     return BadInput(
-        f"The log does not show how far the inputs move {name}. They moved too little, or only "
-        f"before the plant had settled. {HOW_TO_LOG}"
+        f"The log does not determine the gain from the inputs to {name}. The inputs moved too "
+        f"little, or never let the plant settle. {HOW_TO_LOG}"
     )
 
 
@@ -228,9 +228,9 @@ def _refuse_poor_fit(held_out: Validation, standing: Validation, outputs: list[s
     for name, error, naive in zip(outputs, held_out.errors, standing.errors, strict=True):
         if not error < POOR or (naive > 0.15 and error > 0.7 * naive):
             raise BadInput(
-                f"No model was found that foresees {name}. On held-out data the best is off by "
-                f"{error:.0%} of its spread, and taking it to stand still is off by {naive:.0%}. "
-                f"Check that the inputs are those that move it. {HOW_TO_LOG}"
+                f"No model was found that predicts {name}. On held-out data, the best model's "
+                f"error is {error:.0%} of that output's standard deviation, and a constant "
+                f"prediction's is {naive:.0%}. Check that these inputs drive {name}. {HOW_TO_LOG}"
             )
 
 

@@ -47,17 +47,17 @@ def describe(found: Identified, test: Validation | None) -> list[str]:
     """Returns lines on the model, its channels, the loads, the outputs and the log's loops."""
     fit = found.fit
     best = fit.ensemble[0]
-    lines = [f"The model is linear, at dt={fit.dt:g}. The log leaves open what is in brackets."]
+    lines = [f"The model is linear, at dt={fit.dt:g}. Brackets give each figure's uncertainty."]
     if not found.is_quoted:
         units = len(best.hidden)
-        kind = f"with a nonlinear part of {units} units" if units else "linear"
+        kind = f"with a nonlinear part of {units} hidden units" if units else "linear"
         lines = [f"The model is of order {best.order}, {kind}, at dt={fit.dt:g}."]
         if found.figures:
             lines.append(
                 "The figures are those of the nearest transfer functions, and only a guide."
             )
     if found.starts_at_rest:
-        lines.append("The plant is taken to have been at rest before the log.")
+        lines.append("The fit assumes that the plant was in a steady state before the log.")
     lines += map(_quoted, found.figures)
     shown = {(figures.input, figures.output) for figures in found.figures}
     for name, output in product(fit.inputs, fit.outputs):
@@ -65,13 +65,13 @@ def describe(found: Identified, test: Validation | None) -> list[str]:
             lines.append(f"{name} to {output}: the log shows no effect.")
     for name, load in zip(fit.inputs, fit.loads, strict=True):
         if load:
-            lines.append(f"{name} has a slow load of about ±{load:.2g}.")
+            lines.append(f"A slow, unmeasured disturbance of about ±{load:.2g} acts on {name}.")
     for i, name in enumerate(fit.outputs):
         spread = fit.scale[len(fit.inputs) + i]
         error = found.held_out.errors[i]
         tested = f" On the test log the RMS error is {number(test.errors[i])}." if test else ""
         lines.append(
-            f"{name} runs free over held-out data with an RMS error of {number(error)}, a fit "
+            f"{name} is simulated on held-out data with an RMS error of {number(error)}, a fit "
             f"of {1 - error / spread:.0%}. Its sensor's noise is {fit.noise[i]:.2g}.{tested}"
         )
     return lines + [_described(loop) for loop in fit.loops]
@@ -86,7 +86,7 @@ def _quoted(figures: Figures) -> str:
         if figures.time_constant.best < 0:
             parts.insert(0, "unstable")
     if figures.period:
-        parts.append(f"ringing with a period of {figures.period}")
+        parts.append(f"oscillating with a period of {figures.period}")
     return f"{figures.input} to {figures.output}: {', '.join(parts)}."
 
 
