@@ -10,7 +10,7 @@ from rltrain.config.algorithms import ALGORITHMS, FOR_MODELS
 from rltrain.config.problems import Defaults, Problem
 from rltrain.config.schema import Settings
 from rltrain.control.kinds import kind_of
-from rltrain.control.task import PID, Task
+from rltrain.control.task import PID, Task, without_sensor
 from rltrain.support import search
 from rltrain.support.errors import BadInput
 
@@ -73,7 +73,10 @@ class TaskProblem(Problem):
             if attrgetter(key)(settings) not in (None, False, [], {}):
                 yield f"{key} cannot be used with the task {self.task.file}. Drop it."
         if env.action_repeat > 1 or env.action_low is not None or env.action_high is not None:
-            yield "A task has dt, min and max in place of env.action_repeat and actions' bounds."
+            yield (
+                "A task cannot use env.action_repeat, env.action_low or env.action_high. Set its "
+                "dt, or its inputs' min and max."
+            )
         if settings.replay.name == "her":
             yield "replay=her cannot be used with a control task. Drop it."
 
@@ -89,6 +92,9 @@ class TaskProblem(Problem):
                     f"{key} has no effect on the task {self.task.file}, whose episodes last its "
                     "duration and are scored by their return. Drop it."
                 )
+        for name, output in self.task.outputs.items():
+            if output.noise and not output.measured:  # `Task.check` must let a stored run have it.
+                raise BadInput(f"{self.task.file}: {without_sensor(f'outputs.{name}', 'noise')}")
 
     @property
     def has_gradients(self) -> bool:

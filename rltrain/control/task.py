@@ -96,6 +96,13 @@ class Output:
         return isinstance(self.setpoint, list) or (self.min is not None and self.max is not None)
 
     @property
+    def has_fixed_setpoint(self) -> bool:
+        if self.setpoint is None or isinstance(self.setpoint, dict):
+            return False
+        low, high = ends(self.setpoint)
+        return low == high
+
+    @property
     def has_limit(self) -> bool:
         return self.min is not None or self.max is not None
 
@@ -151,7 +158,8 @@ class Task:
         disturbances = _signals(Disturbance, _with_key("range", env.disturbances), "disturbances")
         for name, given in disturbances.items():
             if not given.measured and (given.noise or given.sensor):
-                raise BadInput(f"{env.id}: disturbances.{name} has a sensor. Add measured: true.")
+                key = "noise" if given.noise else "sensor"
+                raise BadInput(f"{env.id}: {without_sensor(f'disturbances.{name}', key)}")
         return cls(
             file=env.id,
             plant=str(env.plant),
@@ -246,7 +254,7 @@ class Task:
             yield f"plant needs a colon after the module. Write `plant: {module}:{name}`."
         elif self.plant.endswith(".py") or any(getattr(self, k) for k in self.kind.unused_keys):
             yield (
-                f"the plant {self.plant} is no module:name, no FMU and no folder from rltrain fit. "
+                f"the plant {self.plant} is no module:name, FMU or folder from rltrain fit. "
                 "For the function motor in equations.py, write `plant: equations:motor`."
             )
 
@@ -256,7 +264,7 @@ class Task:
         has_zone = any(output.has_limit and output.measured for output in self.outputs.values())
         if not (self.tracked or has_zone):
             yield (
-                "no output has a setpoint, and no measured one a limit. Add either, as in "
+                "no output has a setpoint, and no measured output has a limit. Add either, as in "
                 "outputs: {level: {setpoint: [1, 2]}}."
             )
         if not self.measured:
@@ -277,7 +285,7 @@ class Task:
         follows_scenarios = self.kind.follows_scenarios
         for key in self.kind.unused_keys:
             if getattr(self, key):
-                yield f"{key} means nothing to the plant {self.plant}. Remove it."
+                yield f"{key} has no effect on the plant {self.plant}. Remove it."
         for name in self.inputs:
             if name in self.outputs or name in self.disturbances:
                 yield f"the input {name} has the name of another signal. Rename one."
@@ -289,13 +297,13 @@ class Task:
                 )
             if output.weight != 1 and output.setpoint is None:
                 yield f"outputs.{name} has a weight but no setpoint. Remove the weight."
-            if output.ramp and not isinstance(output.setpoint, list | dict):
+            if output.ramp and (output.setpoint is None or output.has_fixed_setpoint):
                 yield f"outputs.{name} has a ramp, so its setpoint needs a range. Give it one."
             if output.period and output.has_limit:
                 yield f"outputs.{name} has a period, so it can have no min or max. Remove one."
             for key in SENSOR_KEYS:
                 if getattr(output, key) and not output.measured:
-                    yield f"outputs.{name} is not measured, so it can have no {key}. Remove one."
+                    yield without_sensor(f"outputs.{name}", key)
         if follows_scenarios and any(given.at is not None for given in self.inputs.values()):
             yield "`at` is for a Gymnasium environment, whose outputs need it too."
 
@@ -342,13 +350,13 @@ class Task:
             if is_too_low or is_too_high:
                 yield f"outputs.{name}.setpoint lies beyond that output's limit. Narrow it."
             if output.sensor and not output.sensor[0] <= low <= high <= output.sensor[1]:
-                yield f"outputs.{name}.setpoint lies beyond that output's sensor. Narrow it."
+                yield f"outputs.{name}.setpoint lies beyond its sensor's range. Narrow it."
             if output.period and high - low > output.period:
                 yield f"outputs.{name}.setpoint spans more than its period. Use one unit for both."
         for name, given in self.feedforward.items():
             low, high = ends(given.range)
             if given.sensor and not given.sensor[0] <= low <= high <= given.sensor[1]:
-                yield f"disturbances.{name}.range lies beyond its sensor. Narrow it."
+                yield f"disturbances.{name}.range lies beyond its sensor's range. Narrow it."
 
     def _bad_requirements(self) -> Iterator[str]:
         for name, given in self.signals.items():
@@ -356,7 +364,7 @@ class Task:
             for figure, bound in given.require.items():
                 if figure not in given.figures:
                     hint = suggest(str(figure), given.figures) or "Give it a setpoint or a limit."
-                    yield f"{key} names {figure}, which is no figure of that signal. {hint}"
+                    yield f"{key} names {figure}, which is not a figure of that signal. {hint}"
                 elif type(bound) not in (int, float) or not 0 <= bound < math.inf:
                     yield f"{key}.{figure} is {bound!r}. Give a number, 0 or more."
 
@@ -364,6 +372,13 @@ class Task:
 def ends(value: Any) -> tuple[float, float]:
     """Returns the lowest and the highest value of a range. A number is both of its ends."""
     return (value[0], value[1]) if isinstance(value, list) else (value, value)
+
+
+def without_sensor(signal: str, key: str) -> str:
+    """Returns the message that refuses a sensor's key on a signal that is not measured."""
+    return (
+        f"{signal} is not measured, so it can have no {key}. Remove {key}, or set measured: true."
+    )
 
 
 def _with_key(key: str, section: dict[str, Any]) -> dict[str, Any]:

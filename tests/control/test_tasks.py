@@ -14,11 +14,14 @@ from shortcuts import keeping_the_network
 from task_plants import LAG, QUICK, bench, write
 
 import rltrain
+from rltrain.config.checks import validate
 from rltrain.config.compose import Composer
+from rltrain.config.interpolation import resolve
 from rltrain.config.problems import Problem
 from rltrain.control import scenarios, settling
 from rltrain.control.apg import APG
 from rltrain.control.problem import TaskProblem
+from rltrain.support.errors import BadInput
 from rltrain.sweep import plan
 from rltrain.training import session
 from rltrain.training.run import Run
@@ -66,7 +69,7 @@ def test_a_file_alone_gives_a_controller_that_passes_and_a_review(cli, heater):
     assert found["policy", "power", "gain_margin"] >= found["policy", "power", "disk_margin"] > 1.3
     assert found["policy", "power", "delay_margin"] > 0.5
     page = Path("review/eval.html").read_text()
-    assert all(part in page for part in ("gain margin", "A step of the load", "The sensitivity"))
+    assert all(part in page for part in ("gain margin", "A load step", "The sensitivity"))
     cli("export", heater, "to=heater.c")
     checksum = re.search(r"checksum is (\w{16})", Path("heater.h").read_text())[1]
     assert checksum in page and "inputs.power" in page
@@ -266,7 +269,7 @@ def test_a_tasks_keys_are_swept_like_any_others():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"outputs": {"tmp": {"setpoint": 50}}}, "outputs.tmp is no state. Did you mean temp?"),
+        ({"outputs": {"tmp": {"setpoint": 50}}}, "tmp is not a state. Did you mean temp?"),
         (signal("inputs", dealy=1), "env.inputs.power.dealy. Did you mean delay?"),
         ({"durration": 40}, "duration"),
         ({"duration": 2e6}, "must all be in the plant's unit of time"),
@@ -281,13 +284,18 @@ def test_a_tasks_keys_are_swept_like_any_others():
         (signal("inputs", require={"gain_margin": "big"}), "gain_margin is 'big'. Give a number"),
         (signal("outputs", setpoint=50, ramp=1), "has a ramp, so its setpoint needs a range"),
         (signal("outputs", period=360), "has a period, so it can have no min or max"),
-        (signal("outputs", sensor=[0, 55]), "lies beyond that output's sensor"),
+        (signal("outputs", sensor=[0, 55]), "lies beyond its sensor's range"),
         (signal("outputs", delay=[1, 30]), "outputs.temp.delay is over a third"),
         (signal("inputs", delay=[3, 1]), "[shortest, longest]"),
         (signal("outputs", setpoint=None, max=None), "no output has a setpoint, and no measured"),
-        ({"disturbances": {"draught": {"range": 1, "noise": 1}}}, "Add measured: true"),
+        ({"disturbances": {"draught": {"range": 1, "noise": 1}}}, "or set measured: true"),
+        (signal("outputs", setpoint=[50, 50], ramp=1), "its setpoint needs a range"),
+        (
+            {"outputs": {"temp": {"setpoint": 30, "require": {"settling_time": 9}}}},
+            "require.settling_time cannot be measured, since temp has no step response",
+        ),
         ({"plant": "task_plants:heeter"}, "Did you mean heater?"),
-        ({"plant": "task_plants:runaway"}, "the plant blows up"),
+        ({"plant": "task_plants:runaway"}, "the plant diverges"),
         ({"plant": "task_plants:weighed"}, "reads params['mass']"),
         ({"parameters": {"mass": 1}}, "parameters.mass is never read"),
         ({"states": {"temp": 1, "core": 1}}, "returns 1 numbers, but states has 2"),
@@ -299,6 +307,14 @@ def test_a_mistake_in_a_task_is_named_and_leaves_no_run(cli, changes, message):
     result = cli(write(**changes), *QUICK, "out=run")
     assert result.code == 2 and message in " ".join(result.err.split())
     assert not Path("run/config.yaml").exists()
+
+
+def test_noise_on_an_unmeasured_output_is_refused_unless_the_run_is_stored():
+    outputs = {"x": {}, "y": {"setpoint": [0, 1], "measured": False, "noise": 1}}
+    values = resolve(Composer().compose([write(**LAG | {"outputs": outputs})]))
+    with pytest.raises(BadInput, match="Remove noise, or set measured: true"):
+        validate(values)
+    validate(values, is_stored=True)
 
 
 def test_a_tasks_settings_are_shown_without_a_run(cli):
