@@ -43,7 +43,8 @@ def shrunk(words):
     if "env=none" not in words:
         words.append("eval.episodes=2")
     if any(word.endswith(".yaml") for word in words):
-        return [*words, "steps=1", "hparams.batch_size=4", "env.duration=1"]
+        duration = 300 if "env=heater.yaml" in words else 1
+        return [*words, "steps=1", "hparams.batch_size=4", f"env.duration={duration}"]
     words.append("steps=600" if "env.num_envs=256" in words else "steps=60")
     words.append("hparams.batch_size=8")
     if "algo=td3_bc" not in words:
