@@ -218,6 +218,11 @@ class Composer:
             ) from None
         except (HydraException, OmegaConfBaseException, ValueError, AssertionError) as error:
             _explain_missing_key(str(error))
+            if "Cannot merge DictConfig with ListConfig" in str(error.__cause__):
+                raise BadInput(
+                    f"{str(error).removeprefix('Error merging override ++')} mixes up a list and a "
+                    "mapping. Write a list as [a,b], and a mapping as {name:value}."
+                ) from None
             for group in GROUPS:
                 if f"override '{group}'. No match" in str(error):
                     raise BadInput(
@@ -236,6 +241,8 @@ class Composer:
             if wanted.startswith("hydra/") and plugin in wanted and not _is_installed(plugin):
                 return missing_extra(wanted, extra)
         group, _, option = wanted.rpartition("/")
+        if group == "algo" and "." in option:
+            return BadInput(f"algo={option} is not built in. Write algo._target_={option}.")
         hint = suggest(option, self.loader.get_group_options(group))
         return BadInput(
             f"Unknown {group or 'config'} {option}. {hint}\n"

@@ -266,8 +266,7 @@ class Hparams:
     once `hparams.update_every` is 16, and 512 once that is 128."""
     buffer_size: Count = fixed()
     """The capacity of the replay buffer. `auto` gives a third of `steps`, up to a million. It gives
-    at least 100 episodes of the length that gamma stands for, and 250 steps for each
-    environment."""
+    at least 100 episodes (10,000 to 50,000 steps), and 250 steps for each environment."""
     recency: NonNegative = fixed(earlier=0.0)
     """The bias of sampling towards new transitions. A transition's probability is its rank, counted
     from the oldest, to this power, so 0 is uniform. `auto` gives 2, but 0 with LAP, images or a log

@@ -132,8 +132,8 @@ def _verdict(ranked: Sequence[Group], sign: int) -> str:
     fewest = min(len(group.curves) for group in ranked)
     if fewest < needed:
         return (
-            f"Too few seeds to tell: {leader.label} scores {best}, but a setting has only "
-            f"{fewest}. Run at least {needed} seeds of each setting."
+            f"Too few seeds to tell: {leader.label} scores {best}, but the smallest number of "
+            f"seeds is {fewest}. Run at least {needed} seeds of each setting."
         )
     close = []
     for rival in rivals:

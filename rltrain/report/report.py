@@ -110,7 +110,7 @@ def _compared(
         left_out += stable_baselines.add_rivals(environments, folders, options.at)
     if options.labels and environments:
         for setting, label in names.rename(environments, options.labels).items():
-            say(f"{label} stands for {setting}")
+            say(f"Renamed {setting} to {label}.")
     better = options.better or ("higher" if options.metric.endswith(HIGHER_IS_BETTER) else None)
     return [compare(name, groups, better) for name, groups in environments.items()], left_out
 

@@ -188,9 +188,10 @@ class AutoRewardScale(RewardScale):
         return self.factor.item()
 
     def _tell_of_scale(self) -> None:
+        shift = f", after Q is shifted by {-self.level:.4g}" if self.level else ""
         self.say(
-            f"Inside the learner, Q is shifted by {0 - self.level:.4g} and then scaled by "
-            f"{self.overall_factor():.3g}. Logged values are not scaled."
+            f"Inside the learner, rewards are scaled by {self.overall_factor():.3g}{shift}. "
+            "Logged values are not."
         )
         if self.has_fines:
             self._tell_of_clipping()

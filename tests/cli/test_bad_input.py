@@ -11,6 +11,8 @@ from task_plants import write
 import rltrain
 
 CASES = {
+    "algo=mine.MyTD3": "Write algo._target_=mine.MyTD3",
+    "network.hidden={pi:[8]}": "rltrain: network.hidden={pi:[8]} mixes up a list and a mapping",
     "hparams.gama=0.9": "Did you mean hparams.gamma?",
     "gamma=0.9": "Did you mean hparams.gamma?",
     "Algo=td3": "Did you mean algo?",

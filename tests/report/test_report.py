@@ -292,7 +292,7 @@ def test_labels_go_by_name(cli):
     assert labelled(r"{algo\=td3:7}") == {"7": 1, DDPG: 2}
     for labels in ("[Ours,Theirs]", "{sac:A}", "{td3:A,ddpg:A}", "{td3:A,TD3:B}", "{td3:[A]}", "A"):
         result = cli("report", "runs", f"labels={labels}")
-        assert result.code == 2 and f"td3 paper: for {TD3}" in result.err and not result.out
+        assert result.code == 2 and f"td3 paper, which means {TD3}" in result.err and not result.out
 
 
 def test_a_setting_is_named_by_its_values_or_by_its_class():
