@@ -228,13 +228,14 @@ def stiff_rod_holder(obs):
 
 
 class PI:
-    def __init__(self, kp=1.0, ki=0.3):
+    def __init__(self, kp=1.0, ki=0.3, band=np.inf):
         self.kp = kp
         self.ki = ki
+        self.band = band
 
     def reset(self):
         self.integral = 0.0
 
     def __call__(self, obs):
-        self.integral += self.ki * (obs[-1] - obs[0])
+        self.integral += self.ki * np.clip(obs[-1] - obs[0], -self.band, self.band)
         return [self.kp * (obs[-1] - obs[0]) + self.integral]

@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> int:
     test_log = data.read(test_path, data_settings, inputs, outputs) if test_path else None
     dt = options.dt or float(f"{logs[0].period or 1:.4g}")
     for path, log in zip(paths, logs, strict=True):
-        say(f"Read {path}: {len(log.outputs):,} rows in {len(log.experiments):,} experiments")
+        say(f"Read {path}: {len(log.outputs):,} rows in {len(log.experiments):,} segments")
         for remark in log.remarks:
             say(f"  {remark}")
     if not (options.dt or logs[0].period):

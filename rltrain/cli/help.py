@@ -206,9 +206,9 @@ Keys, with their defaults
 
 Keys for reading the logs
   data.time=null         the time column, or none; null detects the column
-  data.episode=null      the column that marks a new experiment; null detects the column
-  data.terminated=null   a column that marks an experiment's last row; null detects the column
-  data.truncated=null    the same, for an experiment that a time limit ended
+  data.episode=null      the column that marks a new segment; null detects the column
+  data.terminated=null   a column that marks a segment's last row; null detects the column
+  data.truncated=null    the same, for a segment that a time limit ended
   data.missing=[]        values that stand for a missing reading, such as -9999
   data.encoding=null     the text encoding; null reads UTF-8, UTF-16 and Windows-1252"""
 

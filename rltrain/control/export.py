@@ -31,6 +31,10 @@ NOT_JUDGED = (
     "This controller WAS NOT JUDGED, since its run is from an earlier rltrain and its plant cannot "
     "be opened."
 )
+NOT_STANDARD = (
+    "Kp is in the plant's units, in the ideal form. This PID integrates no more error than band, "
+    "so a standard PID block with the same gains may overshoot more."
+)
 # The check's episodes are short, since a controller that no plant answers may amplify rounding.
 CHECKED_STEPS = 24
 # The check's readings wander, and its setpoints step, by these shares of their ranges. Both are
@@ -44,6 +48,9 @@ class TaskDeployment(Deployment):
 
     C_TEMPLATES = "control/loop"
     policy: TaskPolicy
+
+    def __init__(self, policy: TaskPolicy) -> None:
+        super().__init__(policy.simplified())
 
     def judge(self, settings: Settings, allow_failing: bool, trust: Callable[[], None]) -> None:
         policy = self.policy
@@ -75,9 +82,9 @@ class TaskDeployment(Deployment):
         notes.append(f"The observation is {', '.join(law.observation_names)}.")
         for j, name in enumerate(law.input_names if law.base_name != LQG else ()):
             gains = loop_gains(self.policy, j)[1]
-            main = ", ".join(f"{key} = {gains[key]:.4g}" for key in ("Kp", "Ti", "Td", "b"))
+            main = ", ".join(f"{key} = {gains[key]:.4g}" for key in ("Kp", "Ti", "Td", "b", "band"))
             notes.append(f"The PID of {name} has {main}.")
-        return [*notes, "The file states the whole law, since each of its terms matters."]
+        return [*notes, *([] if law.base_name == LQG else [NOT_STANDARD])]
 
     def statement(self) -> list[str]:
         return [self.standing, *statement(self.policy, self.env)]

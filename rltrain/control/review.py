@@ -118,7 +118,7 @@ class TaskFindings(Findings):
             parts.append(self._conclusion())
         if self.name == POLICY and not is_hopeless:
             costs = {name: review.costs for name, review in self.rivals.items()}
-            parts.append(verdict.recommendation(cards, costs))
+            parts.append(verdict.recommendation(cards, costs).text)
         if self.passes:
             parts[-1] += verdict.beside_the_log(self.name, cards[self.name], self.logged_cost)
             parts[-1] += self.wording.reservation()
@@ -137,10 +137,10 @@ class TaskFindings(Findings):
         other_units = {
             "overshoot": "%",
             "time_outside": "%",
-            "settling_time": "time",
+            "settling_time": "time units",
             "moves": f"{own_unit} per sample".strip(),
             "gain_margin": "factor",
-            "delay_margin": "time",
+            "delay_margin": "time units",
             "disk_margin": "factor",
         }
         unit = other_units.get(figure, own_unit)

@@ -4,8 +4,8 @@ For an output y with the setpoint r, and an input u, the figures are
 
     error           mean |y - r| over fixed random episodes, with noise and disturbances
     offset          the largest |y - r| at rest, over the operating points that are within reach
-    overshoot       100 max (y - r) / (r - y0), after r has stepped away from y0
-    settling time   the time after which |y - r| stays within 2% of that step
+    overshoot       100 max (y - r) / (r - y0), after r has taken a large or a small step from y0
+    settling time   the time after which |y - r| stays within 2% of the large step
     ramp error      |y - r| at the end of a ramp across the setpoint's range
     beyond limit    the furthest that y passes its min or its max
     time outside    the percentage of the episodes' time for which it does
@@ -207,19 +207,22 @@ class Scorer:
         return figures, costs, diverged
 
     def step_tests(self) -> Scenario:
-        """Returns three blocks of episodes, each with one for each setpoint in turn.
+        """Returns five blocks of episodes, each with one for each setpoint in turn.
 
         After a duration, the first two blocks step it up and down across the middle half of its
-        range. The third ramps it across the whole range, if it has a `ramp`.
+        range. The third ramps it across the whole range, if it has a `ramp`. The fourth gives it a
+        small step, since the limits that a large one meets can hide an overshoot. The fifth holds
+        it, and so shows what is left of the start's transient in the fourth.
         """
         steps = self.task.steps
         widths = np.diag(np.ptp(scenarios.ranges(self.task)["setpoints"], axis=0))
         rates = np.diag(scenarios.ramps(self.task))
-        scenario = scenarios.steady(self.task, 3 * len(widths), 3 * steps)
+        scenario = scenarios.steady(self.task, 5 * len(widths), 3 * steps)
         since = np.arange(3 * steps + 1)[:, None, None] - steps
         step = np.where(since < 0, -widths, widths) / 4
         ramp = (rates * since).clip(0, widths) - (rates > 0) * widths / 2
-        scenario.setpoints[:] += np.concatenate([step, -step, ramp], axis=1)
+        small = (since >= 0) * SMALLEST_STEP * widths
+        scenario.setpoints[:] += np.concatenate([step, -step, ramp, small, 0 * small], axis=1)
         return scenario
 
     def _tested(self, controller_for: ControllerFor, count: int, episodes: Simulation) -> Figures:
@@ -249,6 +252,9 @@ class Scorer:
             responses = responses[:, ~np.isnan(responses).any(axis=(0, 2))]
             if responses.size:
                 overshoot, samples = self._combined(responses, axis=1).T
+                if is_stepped:
+                    small = errors[start:, tests[:, 3], k] - errors[start:, tests[:, 4], k]
+                    overshoot = np.fmax(overshoot, 100 * (small / -small[0]).max(axis=0))
                 figures[name, "overshoot"] = overshoot
                 figures[name, "settling_time"] = samples * task.dt
             if task.outputs[name].ramp and simulation.follows_scenarios:

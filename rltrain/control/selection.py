@@ -22,7 +22,7 @@ from rltrain.config.schema import Settings
 from rltrain.control import scenarios, settling, verdict
 from rltrain.control.margins import margins
 from rltrain.control.scorer import Scorecard, Scorer
-from rltrain.control.service import TaskPolicy
+from rltrain.control.service import TaskPolicy, output_layers
 from rltrain.replay.transitions import Steps
 
 TRIALS = 10  # A run tries its policy this often. Each trial costs as much as a few updates.
@@ -147,11 +147,9 @@ class ModelSelection(Selection):
 
 @torch.no_grad()
 def scale_correction(module: nn.Module, share: float) -> None:
-    """Scales the last layer of each actor in the module, a target's too."""
-    for name, network in module.named_modules():
-        if "actor" in name and hasattr(network, "linears"):
-            for weights in network.linears[-1].parameters():
-                weights.mul_(share)
+    for layer in output_layers(module):
+        for weights in layer.parameters():
+            weights.mul_(share)
 
 
 def _snapshot(network: nn.Module) -> dict[str, Tensor]:

@@ -174,6 +174,12 @@ class TaskPolicy(Policy):
         """Whether the network has no say."""
         return not self.law.authority.any()
 
+    def simplified(self) -> "TaskPolicy":
+        """Returns the base alone if training has kept no network, and otherwise this policy."""
+        last = [weights for layer in output_layers(self.network) for weights in layer.parameters()]
+        is_idle = last and not any(weights.any() for weights in last)
+        return self.built_in(self.law.base_name) if is_idle else self
+
     def built_in(self, name: str) -> "TaskPolicy":
         """Returns the tuned PID or LQG, without the network."""
         if name not in self.law.base_names:
@@ -246,3 +252,9 @@ class TaskPolicy(Policy):
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"loop": self.law.describe()}
+
+
+def output_layers(module: nn.Module) -> list[nn.Module]:
+    """Returns the last layer of each actor in the module, a target's too."""
+    actors = [network for name, network in module.named_modules() if "actor" in name]
+    return [actor.linears[-1] for actor in actors if hasattr(actor, "linears")]

@@ -20,15 +20,17 @@ from rltrain.control.task import LQG
 
 PID_LAW = """\
 Each input u is a PID on the error e = r - y of one loop. A prime marks the sample before.
-  u = I + Kp (e - Td dy) + the further terms, kept within its bounds and its rate
-  I = I' + Kp dt / Ti band tanh(e' / band) - Kp (1 - b) (r - r')
+  u = I + Kp (e - Td dy) + any further terms below, kept within its bounds and its rate
+  I = I' + (Kp dt / Ti) * band * tanh(e' / band) - Kp (1 - b) (r - r')
   dy = dy' + dt / (Tf + dt) ((y - y') / dt - dy'), which is a reading's filtered slope
-At the start, dy = 0 and I = I0 - Kp (1 - b) e. The integral I stops where u is limited
-(anti-windup). If the plant received the input a instead of u, then I moves by dt / Tt (a - u)."""
+b is the setpoint weight, and band limits the error that is integrated. After a reset, dy = 0 and
+I = I0 - Kp (1 - b) e. The integral I stops where u is limited (anti-windup). If the plant received
+the input a instead of u, then I moves by (dt / Tt) (a - u), where Tt is the tracking time."""
 LQG_LAW = """\
 The base controller is an LQG on row vectors of scaled signals: y holds the readings, r the
 setpoints and u the inputs. x estimates the plant's state and its loads, and a prime marks the
-sample before."""
+sample before. The first three lines are the Kalman filter. w is u' - K (x - xs), multiplied out,
+and the slow integral i removes any offset that is left. The other names are the matrices below."""
 NETWORK = (
     "A network adds a correction to each input before its limiter. Its weights are in the C file, "
     "and the correction is at most"
@@ -37,6 +39,7 @@ NETWORK = (
 
 def statement(policy: TaskPolicy, env: Env) -> list[str]:
     """Returns the lines of the law, its checksum, and the settings of the task."""
+    policy = policy.simplified()
     lines = [*(_lqg(policy) if policy.law.base_name == LQG else _pid(policy)), *_around(policy)]
     digest = hashlib.sha256("\n".join(lines).encode())
     for weights in () if policy.is_base else policy.network.state_dict().values():
@@ -165,7 +168,7 @@ def _around(policy: TaskPolicy) -> Iterator[str]:
         valid = _span(guard.lowest[entry], guard.highest[entry])
         code = f" except {guard.code[entry]:g}" if guard.code[entry] < NO_BOUND / 2 else ""
         trained = _span(guard.trained_low[entry], guard.trained_high[entry])
-        yield f"{name} is valid {valid}{code}, and within the training range {trained}."
+        yield f"{name} is valid {valid}{code}, and gives status 3 unless it is {trained}."
 
 
 def _loops(policy: TaskPolicy) -> list[tuple[str, float, float]]:

@@ -363,7 +363,8 @@ class Task:
             key = f"{'inputs' if name in self.inputs else 'outputs'}.{name}.require"
             for figure, bound in given.require.items():
                 if figure not in given.figures:
-                    hint = suggest(str(figure), given.figures) or "Give it a setpoint or a limit."
+                    known = ", ".join(given.figures)
+                    hint = f"Its figures are {known}." if known else "Give it a setpoint or limit."
                     yield f"{key} names {figure}, which is not a figure of that signal. {hint}"
                 elif type(bound) not in (int, float) or not 0 <= bound < math.inf:
                     yield f"{key}.{figure} is {bound!r}. Give a number, 0 or more."

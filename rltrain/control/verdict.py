@@ -4,7 +4,7 @@ Of the controllers that pass, the verdict recommends the simplest whose cost is 
 the lowest. Costs are compared episode by episode, as evaluation/paired.py does.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +36,11 @@ OTHERWISE = "Raise that output's weight, lower `spread`, or relax the requiremen
 EXPLORE = "A plant that must first be swung up, or steered far, may need an agent that explores:"
 
 
+class Advice(NamedTuple):
+    name: str  # This is the controller to use.
+    text: str
+
+
 class TaskVerdict(Verdict):
     """Words a comparison with a tuned base so that it cannot contradict the recommendation."""
 
@@ -60,12 +65,15 @@ def stored(scorer: Scorer, cards: dict[str, Scorecard], explores: bool) -> dict[
     costs = {name: card.costs for name, card in cards.items()}
     is_hopeless = all(card.faults for card in cards.values())
     text = judgement(task, POLICY, cards[POLICY], is_hopeless, explores)
+    use = POLICY
     if not cards[POLICY].faults:
-        text += f" {recommendation(cards, costs)}"
+        use, advice = recommendation(cards, costs)
+        text += f" {advice}"
         text += beside_the_log(POLICY, cards[POLICY], scorer.logged_cost) + task.kind.reservation
     return {
         "passes": not cards[POLICY].faults,
         "text": text,
+        "use": use,
         "faults": {name: [fault.text for fault in card.faults] for name, card in cards.items()},
         "costs": {name: float(values.mean()) for name, values in costs.items()},
     }
@@ -90,8 +98,8 @@ def failure(name: str, faults: list[str]) -> str:
     return f"The {TITLES.get(name, name)} fails its task: {'; '.join(faults)}."
 
 
-def recommendation(cards: dict[str, Scorecard], costs: dict[str, np.ndarray]) -> str:
-    """Returns one sentence on which controller to use. At least one of them must pass."""
+def recommendation(cards: dict[str, Scorecard], costs: dict[str, np.ndarray]) -> Advice:
+    """Says in one sentence which controller to use. At least one of them must pass."""
     passing = [name for name in TITLES if name in cards and not cards[name].faults]
     best = min(passing, key=lambda name: costs[name].mean())
     savings = {}
@@ -103,15 +111,16 @@ def recommendation(cards: dict[str, Scorecard], costs: dict[str, np.ndarray]) ->
         if episodes >= FEWEST_EPISODES:
             assert saving.low is not None and saving.high is not None
             if saving.value < WORTHWHILE and saving.high < DOUBTFUL:
-                return _use(name, f"nothing that passes costs {WORTHWHILE:.0%} less")
+                return _use(name, f"no passing controller is {WORTHWHILE:.0%} better")
             if saving.value >= WORTHWHILE and saving.low > 0:
                 savings[name] = f"{saving.value:.0%} below the {TITLES[name]}'s"
                 continue
         if episodes >= MOST_EPISODES:
-            return _use(name, "nothing that passes is clearly cheaper")
-        return (
+            return _use(name, "no passing controller is clearly better")
+        return Advice(
+            best,
             f"There were too few episodes ({episodes}) to tell the {TITLES[name]} from the "
-            f"{TITLES[best]}, so give rltrain eval more episodes=."
+            f"{TITLES[best]}, so give rltrain eval more episodes=.",
         )
     if savings:
         return _use(best, f"its cost is {' and '.join(savings.values())}")
@@ -129,9 +138,9 @@ def beside_the_log(name: str, card: Scorecard, logged_cost: float | None) -> str
     return f" The {TITLES[name]}'s cost is {how} that of the controller that made the log."
 
 
-def _use(name: str, reason: str) -> str:
+def _use(name: str, reason: str) -> Advice:
     how = "" if name == POLICY else f": export it with policy={name}"
-    return f"Use the {TITLES[name]}, since {reason}{how}."
+    return Advice(name, f"Use the {TITLES[name]}, since {reason}{how}.")
 
 
 def _virtues(task: Task, card: Scorecard) -> str:

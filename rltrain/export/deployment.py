@@ -100,9 +100,7 @@ class Deployment:
         dt = self.policy.dt
         if dt is None:
             return "dt is not known: call the policy at the rate at which it was trained."
-        return (
-            f"dt = {dt:.7g}: call the policy at this interval, in the environment's unit of time."
-        )
+        return f"dt = {dt:.7g}: call the policy at this interval, in the time unit of training."
 
     def onnx_module(self) -> nn.Module:
         """Returns the module to export. It takes a state too, unless `state_size` is 0."""

@@ -185,6 +185,8 @@ def _refusal(cause: str, settings: Collection[str]) -> BadInput:
         name if name and short.count(name) == 1 else " ".join(_plain(setting))
         for name, setting in zip(short, settings, strict=True)
     ]
-    listed = [f"  {name}, which means {setting}" for name, setting in zip(names, settings, strict=True)]
+    listed = [
+        f"  {name}, which means {setting}" for name, setting in zip(names, settings, strict=True)
+    ]
     remedy = f"Labels go by name, as in 'labels={{{names[0]}:Ours}}'. The names are:"
     return BadInput("\n".join([f"{cause} {remedy}", *listed]))

@@ -167,7 +167,11 @@ def conclude(summary: Summary, needs_python: bool = False) -> int:
         say(command("rltrain", "eval", folder, *eval_options))
     if fails_task(summary):
         return FailsTask.exit_code
-    say(command("rltrain", "export", folder))
+    export_options = []
+    if verdict:  # A task's controller is bound for a board, and may be one of the built-in ones.
+        export_options = [f"to={folder}/controller.c"]
+        export_options += [f"policy={name}" for name in BUILT_IN if name == verdict.get("use")]
+    say(command("rltrain", "export", folder, *export_options))
     return 0
 
 

@@ -279,7 +279,7 @@ def test_a_tasks_keys_are_swept_like_any_others():
         (signal("outputs", setpoint=[90, 95], max=None), "hold the plant with temp at 92.5"),
         (
             signal("outputs", require={"overshot": 5}),
-            "that signal. Did you mean overshoot?",
+            "that signal. Its figures are error, offset, overshoot,",
         ),
         (signal("inputs", require={"gain_margin": "big"}), "gain_margin is 'big'. Give a number"),
         (signal("outputs", setpoint=50, ramp=1), "has a ramp, so its setpoint needs a range"),

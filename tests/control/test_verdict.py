@@ -156,6 +156,24 @@ def test_a_fixed_setpoint_has_the_step_response_from_its_start():
     assert not card_of_pi(task, kp=2, ki=0.5).faults
 
 
+def test_an_overshoot_that_only_small_steps_have_counts():
+    task = write(**LAG, plant="task_plants:SCIPY_LAG")
+    linear = card_of_pi(task, kp=0.2, ki=0.2).figures["y", "overshoot"]
+    banded = card_of_pi(task, kp=0.2, ki=0.2, band=0.11).figures["y", "overshoot"]
+    assert linear > 20 and banded == pytest.approx(linear, rel=0.1)
+
+
+def test_a_run_that_keeps_no_network_exports_and_recommends_a_base(cli):
+    result = cli(write(), *BRIEF, "hparams.actor_lr=1e-9", "out=run")
+    use = summary("run")["verdict"]["use"]
+    assert use != "policy" and f"export run to=run/controller.c policy={use}" in result.out
+    assert cli("export", "run", "to=kept.c").code == 0
+    base = rltrain.load_policy("run").law.base_name
+    assert cli("export", "run", "to=base.c", f"policy={base}").code == 0
+    assert "A network" not in Path("kept.h").read_text()
+    assert Path("kept.c").stat().st_size == Path("base.c").stat().st_size
+
+
 def test_a_start_far_from_the_setpoints_is_within_the_guard():
     changes = {"states": {"y": 25}, "outputs": {"y": {"setpoint": [0, 1]}}, "duration": 20}
     assert rltrain.train([write(**LAG | changes, plant="task_plants:lag"), *BRIEF])["verdict"][
@@ -175,8 +193,8 @@ def test_a_limit_may_be_passed_by_2_percent_unless_the_task_requires_otherwise()
 @pytest.mark.parametrize(
     ("shares", "failing", "episodes", "sentence"),
     [
-        ((1, 1.2, 0.98), [], 50, "Use the PID, since nothing that passes costs 3% less: export"),
-        ((1, 0.8, 0.79), [], 50, "Use the LQG, since nothing that passes costs 3% less: export"),
+        ((1, 1.2, 0.98), [], 50, "Use the PID, since no passing controller is 3% better: export"),
+        ((1, 0.8, 0.79), [], 50, "Use the LQG, since no passing controller is 3% better: export"),
         ((1, 0.9, 0.81), [], 50, "Use the policy, since its cost is 19% below the PID's and 10%"),
         ((0.5, 1, 1.1), ["pid"], 50, "Use the LQG, since it is the simplest that passes"),
         ((1, 1, 0.82), [], 2, "There were too few episodes (2) to tell the PID from the policy"),
@@ -187,7 +205,7 @@ def test_the_simplest_that_is_about_as_good_is_recommended(shares, failing, epis
     luck = np.random.default_rng(0).uniform(5, 10, episodes)
     cards = {name: SimpleNamespace(faults=name in failing) for name in names}
     costs = {name: share * luck for name, share in zip(names, shares, strict=True)}
-    assert recommendation(cards, costs).startswith(sentence)
+    assert recommendation(cards, costs).text.startswith(sentence)
     beside = TaskVerdict(None).against(Paired.of(-costs["policy"], -costs["pid"]), "pid")
     assert not ("beats" in beside and sentence.startswith(("Use the PID", "There were")))
 

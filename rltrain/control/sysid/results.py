@@ -173,7 +173,11 @@ def _task(fit: Fit, steps: int) -> dict[str, Any]:
     """Returns a task file for the model, which stays within what the log covers."""
     inputs = {}
     for i, name in enumerate(fit.inputs):
-        inputs[name] = {"min": _rounded(fit.lowest[i]), "max": _rounded(fit.highest[i])}
+        low = _rounded(fit.lowest[i])
+        high = _rounded(fit.highest[i])
+        # The start is written out, or it would follow the bounds and `safe` that the user puts in.
+        start = 0.0 if low <= 0 <= high else _rounded((low + high) / 2)
+        inputs[name] = {"min": low, "max": high, "start": start}
     outputs: dict[str, Any] = {name: {} for name in fit.outputs}
     margin = SETPOINT_MARGIN * (fit.highest - fit.lowest)
     # No more outputs can be held at a setpoint than there are inputs.
