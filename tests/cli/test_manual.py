@@ -42,9 +42,12 @@ def shrunk(words):
     words.append("backend=torch")  # Compiling would take longer than the run.
     if "env=none" not in words:
         words.append("eval.episodes=2")
+    if "env=heater.yaml" in words:  # The tests tune too briefly for an overshoot of 5%.
+        words += ["env.duration=300", "env.outputs.wall.require.overshoot=10"]
+    elif any(word.endswith(".yaml") for word in words):
+        words.append("env.duration=1")
     if any(word.endswith(".yaml") for word in words):
-        duration = 300 if "env=heater.yaml" in words else 1
-        return [*words, "steps=1", "hparams.batch_size=4", f"env.duration={duration}"]
+        return [*words, "steps=1", "hparams.batch_size=4"]
     words.append("steps=600" if "env.num_envs=256" in words else "steps=60")
     words.append("hparams.batch_size=8")
     if "algo=td3_bc" not in words:
@@ -75,7 +78,7 @@ def test_its_commands_run(page, cli, quick_tuning):
             Path(words[-1]).write_text("\n".join(log.splitlines()[:1501]))
         elif program == "rltrain":
             result = cli(*shrunk(words))
-            assert result.code == 0, f"{shlex.join(words)}\n{result.err}"
+            assert result.code == 0, f"{shlex.join(words)}\n{result.out}{result.err}"
 
 
 def test_its_links_lead_somewhere():

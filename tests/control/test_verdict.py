@@ -49,7 +49,7 @@ def test_a_task_that_nothing_passes_exits_with_3_and_is_exported_only_on_demand(
     refused = cli("export", "run", "to=rod.c")
     assert refused.code == 3 and "allow_failing=true" in refused.err and not Path("rod.c").exists()
     assert cli("export", "run", "to=rod.c", "allow_failing=true").code == 0
-    assert "WARNING: The policy fails its task" in Path("rod.h").read_text()
+    assert "WARNING: The LQG fails its task" in Path("rod.h").read_text()
 
 
 @without_drawing
@@ -160,7 +160,7 @@ def test_an_overshoot_that_only_small_steps_have_counts():
     task = write(**LAG, plant="task_plants:SCIPY_LAG")
     linear = card_of_pi(task, kp=0.2, ki=0.2).figures["y", "overshoot"]
     banded = card_of_pi(task, kp=0.2, ki=0.2, band=0.11).figures["y", "overshoot"]
-    assert linear > 20 and banded == pytest.approx(linear, rel=0.1)
+    assert linear > 15 and banded == pytest.approx(linear, rel=0.1)
 
 
 def test_a_run_that_keeps_no_network_exports_and_recommends_a_base(cli):

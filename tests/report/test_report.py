@@ -146,7 +146,7 @@ def test_the_users_text_stays_text(cli):
 
 
 @pytest.mark.parametrize(
-    ("seeds", "verdict"), [(5, "at least 6 of each"), (6, "every other setting")]
+    ("seeds", "verdict"), [(5, "at least 6 seeds of each"), (6, "every other setting")]
 )
 def test_many_rivals_need_more_seeds(seeds, verdict):
     groups = [Group({}, label=str(i)) for i in range(8)]

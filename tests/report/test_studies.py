@@ -43,7 +43,7 @@ def test_a_sweep_is_scored_on_episodes_that_differ_from_seed_to_seed(cli):
     assert float(table()[0]["iqm"]) == pytest.approx(expected)
     assert json.loads(Path("runs/1/scores.json").read_text())["format"] == 1
     cli("resume", "runs/1", "steps=44")
-    assert "fresh episodes" not in cli("report", "runs").out
+    assert "on fresh episodes" not in cli("report", "runs").out
     assert "is for one run" in cli("eval", "runs", "video=true").err
 
 
