@@ -202,10 +202,10 @@ def test_an_unstable_plant_is_found_from_its_loop(cli):
     assert_holds(printed, "time constant", -100, within=20)
 
 
-def one_step():
+def one_step(left_over=0):
     """The input steps between the first two rows, which share a time."""
     u = 50 * (np.arange(ROWS) > 0)
-    y = 21 + 0.7 * lagged(u, 0.98, 4) + noise(0, 0.1)
+    y = 21 + 0.7 * lagged(u, 0.98, 4) + left_over * 0.98 ** np.arange(ROWS) + noise(0, 0.1)
     table = np.column_stack([(np.arange(ROWS) - 1).clip(0), u, y])
     np.savetxt("log.csv", table, "%.6g", ",", header="time,u,y", comments="")
     return "log.csv"
@@ -219,6 +219,12 @@ def test_one_step_at_the_start_gives_the_gain(cli):
     for model in fit.ensemble:
         gain = -np.linalg.solve(model.linear[:, :-2], model.linear[:, -2])[0]
         assert gain * fit.scale[1] / fit.scale[0] == pytest.approx(0.7, abs=0.02)
+
+
+@pytest.mark.parametrize("left_over", [10, -10])
+def test_one_step_on_a_plant_that_was_still_moving_is_refused(cli, left_over):
+    result = cli("fit", one_step(left_over), "inputs=u", "outputs=y")
+    assert result.code == 2 and "does not determine the gain" in result.err
 
 
 def test_a_drift_does_not_turn_the_gain_of_one_of_five_inputs():

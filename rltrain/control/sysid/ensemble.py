@@ -43,12 +43,16 @@ def fit_output(search: Search, output: int, rng: np.random.Generator) -> OutputF
 
     free = predictor(search.experiments, 0, False)
     is_one_step = is_step_test(search.experiments)
-    at_rest = is_one_step or begins_still(search.experiments, output)
+    shows_rest = begins_still(search.experiments, output)
+    at_rest = is_one_step or shows_rest
     skip = 0
     if at_rest:
         whole = predictor(search.experiments, 0, True)
         best = linear.search(whole, linear.first_fit(whole, search.short).transfer, search.short)
         at_rest = free.fit(best.transfer, linear.ITERATIONS).deviance > best.deviance - NOT_AT_REST
+        # In one step's response, a zero looks just like a plant that was still moving.
+        if not shows_rest and any(channel.lead for channel in best.transfer.channels.values()):
+            at_rest = False
     if not at_rest:
         first = linear.first_fit(free, search.short).transfer
         skip = int(1.25 * max(channel.delay for channel in first.channels.values())) + 3
