@@ -333,6 +333,26 @@ class Rig(Line):
         self.note("close")
 
 
+class Oven(Rig):
+    """Its readings lie near 300 K, and its heater is stronger in each episode as it warms up."""
+
+    def __init__(self, resolution=1e-4, warming=0.5):
+        super().__init__()
+        self.resolution = resolution
+        self.warming = warming
+        self.gain = 1.0
+
+    def obs(self):
+        rise = self.gain * self.x if self.t else np.zeros(1)
+        return np.float32(300 + self.resolution * np.round(rise / self.resolution))
+
+    def reset(self, **options):
+        self.gain += self.warming
+        result = super().reset(**options)
+        self.x = np.zeros(1)
+        return result
+
+
 class EndsAtGoal(gym.Env):
     """Ends at the goal with reward 1, and has no compute_terminated (nor has panda-gym)."""
 

@@ -17,6 +17,7 @@ from rltrain.support.arrays import on_host
 
 SEED = 1  # Any seed would do, as long as the trials that are compared share it.
 STEPS = 3  # A trial is short, because it delays every start and may move real hardware.
+MOST_STEPS = 30  # A trial goes on for this long if nothing moves, as a coarse sensor may not.
 RANDOM_EPISODES = 3  # This many episodes tell a fixed horizon from a chance termination.
 # Rewards that do not repeat are tried this often. Noise then has a correlation of 0 ± 0.16 from one
 # trial to the next, and a drift has one near 1.
@@ -87,7 +88,7 @@ def fault_in_play(envs: Environments, other: Environments | None, is_scored: boo
     with suppress(Exception):
         obs, rewards = _play(envs)
         obs_again, rewards_again = _play(envs)
-        if _differ(obs, obs_again):
+        if _differ(obs, obs_again) or _moves_differ(obs, obs_again):
             return UNREPEATABLE
         if other and _differ(obs, _play(envs, other)[0]):
             return SHARED
@@ -144,11 +145,12 @@ def _play(envs: Environments, other: Environments | None = None) -> tuple[np.nda
     rest = envs.actions.at_rest()
     mild = np.where(rest > 0, rest - NEAR, rest + NEAR)
     actions = envs.actions.scale(np.tile(mild, (envs.size, 1)))
-    for step in range(STEPS):
+    for step in range(MOST_STEPS):
         outcome = envs.step(actions)
         observations.append(on_host(outcome.obs))
         rewards.append(outcome.reward)
-        if outcome.done.any():
+        has_moved = not np.array_equal(observations[0], observations[-1])
+        if outcome.done.any() or (has_moved and len(rewards) >= STEPS):
             break
         if other and step == 0:
             _reset(other, SEED + 1)
@@ -158,3 +160,9 @@ def _play(envs: Environments, other: Environments | None = None) -> tuple[np.nda
 def _differ(a: np.ndarray, b: np.ndarray) -> bool:
     """Returns whether two arrays differ by more than a solver's rounding."""
     return a.shape != b.shape or not np.allclose(a, b, rtol=1e-3, atol=1e-5 * np.abs(a).max())
+
+
+def _moves_differ(a: np.ndarray, b: np.ndarray) -> bool:
+    """Compares two trials by how far they move, since an offset such as 300 K hides noise."""
+    tolerance = 0.01 * np.ptp(a, axis=0) + 1e-6 * np.abs(a).max()
+    return not np.allclose(a, b, rtol=0, atol=tolerance)

@@ -75,6 +75,14 @@ def test_a_machine_is_moved_gently_until_the_actor_has_learnt(mix):
         assert np.abs(np.diff(actions[-30:])).max() <= 0.05 * 40 ** (30 / 500)
 
 
+@pytest.mark.parametrize("resolution", [1e-4, 1])
+@pytest.mark.parametrize(("warming", "is_machine"), [(0.5, True), (1e-4, False)])
+def test_an_offset_or_a_coarse_sensor_does_not_hide_a_machine(resolution, warming, is_machine):
+    oven = f"env.kwargs={{resolution:{resolution},warming:{warming}}}"
+    train("run", "env=faulty_envs:Oven", oven, stop_at=30)
+    assert (np.abs(sent()).max() <= 0.2) == is_machine
+
+
 @pytest.mark.parametrize(("bounds", "near"), [("[0,100]", (0, 10)), ("[20,80]", (44, 56))])
 def test_warm_up_stays_near_no_input_or_else_mid_range(bounds, near):
     train("run", RIG, f"env.kwargs.bounds={bounds}", stop_at=40)
