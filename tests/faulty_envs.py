@@ -333,7 +333,7 @@ class Rig(Line):
         self.note("close")
 
 
-class Oven(Rig):
+class Kiln(Rig):
     """Its readings lie near 300 K, and its heater is stronger in each episode as it warms up."""
 
     def __init__(self, resolution=1e-4, warming=0.5):

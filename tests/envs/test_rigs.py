@@ -78,8 +78,8 @@ def test_a_machine_is_moved_gently_until_the_actor_has_learnt(mix):
 @pytest.mark.parametrize("resolution", [1e-4, 1])
 @pytest.mark.parametrize(("warming", "is_machine"), [(0.5, True), (1e-4, False)])
 def test_an_offset_or_a_coarse_sensor_does_not_hide_a_machine(resolution, warming, is_machine):
-    oven = f"env.kwargs={{resolution:{resolution},warming:{warming}}}"
-    train("run", "env=faulty_envs:Oven", oven, stop_at=30)
+    kiln = f"env.kwargs={{resolution:{resolution},warming:{warming}}}"
+    train("run", "env=faulty_envs:Kiln", kiln, stop_at=30)
     assert (np.abs(sent()).max() <= 0.2) == is_machine
 
 
